@@ -1,0 +1,61 @@
+"""A drop-in DataLoader that always spawns, names what cannot be pickled, and outruns fork.
+
+Names are imported on first use: a worker must set its environment before torch is imported.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from safeloader._errors import (
+    CorruptFileError,
+    PicklabilityError,
+    SafeLoaderWarning,
+    WorkerCudaError,
+)
+
+__all__ = [
+    "BenchmarkResult",
+    "CorruptFileError",
+    "DataLoader",
+    "Finding",
+    "PicklabilityError",
+    "Report",
+    "SafeLoaderWarning",
+    "Stats",
+    "WorkerCudaError",
+    "benchmark",
+    "check_picklable",
+    "get_context",
+    "load",
+    "save",
+]
+
+if TYPE_CHECKING:
+    from safeloader._bench import BenchmarkResult, benchmark
+    from safeloader._check import Finding, Report, check_picklable
+    from safeloader._context import get_context
+    from safeloader._epoch.stats import Stats
+    from safeloader._files import load, save
+    from safeloader._loader import DataLoader
+else:
+    _HOMES = {
+        "BenchmarkResult": "_bench",
+        "DataLoader": "_loader",
+        "Finding": "_check",
+        "Report": "_check",
+        "Stats": "_epoch.stats",
+        "benchmark": "_bench",
+        "check_picklable": "_check",
+        "get_context": "_context",
+        "load": "_files",
+        "save": "_files",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'safeloader' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
