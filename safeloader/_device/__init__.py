@@ -1,0 +1,6 @@
+"""Takes batches to the loader's device, or into pinned memory. Runs in the trainer only."""
+
+from safeloader._device.choice import resolve_device
+from safeloader._device.stager import Stager, Ticket
+
+__all__ = ["Stager", "Ticket", "resolve_device"]

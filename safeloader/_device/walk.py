@@ -1,0 +1,148 @@
+"""Finds the tensors in a batch of any shape, and rebuilds the batch around their replacements."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+_BUILT_IN = (list, tuple, set, frozenset, deque)
+
+UNHANDLED: Any = object()
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Every tensor that can be reached through items and attributes."""
+    seen: dict[int, object] = {}  # holds each one, since a mapping may make its values afresh
+    stack = [value]
+    while stack:
+        item = stack.pop()
+        if type(item) in _SCALARS or id(item) in seen or isinstance(item, _NOT_DATA):
+            continue
+        seen[id(item)] = item
+        if isinstance(item, torch.Tensor):
+            yield item
+        stack += (child for _, child in _items(item))
+        stack += attributes(item).values()
+
+
+def holds_tensor(value: object) -> bool:
+    return next(tensors_in(value), None) is not None
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """What is in `__dict__` and `__slots__`, read without running the object's own hooks."""
+    found: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError):
+        own = object.__getattribute__(value, "__dict__")
+        found.update(() if own is value else own)
+    for cls in type(value).__mro__:
+        for name, member in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):
+                    found[name] = member.__get__(value)
+    return found
+
+
+def shallow_copy(value: Any) -> Any:
+    try:
+        clone = copy.copy(value)
+    except (TypeError, KeyError, RecursionError):
+        clone = value  # its constructor takes other arguments, or its __getattr__ needs state
+    if clone is value:
+        base: Any = next(cls for cls in (dict, list, object) if isinstance(value, cls))
+        clone = base.__new__(type(value))
+        if base is not object:
+            base.__init__(clone, value)
+    copied = attributes(clone)
+    for name, attribute in attributes(value).items():
+        if name not in copied:  # left out by __getstate__, which copy uses too
+            object.__setattr__(clone, name, attribute)
+    return clone
+
+
+class Rebuilder:
+    """Copies each object on the way to a tensor, keeping its type. The original is not changed.
+
+    `replace` sees every value first, and returns UNHANDLED for those that should be taken apart.
+    """
+
+    def __init__(self) -> None:
+        self._done: dict[int, tuple[object, Any]] = {}
+
+    def replace(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def rebuild(self, value: Any) -> Any:
+        if type(value) in _SCALARS or isinstance(value, _NOT_DATA):
+            return value
+        if id(value) not in self._done:
+            result = self.replace(value)
+            self._done[id(value)] = value, self.take_apart(value) if result is UNHANDLED else result
+        return self._done[id(value)][1]
+
+    def take_apart(self, value: Any) -> Any:
+        frozen = isinstance(value, tuple | set | frozenset | types.MappingProxyType)
+        return self._remake(value) if frozen else self._refill(value)
+
+    def carry_attributes(self, source: object, target: object) -> None:
+        for name, attribute in attributes(source).items():
+            object.__setattr__(target, name, self.rebuild(attribute))
+
+    def _refill(self, value: Any) -> Any:
+        if type(value) not in (dict, list) and not holds_tensor(value):
+            return value
+        clone = shallow_copy(value)
+        self._done[id(value)] = value, clone  # before its parts, which may point back to it
+        # A container written in Python keeps its items in an attribute that the copy may share.
+        for name, attribute in attributes(clone).items():
+            if (moved := self.rebuild(attribute)) is not attribute:
+                object.__setattr__(clone, name, moved)
+        for key, item in list(_items(clone)):
+            if (moved := self.rebuild(item)) is not item:
+                _setter(clone)(key, moved)
+        return clone
+
+    def _remake(self, value: Any) -> Any:
+        old = dict(_items(value))
+        new = {key: self.rebuild(item) for key, item in old.items()}
+        if all(new[key] is old[key] for key in old) and not holds_tensor(attributes(value)):
+            return value
+        cls = type(value)
+        if cls is types.MappingProxyType:
+            return cls(new)
+        if isinstance(value, tuple) and not hasattr(cls, "n_fields"):
+            clone = tuple.__new__(cls, new.values())  # named tuples and other subclasses alike
+        else:
+            clone = cls(list(new.values()))
+        self.carry_attributes(value, clone)
+        return clone
+
+
+def _items(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The items of a built-in container. Any other kind keeps them among its attributes."""
+    if isinstance(value, dict):
+        return iter(dict.items(value))
+    if isinstance(value, types.MappingProxyType):
+        return iter(value.items())
+    if isinstance(value, _BUILT_IN):
+        return enumerate(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return np.ndenumerate(value)
+    return iter(())
+
+
+def _setter(container: Any) -> Callable[[Any, Any], None]:
+    """Sets an item that is already there, even in a subclass that forbids or mirrors it."""
+    base: Any = next(cls for cls in (dict, list, deque, np.ndarray) if isinstance(container, cls))
+    setter: Callable[[Any, Any], None] = base.__setitem__.__get__(container)
+    return setter

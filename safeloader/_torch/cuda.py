@@ -1,0 +1,71 @@
+"""The private torch names behind device copies and the workers' CUDA guard."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from types import FrameType
+from typing import Any, NoReturn
+
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+
+def pin_batch(batch: Any) -> Any:
+    """What torch's loader does to a batch under `pin_memory=True`."""
+    return pin_memory(batch)
+
+
+def requested_device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device | None:
+    """Where `Tensor.to` is asked to go. A bare index is taken to mean CUDA."""
+    target = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
+    if isinstance(target, torch.Tensor):
+        return target.device
+    if isinstance(target, int) and not isinstance(target, bool):
+        return torch.device("cuda", target)
+    return torch.device(target) if isinstance(target, str | torch.device) else None
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Plain tensors over the memory of `tensor`: `record_stream` accepts no other kind."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return []  # a wrapper, whose memory belongs to the tensors among its attributes
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    if tensor.is_nested or tensor.is_quantized:
+        blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return [blank.set_(tensor.untyped_storage())]
+    return [tensor]
+
+
+def intercept_startup(refuse: Callable[[], NoReturn]) -> None:
+    """Call `refuse` wherever torch would start CUDA. Its C++ side looks the name up each time."""
+    start = torch.cuda._lazy_init
+    for name, module in list(sys.modules.items()):
+        if name.startswith("torch.cuda") and vars(module).get("_lazy_init") is start:
+            vars(module)["_lazy_init"] = refuse
+
+    def exchange_device(index: int) -> int:  # behind `with torch.cuda.device(index)`
+        return refuse() if index >= 0 else -1
+
+    vars(torch.cuda)["_exchange_device"] = exchange_device
+
+
+def redirect_wrapper_tensors(to_host: Callable[[str], bool]) -> None:
+    """Wrapper subclasses and XLA tensors are pickled with a device, not with a tagged storage."""
+    locate = torch._utils._get_restore_location
+
+    def restore_location(device: Any) -> Any:
+        location = locate(device)
+        return "cpu" if to_host(str(location)) else location
+
+    vars(torch._utils)["_get_restore_location"] = restore_location
+
+
+def moves_a_module(frame: FrameType) -> bool:
+    """Whether `frame`, which calls `Tensor.to` or `.cuda`, does so for a whole `nn.Module`."""
+    return frame.f_back is not None and frame.f_back.f_code is torch.nn.Module._apply.__code__
