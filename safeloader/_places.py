@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from types import FrameType
+from types import FrameType, ModuleType
+from typing import Any
 
 _LIBRARY_ROOTS = tuple(
     os.path.normcase(os.path.dirname(os.path.realpath(file))) + os.sep
@@ -31,3 +32,23 @@ def user_frame() -> FrameType | None:
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def namespace_of(module: object) -> dict[str, Any]:
+    """A module's globals, read without waking a lazy module."""
+    try:
+        namespace = object.__getattribute__(module, "__dict__")
+    except AttributeError:
+        return {}
+    return namespace if isinstance(namespace, dict) else {}
+
+
+def is_user_module(module: object) -> bool:
+    """Whether the module is from the user's own files, or was made at run time."""
+    namespace = namespace_of(module)
+    spec, file = namespace.get("__spec__"), namespace.get("__file__")
+    if isinstance(file, str):
+        return is_user_file(file)
+    if spec is None:
+        return type(module) is ModuleType
+    return any(is_user_file(os.path.join(f, "_")) for f in spec.submodule_search_locations or ())

@@ -1,0 +1,94 @@
+"""A name that worker code reads, with the value that it has in the trainer."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import enum
+import pathlib
+import re
+import types
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from safeloader._shipping import rebuild
+
+Kind = Literal["global", "attribute", "closure", "default", "item", "import"]
+Reduction = tuple[Any, ...]
+
+ATOMS = (type(None), bool, int, float, complex, str, bytes, range, types.ModuleType)
+DEFINITIONS = (type, types.FunctionType)
+NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+_SIMPLE = (enum.Enum, pathlib.PurePath, re.Pattern, np.dtype, np.generic, torch.dtype, torch.device)
+_CODE_MODULES = {"builtins", "enum", "functools", "logging", "types", "typing", "collections"}
+_PLAIN_ITEMS = 2000
+_PLAIN_BYTES = 1 << 16
+
+
+@dataclass(eq=False)
+class Binding:
+    """Unpickling it assigns `value` in the worker. Of kind "import", it only brings `value`."""
+
+    owner: Any
+    name: Any
+    value: Any
+    kind: Kind
+
+    def __reduce__(self) -> Reduction:
+        return rebuild.assign, (self.owner, self.kind, self.name, self.value)
+
+
+class OwnValue(Binding):
+    """Unpickles as the value that the worker itself has there. It is the owner of its parts."""
+
+    def __reduce__(self) -> Reduction:
+        return rebuild.fetch, (self.owner, self.kind, self.name)
+
+
+class OwnHandle(Binding):
+    """Unpickling it checks that the worker has its own. `value` is the name of its type."""
+
+    def __reduce__(self) -> Reduction:
+        return rebuild.expect_own, (self.owner, self.kind, self.name, self.value)
+
+
+def with_bindings(make: Any, arguments: tuple[Any, ...], bindings: list[Binding]) -> Reduction:
+    """A reduction whose bindings are assigned once the object exists, so that cycles work."""
+    # Code goes first: rebuilding a value may call it.
+    ordered = sorted(bindings, key=lambda binding: not _is_code(binding.value))
+    return make, arguments, ordered or None, None, None, rebuild.applied
+
+
+def _is_code(value: object) -> bool:
+    return issubclass(type(value), (types.FunctionType, types.ModuleType, staticmethod))
+
+
+def is_plain(value: object) -> bool:
+    """Whether this is code or a small setting, judged without running any of its own code."""
+    pending, budget = [value], _PLAIN_ITEMS
+    while pending and len(pending) <= budget:
+        item: Any = pending.pop()
+        cls, budget = type(item), budget - 1
+        if issubclass(cls, (str, bytes, np.ndarray)) or cls is torch.Tensor:
+            if not _small(item):
+                return False
+        elif issubclass(cls, dict):
+            pending += [*dict.values(item)] if len(item) <= budget else [None] * _PLAIN_ITEMS
+        elif issubclass(cls, (list, tuple, set, frozenset)):
+            pending += item if len(item) <= budget else [None] * _PLAIN_ITEMS
+        elif issubclass(cls, NAMESPACES) or dataclasses.is_dataclass(cls):
+            pending += getattr(item, "__dict__", {}).values()
+        elif not (
+            issubclass(cls, ATOMS + DEFINITIONS + _SIMPLE) or cls.__module__ in _CODE_MODULES
+        ):
+            return False
+    return not pending
+
+
+def _small(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return item.is_cpu and item.numel() * item.element_size() <= _PLAIN_BYTES
+    return (item.nbytes if isinstance(item, np.ndarray) else len(item)) <= _PLAIN_BYTES

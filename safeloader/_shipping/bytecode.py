@@ -1,0 +1,150 @@
+"""What a piece of code reads and assigns, as far as its bytecode shows.
+
+Bytecode is there when source is not: in a REPL, under `exec`, or after the file was edited.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+_ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
+_PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"}
+_BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller"}
+
+
+@dataclass
+class Reads:
+    """What a function, with the code nested in it, may look up."""
+
+    globals: dict[str, bool] = field(default_factory=dict)  # name: whether it may be called
+    attributes: set[str] = field(default_factory=set)
+    self_attributes: set[str] = field(default_factory=set)
+    assigned_attributes: set[str] = field(default_factory=set)
+    imports: list[str] = field(default_factory=list)  # relative ones keep their leading dots
+    any_attribute: bool = False
+    any_global: bool = False
+
+
+class Assignment(NamedTuple):
+    """`name = ...` to a global if `owner` is empty, else `owner[0].owner[1]....name = ...`."""
+
+    owner: tuple[str, ...]
+    name: str
+    imported_root: bool  # `owner[0]` is a module's full name, from an import in the same function
+    code: CodeType
+    line: int
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname not in _PADDING]
+
+
+def _variable(step: dis.Instruction) -> str | None:
+    """The variable that this instruction leaves on top of the stack."""
+    if step.opname in _GLOBAL_LOADS or "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
+        return str(step.argval[-1] if isinstance(step.argval, tuple) else step.argval)
+    return None
+
+
+def _import_target(steps: list[dis.Instruction], at: int) -> str:
+    return "." * int(steps[at - 2].argval or 0) + str(steps[at].argval)
+
+
+@functools.lru_cache(maxsize=4096)
+def reads(function_code: CodeType) -> Reads:
+    found = Reads()
+    for code in nested_code(function_code):
+        steps = _steps(code)
+        for at, step in enumerate(steps):
+            if step.opname in _GLOBAL_LOADS:
+                _note_global(found, steps, at)
+            elif step.opname in _ATTRIBUTE_LOADS or step.opname == "LOAD_SUPER_ATTR":
+                on_self = _variable(steps[at - 1]) == "self"
+                (found.self_attributes if on_self else found.attributes).add(step.argval)
+            elif step.opname == "IMPORT_FROM":
+                found.attributes.add(step.argval)
+            elif step.opname == "STORE_ATTR":
+                found.assigned_attributes.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                found.imports.append(_import_target(steps, at))
+        if not _BY_NAME.isdisjoint(code.co_names):
+            found.attributes.update(text for text in code.co_consts if isinstance(text, str))
+    return found
+
+
+def _note_global(found: Reads, steps: list[dis.Instruction], at: int) -> None:
+    name = steps[at].argval
+    only_named = steps[at + 1].opname in _ATTRIBUTE_LOADS or _variable(steps[at - 1]) == "super"
+    found.globals[name] = found.globals.get(name, False) or not only_named
+    found.any_global |= name in ("globals", "eval", "exec")
+    found.any_attribute |= name in ("vars", "eval", "exec")
+    if name == "getattr":
+        at += 2
+        while at < len(steps) - 2 and steps[at].opname in _ATTRIBUTE_LOADS:
+            at += 1
+        literal = [step.opname for step in steps[at : at + 2]]
+        found.any_attribute |= literal[:1] != ["LOAD_CONST"] or not literal[-1].startswith(
+            ("CALL", "LOAD_CONST", "LOAD_SMALL_INT")
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def assignments(module_code: CodeType) -> list[Assignment]:
+    """Every assignment to a global or to an attribute of a named object, at any depth."""
+    return [
+        assignment
+        for code in nested_code(module_code)
+        for assignment in _assignments(code, top_level=code is module_code)
+    ]
+
+
+def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
+    steps = _steps(code)
+    starts = dict(dis.findlinestarts(code))
+    imported: dict[str, tuple[str, ...]] = {}
+    module, line = "", code.co_firstlineno
+    for at, step in enumerate(steps):
+        line = _line(step, starts) or line
+        if step.opname == "IMPORT_NAME":
+            module = step.argval if steps[at - 1].argval else step.argval.partition(".")[0]
+        elif step.opname == "STORE_GLOBAL" or (top_level and step.opname == "STORE_NAME"):
+            yield Assignment((), step.argval, False, code, line)
+        elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_NAME":
+            imported[step.argval] = (module,)
+        elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_FROM":
+            imported[step.argval] = (module, steps[at - 1].argval)
+        elif step.opname == "STORE_ATTR":
+            root, *path = _owner(steps, at)
+            owner = (*imported.get(root, (root,)), *path)
+            yield Assignment(owner, step.argval, root in imported, code, line)
+
+
+def _line(step: dis.Instruction, starts: dict[int, int | None]) -> int | None:
+    positions = getattr(step, "positions", None)  # Python 3.11 and later
+    return positions.lineno if positions else starts.get(step.offset)
+
+
+def _owner(steps: list[dis.Instruction], store: int) -> list[str]:
+    """The dotted name whose attribute is assigned. Its root is "" if it is not a variable."""
+    at = store - 1
+    if steps[at].opname in ("SWAP", "ROT_TWO"):  # `owner.name += value` loaded its owner earlier
+        copies = [n for n in range(at) if steps[n].opname in ("COPY", "DUP_TOP")]
+        at = copies[-1] - 1 if copies else at
+    path: list[str] = []
+    while steps[at].opname in _ATTRIBUTE_LOADS:
+        path.insert(0, steps[at].argval)
+        at -= 1
+    return [_variable(steps[at]) or "", *path]

@@ -1,0 +1,90 @@
+"""Decides what to do with a value that cannot be pickled, in a module that workers import.
+
+If importing the module makes it, the worker has its own. A settings object that holds such a
+handle keeps it, and still gets the trainer's values for the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+from safeloader._places import namespace_of
+from safeloader._shipping.bindings import ATOMS, NAMESPACES, Binding, OwnHandle, OwnValue
+from safeloader._shipping.bytecode import Reads, nested_code
+from safeloader._shipping.edits import Edit, edits
+from safeloader._shipping.homes import Home, Homes
+
+
+class Handles:
+    def __init__(self, homes: Homes, can_pickle: Callable[[Binding], bool]) -> None:
+        self._homes = homes
+        self._can_pickle = can_pickle
+        self._running: set[tuple[str, int]] = set()
+        self._assigned_by_workers: set[str] = set()
+
+    def meet_running(self, code: CodeType, reads: Reads) -> None:
+        """Workers run this code, so they can open for themselves what it assigns."""
+        self._running.update((part.co_filename, part.co_firstlineno) for part in nested_code(code))
+        self._assigned_by_workers |= reads.assigned_attributes
+
+    def is_imported(self, owner: object) -> bool:
+        return owner.imported if isinstance(owner, Home) else self._homes.finds(owner) is not None
+
+    def leave_to_worker(self, binding: Binding) -> list[Binding] | None:
+        """What to send in place of this binding, or None if the worker's own would be wrong."""
+        owner = binding.owner.namespace if isinstance(binding.owner, Home) else binding.owner
+        return self._leave(binding, owner, frozenset())
+
+    def _leave(
+        self, binding: Binding, owner: object, outer: frozenset[int]
+    ) -> list[Binding] | None:
+        value = binding.value
+        later = [edit for edit in self._edits_of(owner, binding.name) if not edit.on_import]
+        if _holds_shared_state(value) or not all(map(self._runs_in_workers, later)):
+            return None
+        if later or binding.name in self._assigned_by_workers or id(value) in outer:
+            return []
+        own = OwnValue(binding.owner, binding.name, None, binding.kind)
+        parts = self._parts(own, value)
+        if not parts and binding.kind == "item":
+            return []  # a cache of handles, which each worker fills for itself
+        found: list[Binding] = [OwnHandle(own.owner, own.name, type(value).__name__, own.kind)]
+        for part in parts:
+            if isinstance(part.value, ATOMS) or self._can_pickle(part):
+                found.append(part)
+            elif (instead := self._leave(part, value, outer | {id(value)})) is not None:
+                found += instead
+            else:
+                return None
+        return found
+
+    def _parts(self, own: OwnValue, value: Any) -> list[Binding]:
+        cls = type(value)
+        parts = []
+        if issubclass(cls, dict):
+            parts += [Binding(own, key, item, "item") for key, item in value.items()]
+        if issubclass(cls, NAMESPACES) or not self._homes.is_library(cls):
+            parts += [Binding(own, *item, "attribute") for item in namespace_of(value).items()]
+        return parts
+
+    def _edits_of(self, owner: object, name: object) -> list[Edit]:
+        named = [edit for edit in edits(self._homes) if edit.assignment.name == name]
+        through_cls = isinstance(owner, type)
+        return [
+            edit
+            for edit in named
+            if edit.owner() is owner or (through_cls and edit.assignment.owner == ("cls",))
+        ]
+
+    def _runs_in_workers(self, edit: Edit) -> bool:
+        code = edit.assignment.code
+        place = code.co_filename, code.co_firstlineno
+        return code.co_name != "<module>" and place in self._running
+
+
+def _holds_shared_state(value: object) -> bool:
+    """A worker's own `multiprocessing.Value` or `Queue` would silently not be the trainer's."""
+    cls = type(value)
+    return cls.__module__.startswith("multiprocessing.") and cls.__name__ not in ("Lock", "RLock")

@@ -1,0 +1,134 @@
+"""Reads a script: where is its `__main__` guard, and must its top level plainly not run twice?"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+_CALLS = {
+    "deletes or overwrites files": (
+        r"shutil\.(rmtree|move|copy\w*)|os\.(remove\w*|unlink|rmdir|rename|replace|truncate)"
+        r"|numpy\.save\w*|(torch|safeloader)\.save|joblib\.dump|cv2\.imwrite"
+        r"|.*\.(unlink|rmdir|write_text|write_bytes|to_csv|to_parquet|tofile|savefig)"
+    ),
+    "runs a command": r"os\.(system|popen|spawn\w+|exec\w+)|subprocess\.\w+",
+    "waits for input": r"input|getpass\.getpass",
+    "starts a tracker": (
+        r"(wandb|trackio|swanlab|neptune)\.init(_run)?|mlflow\.start_run|clearml\.Task\.init"
+        r"|comet_ml\.(Experiment|start)|aim\.Run|.*\bSummaryWriter"
+    ),
+    "starts a process group": (
+        r".*\b(init_process_group|init_device_mesh)|deepspeed\.init\w+|ray\.init"
+        r"|accelerate\.(Accelerator|PartialState)|horovod\.torch\.init"
+    ),
+    "uses CUDA": (
+        r".*\.cuda|torch\.cuda\.(init|set_device|current_\w+|get_device_\w+|synchronize|Stream"
+        r"|Event|mem_get_info|set_per_process_memory_fraction|\w+Tensor)"
+    ),
+}
+_OPENERS = re.compile(r"(.*\.)?(open|File|FileHandler|ZipFile|memmap|open_memmap|basicConfig)")
+_OVERWRITING_MODE = re.compile(r"[wx][bt+]{0,2}(:\w+)?")
+
+
+class Hazard(NamedTuple):
+    line: int
+    action: str
+
+
+def guarded_lines(tree: ast.Module) -> set[int]:
+    """The lines that run only when the file is the main script."""
+    lines: set[int] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and (block := _main_only(node)):
+            decorators = getattr(block[0], "decorator_list", [])
+            first = min(part.lineno for part in [block[0], *decorators])
+            lines.update(range(first, (block[-1].end_lineno or first) + 1))
+    return lines
+
+
+def _main_only(node: ast.If) -> list[ast.stmt]:
+    tests = [node.test]
+    if isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And):
+        tests = node.test.values
+    for test in tests:
+        if isinstance(test, ast.Compare) and len(test.ops) == 1:
+            words = {getattr(part, "id", None) for part in ast.walk(test)}
+            words |= {part.value for part in ast.walk(test) if isinstance(part, ast.Constant)}
+            if {"__name__", "__main__"} <= words and "__mp_main__" not in words:
+                if isinstance(test.ops[0], (ast.Eq, ast.In)):
+                    return node.body
+                return node.orelse if len(tests) == 1 else []
+    return []
+
+
+def find_hazard(tree: ast.Module, namespace: Mapping[str, object]) -> Hazard | None:
+    """The first such call that importing the script would reach. Best effort."""
+    guarded, aliases = guarded_lines(tree), dict(_aliases(tree))
+    definitions = {node.name: node.body for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
+            definitions[node.name] = [s for m in methods if m.name == "__init__" for s in m.body]
+    calls = list(_calls(tree.body, guarded))
+    for call in calls:  # grows as the script's own functions are found to be called
+        root, dot, rest = ast.unparse(call.func).partition(".")
+        if not dot and root in definitions:
+            calls += _calls(definitions.pop(root), guarded)
+        elif action := _action(aliases.get(root, root) + dot + rest, call, namespace):
+            return Hazard(call.lineno, action)
+    return None
+
+
+def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((name.asname, name.name) for name in node.names if name.asname)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((n.asname or n.name, f"{node.module}.{n.name}") for n in node.names)
+
+
+def _calls(nodes: Iterable[ast.AST], guarded: set[int]) -> Iterator[ast.Call]:
+    for node in nodes:
+        if isinstance(node, ast.stmt) and node.lineno in guarded and not isinstance(node, ast.If):
+            continue
+        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
+            continue
+        if isinstance(node, ast.If) and _only_if_missing(node):
+            yield from _calls(node.orelse, guarded)
+            continue
+        if isinstance(node, ast.Call):
+            yield node
+        yield from _calls(ast.iter_child_nodes(node), guarded)
+
+
+def _only_if_missing(node: ast.If) -> bool:
+    """`if not path.exists():` has done its work by the time that a worker starts."""
+    return bool(re.fullmatch(r"not .*\b(exists|is_?file|is_?dir)\(.*\)", ast.unparse(node.test)))
+
+
+def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str | None:
+    for action, pattern in _CALLS.items():
+        if re.fullmatch(pattern, name):
+            return action
+    if _OPENERS.fullmatch(name) and "devnull" not in ast.unparse(call):
+        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+        if any(_OVERWRITING_MODE.fullmatch(_text(node, {})) for node in arguments):
+            return "deletes or overwrites files"
+    devices = [k.value for k in call.keywords if k.arg in ("device", "map_location")]
+    if name.endswith((".to", "set_default_device")):
+        devices += call.args[:1]
+    elif not name.startswith("torch."):
+        devices = []
+    return "uses CUDA" if any(_text(d, namespace).startswith("cuda") for d in devices) else None
+
+
+def _text(node: ast.expr, namespace: Mapping[str, object]) -> str:
+    """The string or device that an expression plainly stands for."""
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("device") and node.args:
+        return _text(node.args[0], namespace)
+    if isinstance(node, ast.JoinedStr) and node.values:
+        return _text(node.values[0], namespace)
+    value = namespace.get(node.id) if isinstance(node, ast.Name) else getattr(node, "value", None)
+    return str(value) if type(value).__name__ in ("str", "device") else ""

@@ -1,0 +1,126 @@
+"""For each module in the trainer: whose it is, and how a worker comes by it."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from safeloader._places import is_user_module, namespace_of
+from safeloader._shipping import rebuild
+from safeloader._shipping.script import (
+    MAIN_NAMES,
+    Script,
+    main_namespace,
+    main_source,
+    may_import,
+)
+from safeloader._shipping.sources import Source, source_of
+
+
+@dataclass(eq=False)
+class Home:
+    """A namespace of globals. In a worker it is a module, imported or blank."""
+
+    name: str
+    namespace: dict[str, Any]
+    imported: bool
+    library: bool = False  # a library's globals are the worker's own
+    listed: bool = True  # whether `sys.modules` has it
+    source: Source | None = None
+    met: bool = False  # whether the pickle refers to it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self.met = True
+        return rebuild.module, (self.name, self.imported, self.listed)
+
+    def compare(self, running: CodeType) -> None:
+        """Check running code against the file, unless an import hook may have rewritten it."""
+        if self.source and type(self.namespace.get("__loader__")) is SourceFileLoader:
+            self.source.compare(running)
+
+
+class Homes:
+    """The homes met while one parcel is packed."""
+
+    def __init__(self, script: Script | None) -> None:
+        self.script = script
+        self.main = Home("__main__", main_namespace(), script is not None, source=main_source())
+        self._by_id: dict[int, Home] = {id(self.main.namespace): self.main}
+
+    def users(self) -> list[Home]:
+        return [home for home in self._by_id.values() if not home.library]
+
+    def of_namespace(self, namespace: dict[str, Any]) -> Home:
+        if id(namespace) not in self._by_id:
+            self._by_id[id(namespace)] = self._find(namespace)
+        return self._by_id[id(namespace)]
+
+    def named(self, name: object) -> Home | None:
+        module = sys.modules.get(name) if isinstance(name, str) else None
+        return None if module is None else self.of_namespace(namespace_of(module))
+
+    def of_definition(self, definition: object) -> Home | None:
+        return self.named(getattr(definition, "__module__", None))
+
+    def is_library(self, definition: object) -> bool:
+        home = self.of_definition(definition)
+        return home is not None and home.library
+
+    def finds(self, definition: Any) -> Home | None:
+        """The home in which a worker finds this very class or function by its name."""
+        home = self.of_definition(definition)
+        qualname = getattr(definition, "__qualname__", None)
+        if home is None or not home.imported or not isinstance(qualname, str):
+            return None
+        if home.name == "__main__":
+            assert self.script is not None
+            if not self.script.defines(qualname.partition(".")[0]):
+                return None
+        try:
+            found = rebuild.find(sys.modules[home.name], qualname)
+        except Exception:
+            return None
+        return home if found is definition else None
+
+    def _find(self, namespace: dict[str, Any]) -> Home:
+        name, file = str(namespace.get("__name__")), namespace.get("__file__")
+        if name in MAIN_NAMES and file and file == self.main.namespace.get("__file__"):
+            # multiprocessing runs a script in one dict, and lists a copy of it as the module
+            return Home("__main__", namespace, self.main.imported, source=self.main.source)
+        name = _listed_name(name, namespace) or ""
+        if not name:
+            return Home(str(namespace.get("__name__")), namespace, imported=False, listed=False)
+        if not is_user_module(sys.modules.get(name.partition(".")[0], sys.modules[name])):
+            return Home(name, namespace, imported=True, library=True)
+        if isinstance(file, str) and not file.endswith(".py"):  # compiled
+            return Home(name, namespace, imported=True, library=True)
+        source = source_of(file, namespace.get("__spec__")) if isinstance(file, str) else None
+        return Home(name, namespace, _importable(name), source=source)
+
+
+def _listed_name(name: str, namespace: dict[str, Any]) -> str | None:
+    module = sys.modules.get(name)
+    if module is not None and namespace_of(module) is namespace:
+        return name
+    if "__spec__" not in namespace:
+        return None
+    listed = list(sys.modules.items())
+    return next((key for key, module in listed if namespace_of(module) is namespace), None)
+
+
+def _importable(name: str) -> bool:
+    """Whether a fresh process would find the same file under this name."""
+    module: ModuleType | None = sys.modules.get(name)
+    spec = namespace_of(module).get("__spec__")
+    parent = name.rpartition(".")[0]
+    if spec is None or not may_import(name) or (parent and not _importable(parent)):
+        return False
+    path = namespace_of(sys.modules[parent]).get("__path__") if parent else None
+    for finder in sys.meta_path:
+        found = finder.find_spec(name, path) if hasattr(finder, "find_spec") else None
+        if found is not None:
+            return bool(found.origin == spec.origin)
+    return False

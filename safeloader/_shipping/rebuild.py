@@ -1,0 +1,212 @@
+"""What a worker calls while it unpickles definitions, and how it forgets them again.
+
+Nothing here may run in the trainer: it would overwrite the originals.
+"""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from safeloader._places import namespace_of
+
+# id: (definition, the token under which the trainer knows it)
+tokens: dict[int, tuple[object, int]] = {}
+_before: dict[int, tuple[Any, dict[str, Any]]] = {}
+_blank_modules: list[str] = []
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def applied(_owner: object, _bindings: object) -> None:
+    """The state setter for a list of bindings, each of which was assigned as it was read."""
+
+
+def module(name: str, imported: bool, listed: bool) -> types.ModuleType:
+    if not listed:
+        return types.ModuleType(name)
+    if not imported and name not in sys.modules:
+        sys.modules[name] = types.ModuleType(name)
+        _blank_modules.append(name)
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+def find(owner: Any, qualname: str) -> Any:
+    for name in qualname.split("."):
+        owner = getattr(owner, name)
+    return owner.__func__ if type(owner) is types.MethodType else owner
+
+
+def found(home: types.ModuleType, qualname: str, token: int) -> Any:
+    definition = find(home, qualname)
+    if isinstance(definition, type):
+        _remember(definition)
+    return _register(definition, token)
+
+
+def _register(definition: Any, token: int) -> Any:
+    tokens[id(definition)] = definition, token
+    return definition
+
+
+def cell() -> types.CellType:
+    return types.CellType()
+
+
+def function(
+    code: types.CodeType,
+    home: types.ModuleType,
+    cells: tuple[types.CellType, ...],
+    labels: dict[str, Any],
+    token: int,
+) -> Any:
+    result = types.FunctionType(code, namespace_of(home), None, None, cells)
+    for name, value in labels.items():
+        setattr(result, name, value)
+    return _register(result, token)
+
+
+def empty_class(
+    metaclass: type,
+    name: str,
+    bases: tuple[type, ...],
+    body: dict[str, Any],
+    user_hooks: list[type],
+    token: int,
+) -> Any:
+    """Make a class without running its metaclass or the user's `__init_subclass__` again.
+
+    What those did to the class in the trainer arrives with its attributes.
+    """
+    maker: Any = next(
+        base
+        for base in metaclass.__mro__
+        if base is abc.ABCMeta or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+    with _muted(user_hooks):
+        result = maker.__new__(metaclass, name, bases, body)
+    maker.__init__(result, name, bases, body)
+    return _register(result, token)
+
+
+@contextlib.contextmanager
+def _muted(classes: list[type]) -> Iterator[None]:
+    name = "__init_subclass__"
+    hooks = {cls: vars(cls)[name] for cls in classes if name in vars(cls)}
+    for cls in hooks:
+        type.__delattr__(cls, name)
+    try:
+        yield
+    finally:
+        for cls, hook in hooks.items():
+            type.__setattr__(cls, name, hook)
+
+
+def enum_member(cls: type, mixin: Any, arguments: tuple[Any, ...]) -> Any:
+    return mixin.__new__(cls, *arguments)
+
+
+def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(wrapped)
+
+
+def register_overloads(dispatcher: Any, overloads: dict[type, Callable[..., Any]]) -> None:
+    for cls, overload in overloads.items():
+        dispatcher.register(cls, overload)
+
+
+def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
+    """Fill in an object without calling its `__getattr__`, `__setattr__` or properties."""
+    for name, value in attributes.items():
+        slots = (vars(cls).get(name) for cls in type(obj).__mro__)
+        if slot := next((s for s in slots if isinstance(s, types.MemberDescriptorType)), None):
+            slot.__set__(obj, value)
+        else:
+            object.__getattribute__(obj, "__dict__")[name] = value
+
+
+def fetch(owner: Any, kind: str, name: Any) -> Any:
+    """The worker's own value of a binding."""
+    if kind == "closure":
+        return _cell_of(owner, name).cell_contents
+    if kind == "item":
+        return owner[name]
+    return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)
+
+
+def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
+    if isinstance(owner, (type, types.ModuleType)):
+        _remember(owner)
+    if kind == "closure":
+        _cell_of(owner, name).cell_contents = value
+    elif kind == "item":
+        owner[name] = value
+    elif kind == "global":
+        namespace_of(owner)[name] = value
+    elif isinstance(owner, type):
+        _set_on_class(owner, name, value)
+    elif kind == "default":
+        setattr(owner, name, value)
+    elif kind != "import":
+        set_attributes(owner, {name: value})
+
+
+def expect_own(owner: Any, kind: str, name: Any, type_name: str) -> None:
+    """Make sure that importing has given this worker its own copy of a handle."""
+    try:
+        own = type(fetch(owner, kind, name)).__name__
+    except (AttributeError, LookupError, ValueError):
+        own = "nothing"
+    if own != type_name:
+        where = getattr(owner, "__name__", type(owner).__name__)
+        raise RuntimeError(
+            f"{where}.{name} is a {type_name} in the main process, which cannot be pickled, and "
+            f"importing its module gave this worker {own} there. Fix: open it in worker_init_fn, "
+            "or on first use in the dataset."
+        )
+
+
+def _cell_of(owner: types.FunctionType, name: str) -> types.CellType:
+    return (owner.__closure__ or ())[owner.__code__.co_freevars.index(name)]
+
+
+def _set_on_class(cls: type, name: str, value: Any) -> None:
+    try:
+        type.__setattr__(cls, name, value)
+    except TypeError:  # a metaclass written in C insists on its own setter
+        setattr(cls, name, value)
+
+
+def _remember(owner: Any) -> None:
+    if id(owner) not in _before:
+        _before[id(owner)] = owner, dict(vars(owner))
+
+
+def forget() -> None:
+    """Put every module and class that a parcel touched back as this worker first had it."""
+    for owner, before in _before.values():
+        if not isinstance(owner, type):
+            namespace = namespace_of(owner)
+            for name in namespace.keys() - before.keys():
+                if getattr(namespace[name], "__name__", None) != f"{owner.__name__}.{name}":
+                    del namespace[name]  # all but submodules, which are only bound once
+            namespace.update(before)
+            continue
+        with contextlib.suppress(AttributeError, TypeError):  # some classes cannot be edited
+            for name in vars(owner).keys() - before.keys():
+                type.__delattr__(owner, name)
+            for name, value in before.items():
+                if vars(owner).get(name) is not value:
+                    _set_on_class(owner, name, value)
+    for name in _blank_modules:
+        sys.modules.pop(name, None)
+    for table in (tokens, _before, _blank_modules):
+        table.clear()

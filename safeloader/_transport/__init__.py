@@ -1,0 +1,1 @@
+"""Worker to trainer: shared memory, the slots in it, and how a batch is encoded."""
