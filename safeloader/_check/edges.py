@@ -1,0 +1,164 @@
+"""What pickle takes along with an object, labelled as the user would reach it.
+
+The reduction alone decides what is followed. The object's attributes only supply the labels.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copyreg
+import functools
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from safeloader._check.paths import Edge, Step, can_be_typed
+from safeloader._check.picklers import ATOMS, CONTAINERS, Reduction, attributes, class_attribute
+from safeloader._check.plain import holds_objects, pickles_itself
+
+_CONSTRUCTORS = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
+_FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinMethodType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    collections.defaultdict: ("default_factory",),
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    slice: ("start", "stop", "step"),
+    BaseException: ("args",),
+}
+_SMALL = 64
+_WRAPPING_DEPTH = 3
+
+
+def of_container(container: Any) -> Iterator[Edge]:
+    """The items of a built-in container, less those that are plainly harmless."""
+    if type(container) is dict:
+        return _pairs([*container.items()])
+    return _items(container, Step.ITEM if type(container) in (list, tuple) else Step.MEMBER)
+
+
+def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
+    """The objects that a reduction refers to."""
+    if issubclass(type(obj), np.ndarray) and holds_objects(obj) and not pickles_itself(obj):
+        yield Step.CLASS, None, type(obj)
+        yield from _array_items(obj)
+        return
+    build, arguments, state, items, pairs, *_ = *reduction, None, None, None
+    labels = _Labels(obj)
+    if id(build) not in _CONSTRUCTORS:
+        yield from labels.find(build, ".__reduce_ex__(5)[0]")
+    for position, argument in enumerate(arguments):
+        yield from labels.find(argument, f".__reduce_ex__(5)[1][{position}]")
+    if state is not None:
+        yield from labels.of_state(state)
+    if items is not None:
+        yield from _items(items, Step.ITEM)
+    if pairs is not None:
+        yield from _pairs(pairs)
+
+
+def _items(items: Iterable[Any], step: Step) -> Iterator[Edge]:
+    only_atoms = ATOMS.issuperset
+    for position, item in enumerate(items):
+        cls = type(item)
+        if cls in ATOMS or (cls is tuple and len(item) < _SMALL and only_atoms(map(type, item))):
+            continue
+        yield step, position, item
+
+
+def _pairs(pairs: Iterable[tuple[Any, Any]]) -> Iterator[Edge]:
+    for position, (key, value) in enumerate(pairs):
+        if type(key) not in ATOMS:
+            yield Step.MEMBER, position, key
+        if type(value) not in ATOMS:
+            yield (Step.ITEM, key, value) if can_be_typed(key) else (Step.VALUE, position, value)
+
+
+def _array_items(array: np.ndarray[Any, Any]) -> Iterator[Edge]:
+    for _, position, item in _items(np.asarray(array).ravel().tolist(), Step.ITEM):
+        index = tuple(map(int, np.unravel_index(position, array.shape)))
+        yield Step.ITEM, index[0] if len(index) == 1 else index, item
+
+
+class _Labels:
+    """Finds the parts of a reduction among the attributes and items of the reduced object."""
+
+    __slots__ = ("_by_id", "_obj")
+
+    def __init__(self, obj: object) -> None:
+        self._obj = obj
+        self._by_id: dict[int, Edge] | None = None
+
+    def of_state(self, state: Any) -> Iterator[Edge]:
+        if type(state) is not dict:
+            yield from self.find(state, ".__reduce_ex__(5)[2]")
+            return
+        own = attributes(self._obj)
+        for name, value in [*state.items()]:
+            if type(value) in ATOMS and type(name) is str:
+                continue
+            if type(name) is not str or not can_be_typed(name):
+                yield from self.find({name: value}, ".__reduce_ex__(5)[2]")
+            elif own.get(name) is value or _is_copy(own.get(name), value):
+                yield Step.ATTRIBUTE, name, value
+            else:
+                yield from self.find(value, f".__reduce_ex__(5)[2][{name!r}]")
+
+    def find(self, part: Any, suffix: str, depth: int = 0) -> Iterator[Edge]:
+        """Label `part`, looking inside the containers that a reduction wraps things in."""
+        if type(part) in ATOMS:
+            return
+        if part is type(self._obj):
+            yield Step.CLASS, None, part
+            return
+        if self._by_id is None:
+            self._by_id = {id(edge[2]): edge for edge in _visible(self._obj)}
+        if id(part) in self._by_id:
+            yield self._by_id[id(part)]
+        elif type(part) in CONTAINERS and depth < _WRAPPING_DEPTH and self._is_wrapping(part):
+            for step, key, item in of_container(part):
+                inner = f"{suffix}[{key!r}]" if step is Step.ITEM else suffix
+                yield from self.find(item, inner, depth + 1)
+        else:
+            yield Step.INTERNAL, suffix, part
+
+    def _is_wrapping(self, container: Any) -> bool:
+        return len(container) < _SMALL or issubclass(type(self._obj), tuple(CONTAINERS))
+
+
+def _is_copy(original: Any, value: Any) -> bool:
+    """Whether `__getstate__` gave a shallow copy of an attribute, so that its path still holds."""
+    if type(original) is not type(value) or type(value) not in (list, dict):
+        return False
+    if type(value) is dict:
+        return all(original.get(key) is item for key, item in value.items())
+    return len(original) == len(value) and [*map(id, original)] == [*map(id, value)]
+
+
+def _visible(obj: Any) -> Iterator[Edge]:
+    """What the user can reach from `obj` in one step. A later label wins over an earlier one."""
+    cls = type(obj)
+    if issubclass(cls, tuple):
+        names = class_attribute(cls, "_fields") or ()
+        for step, index, item in _items(tuple.__iter__(obj), Step.ITEM):
+            yield (Step.ATTRIBUTE, names[index], item) if names else (step, index, item)
+    for base in cls.__mro__:
+        if base in (set, frozenset):
+            yield from _items(base.__iter__(obj), Step.MEMBER)
+        elif base is dict:
+            yield from _pairs(dict.items(obj))
+        slots = [*vars(base)] if "__slots__" in vars(base) else []
+        for name in _FIELDS.get(base, slots):
+            field = vars(base).get(name)
+            if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType):
+                with contextlib.suppress(AttributeError):  # an empty slot
+                    yield Step.ATTRIBUTE, name, field.__get__(obj)
+    for name, value in attributes(obj).items():
+        if type(name) is str:
+            yield Step.ATTRIBUTE, name, value

@@ -1,0 +1,267 @@
+"""What each kind of offender is called, why it cannot travel, and what to do about it.
+
+Types are known by name, so no library is imported to recognise its objects.
+"""
+
+from __future__ import annotations
+
+import types
+from typing import NamedTuple
+
+import torch
+
+from safeloader._check.picklers import LookupFailsOnLoad, Refusal, class_attribute, per_class
+
+
+class Kind(NamedTuple):
+    name: str
+    headline: str  # `{}` stands for the name of the object's type, or of the definition
+    reason: str
+    fix: str
+
+
+_BY_NAME = "pickle finds {} by name, and "
+LAMBDA = Kind(
+    "lambda",
+    "a lambda",
+    _BY_NAME.format("functions") + "a lambda has none.",
+    "define it with `def` at module level, or use functools.partial.",
+)
+LOCAL_FUNCTION = Kind(
+    "local-function",
+    "the local function {}",
+    _BY_NAME.format("functions") + "this name exists only inside another function.",
+    "move it to module level, and pass what it captures with functools.partial.",
+)
+LOCAL_CLASS = Kind(
+    "local-class",
+    "the local class {}",
+    _BY_NAME.format("classes") + "this name exists only inside a function.",
+    "move the class to module level.",
+)
+WRONG_NAME = Kind(
+    "wrong-name",
+    "{}, which its name does not lead to",
+    _BY_NAME.format("functions and classes") + "this name is missing or now means something else.",
+    "define it at module level, under the name that it is used by. If it was redefined, build "
+    "the object again.",
+)
+GENERATOR = Kind(
+    "generator",
+    "a {}",
+    "A running function cannot be copied to another process.",
+    "keep a list, or keep the function and call it in __iter__.",
+)
+OPEN_FILE = Kind(
+    "open-file",
+    "an open file ({})",
+    "An open file belongs to the process that opened it.",
+    "keep the path, and open the file on first use in __getitem__.",
+)
+H5PY = Kind(
+    "h5py",
+    "an open {}",
+    "An HDF5 handle belongs to the process that opened it.",
+    "keep the path, and open the h5py.File on first use in __getitem__.",
+)
+LMDB = Kind(
+    "lmdb",
+    "an open {}",
+    "An LMDB handle belongs to the process that opened it.",
+    "keep the path, and call lmdb.open(path, readonly=True) on first use in __getitem__.",
+)
+SQLITE = Kind(
+    "sqlite",
+    "an open {}",
+    "A connection belongs to the process that opened it.",
+    "keep the path, and connect on first use in __getitem__.",
+)
+ARCHIVE = Kind(
+    "zip",
+    "an open {}",
+    "An open archive belongs to the process that opened it.",
+    "keep the path, and open the archive on first use in __getitem__.",
+)
+MMAP = Kind(
+    "mmap",
+    "a memory map ({})",
+    "A mapping belongs to the process that made it.",
+    "keep the path, and map the file on first use in __getitem__.",
+)
+SOCKET = Kind(
+    "socket",
+    "a {}",
+    "Workers that shared one connection would mix up each other's replies.",
+    "keep the address, and connect on first use in __getitem__.",
+)
+LOCK = Kind(
+    "lock",
+    "a lock ({})",
+    "It guards the threads of one process, and means nothing in another.",
+    "create it on first use, or share a safeloader.get_context().Lock() between processes.",
+)
+THREAD = Kind(
+    "thread",
+    "a {}",
+    "Threads, and what they use to talk, cannot leave their process.",
+    "keep it out of what workers get, or create it on first use in the worker.",
+)
+PROCESS = Kind(
+    "process",
+    "a {}",
+    "Only the process that started other processes can control them.",
+    "keep it out of what workers get, or close it and delete the attribute once it is done.",
+)
+SUMMARY_WRITER = Kind(
+    "summary-writer",
+    "a TensorBoard SummaryWriter",
+    "It writes through a thread and an open file of this process.",
+    "keep the writer out of what workers get: return the values, and log them in the loop.",
+)
+FORK_CONTEXT = Kind(
+    "fork-context",
+    "a {} from the fork context",
+    "Its lock has no name, so only a forked process can reach it.",
+    "make it from the spawn context, as in safeloader.get_context().Value(...) or .Lock().",
+)
+NON_LEAF = Kind(
+    "non-leaf-tensor",
+    "a tensor that was not detached",
+    "It is part of an autograd graph, which cannot cross processes.",
+    "store tensor.detach(), or compute it under torch.no_grad().",
+)
+CUDA_TENSOR = Kind(
+    "cuda-tensor",
+    "a tensor on {}",
+    "Workers do not use the device: safeloader gives them a copy on the host.",
+    "store tensor.cpu(), and move batches with DataLoader(device=...).",
+)
+MODULE = Kind(
+    "module",
+    "the module {}",
+    "pickle does not carry modules.",
+    "import it where it is used, or keep its name and call importlib.import_module.",
+)
+DICT_VIEW = Kind(
+    "dict-view",
+    "a view of a dict ({})",
+    "pickle does not carry views.",
+    "store list(view), or the dict itself.",
+)
+WEAK_REFERENCE = Kind(
+    "weak-reference",
+    "a weak reference ({})",
+    "It points into the memory of this process.",
+    "hold the object itself, or leave the reference out in __getstate__.",
+)
+MATCH = Kind(
+    "regex-match",
+    "a {}",
+    "pickle does not carry the result of a search.",
+    "keep what you need from it, such as match.group() or match.span().",
+)
+GETATTR = Kind(
+    "getattr-wrapper",
+    "a {}, whose __getattr__ fails while it is being loaded",
+    "pickle looks up __setstate__ on an empty instance, before any attribute exists.",
+    'start __getattr__ with `if name.startswith("__"): raise AttributeError(name)`.',
+)
+TOO_DEEP = Kind(
+    "too-deep",
+    "a {} that is nested too deeply",
+    "pickle recurses once for each link, and ran out of stack.",
+    "keep the items in a flat list, and link them by index.",
+)
+OTHER = Kind(
+    "other",
+    "a {}",
+    "Pickling it raised {}",
+    "create it on first use in the worker, or leave it out in __getstate__.",
+)
+
+DEFINITIONS = (LAMBDA, LOCAL_FUNCTION, LOCAL_CLASS, WRONG_NAME)
+
+_TYPE_NAMES = {
+    GENERATOR: "builtins.generator builtins.coroutine builtins.async_generator",
+    OPEN_FILE: "_io._IOBase tempfile._TemporaryFileWrapper codecs.StreamReaderWriter",
+    H5PY: "h5py.HLObject h5py.ObjectID h5py.AttributeManager",
+    LMDB: "lmdb.Environment lmdb.Transaction lmdb.Cursor lmdb._Database "
+    "builtins.Environment builtins.Transaction builtins.Cursor builtins._Database",
+    SQLITE: "sqlite3.Connection sqlite3.Cursor",
+    ARCHIVE: "zipfile.ZipFile tarfile.TarFile",
+    MMAP: "mmap.mmap",
+    SOCKET: "_socket.socket",
+    LOCK: "_thread.lock _thread.RLock threading.Condition threading.Semaphore threading.Event "
+    "threading.Barrier",
+    THREAD: "threading.Thread _thread._local queue.Queue _queue.SimpleQueue "
+    "concurrent.ThreadPoolExecutor concurrent.Future",
+    PROCESS: "multiprocessing.Pool multiprocessing.BaseProcess multiprocessing.BaseManager "
+    "subprocess.Popen concurrent.ProcessPoolExecutor",
+    SUMMARY_WRITER: "torch.SummaryWriter tensorboardX.SummaryWriter",
+    FORK_CONTEXT: "multiprocessing.SemLock multiprocessing.SynchronizedBase multiprocessing.Queue "
+    "multiprocessing.SimpleQueue multiprocessing.Event multiprocessing.Condition",
+    MODULE: "builtins.module",
+    DICT_VIEW: "builtins.dict_keys builtins.dict_values builtins.dict_items builtins.mappingproxy",
+    WEAK_REFERENCE: "weakref.ReferenceType weakref.ProxyType weakref.CallableProxyType "
+    "builtins.weakref weakref.WeakValueDictionary weakref.WeakKeyDictionary",
+    MATCH: "re.Match",
+}
+_BY_TYPE_NAME = {name: kind for kind, names in _TYPE_NAMES.items() for name in names.split()}
+
+
+@per_class
+def of_type(cls: type) -> Kind | None:
+    """The kind of an instance, if it is an object that users know as a whole."""
+    for base in cls.__mro__:
+        name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
+        if name == "multiprocessing.Barrier":  # it derives from threading's
+            return FORK_CONTEXT
+        if name in _BY_TYPE_NAME:
+            return _BY_TYPE_NAME[name]
+    return None
+
+
+def of_offender(obj: object, error: Refusal) -> Kind:
+    """The kind of an object that the pickler refused."""
+    cls = type(obj)
+    if type(obj) is types.FunctionType:
+        if obj.__code__.co_name == "<lambda>":
+            return LAMBDA
+        return LOCAL_FUNCTION if "<locals>" in obj.__qualname__ else WRONG_NAME
+    if issubclass(cls, type):
+        return LOCAL_CLASS if "<locals>" in definition_name(obj) else WRONG_NAME
+    if cls is types.MethodType:
+        return WRONG_NAME
+    if issubclass(cls, torch.Tensor):
+        return _of_tensor(obj)
+    if known := of_type(cls):
+        return known
+    if error.cls is LookupFailsOnLoad:
+        return GETATTR
+    if class_attribute(cls, "cache_info") is not None:  # an lru_cache, pickled by name
+        return LOCAL_FUNCTION if "<" in definition_name(obj) else WRONG_NAME
+    return OTHER
+
+
+def _of_tensor(tensor: object) -> Kind:
+    assert isinstance(tensor, torch.Tensor)
+    if not (tensor.is_cpu or tensor.is_meta):
+        return CUDA_TENSOR
+    return OTHER if tensor.is_leaf else NON_LEAF
+
+
+def definition_name(definition: object) -> str:
+    return str(getattr(definition, "__qualname__", "?"))
+
+
+def type_name(cls: type) -> str:
+    """A class as users write it: `h5py.File`, not `h5py._hl.files.File`."""
+    module = str(cls.__module__)
+    if module == "builtins" and of_type(cls) is LMDB:
+        return f"lmdb.{cls.__name__}"
+    if module == "_thread":
+        return f"threading.{cls.__name__.replace('lock', 'Lock').lstrip('_')}"
+    if module in ("builtins", "__main__", "__mp_main__"):
+        return cls.__name__
+    package = module.lstrip("_").partition("._")[0]
+    return f"{package}.{cls.__name__}"

@@ -1,0 +1,60 @@
+"""Tells the user's classes and functions from those of libraries, and lists their code."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from safeloader._check.picklers import attributes, per_class
+from safeloader._places import is_user_file
+
+
+def is_users(obj: Any) -> bool:
+    """Whether the user wrote this function, this class, or the class of this object."""
+    if type(obj) is types.FunctionType:
+        return is_user_file(obj.__code__.co_filename)
+    return is_user_class(obj if issubclass(type(obj), type) else type(obj))
+
+
+@per_class
+def is_user_class(cls: type) -> bool:
+    if cls.__module__ in ("__main__", "__mp_main__"):
+        return True
+    if cls.__module__ in sys.modules:
+        file = module_file(cls)
+        return file is not None and is_user_file(file)
+    return any(is_user_file(method.__code__.co_filename) for method in methods(cls))
+
+
+def module_file(cls: type) -> str | None:
+    file = attributes(sys.modules.get(cls.__module__)).get("__file__")
+    return file if isinstance(file, str) else None
+
+
+def methods(cls: type) -> Iterator[types.FunctionType]:
+    """The functions written in the body of this class, with their decorators peeled off."""
+    for member in [*vars(cls).values()]:
+        pending, seen = [member], set()
+        while pending:
+            layer = pending.pop()
+            if id(layer) in seen:
+                continue
+            seen.add(id(layer))
+            if type(layer) is types.FunctionType:
+                yield layer
+            elif type(layer) is property:
+                pending += [layer.fget, layer.fset]
+            elif type(layer) is functools.cached_property:
+                pending.append(layer.func)
+            elif type(layer) in (staticmethod, classmethod):
+                pending.append(layer.__func__)
+            pending.append(attributes(layer).get("__wrapped__"))
+
+
+def user_methods(cls: type) -> Iterator[types.FunctionType]:
+    """The methods, inherited ones too, that the user wrote."""
+    for base in cls.__mro__:
+        yield from (method for method in methods(base) if is_users(method))

@@ -1,0 +1,61 @@
+"""Names the parts of what is being checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.utils import data
+
+from safeloader._check.picklers import ATOMS, CONTAINERS, attributes, class_attribute
+from safeloader._torch.checking import unwrap_datapipe
+
+
+@dataclass(frozen=True)
+class Subject:
+    sent: dict[str, object]  # what goes to workers
+    kept: dict[str, object] = field(default_factory=dict)  # what stays in the trainer
+    import_script: bool | None = None
+
+    @property
+    def roots(self) -> dict[str, object]:
+        return {**self.sent, **self.kept}
+
+
+def subject_of(obj: Any) -> Subject:
+    if not issubclass(type(obj), data.DataLoader):
+        return Subject({_root_name(type(obj)): obj})
+    sent = {
+        "dataset": unwrap_datapipe(obj.dataset),
+        "collate_fn": obj.collate_fn,
+        "worker_init_fn": obj.worker_init_fn,
+    }
+    return Subject(present(sent), sampler_parts(obj), attributes(obj).get("import_script"))
+
+
+def sampler_parts(loader: data.DataLoader[Any]) -> dict[str, object]:
+    """The loader's sampler, under the name of the argument that gave it."""
+    if issubclass(type(loader.dataset), data.IterableDataset):
+        return {}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        return {"batch_sampler": loader.batch_sampler}
+    return {"sampler": loader.sampler}
+
+
+def present(parts: dict[str, object]) -> dict[str, object]:
+    return {name: part for name, part in parts.items() if part is not None}
+
+
+def is_dataset(obj: object) -> bool:
+    """Whether a DataLoader could read samples from it."""
+    cls = type(obj)
+    return cls not in ATOMS and (
+        issubclass(cls, data.Dataset) or class_attribute(cls, "__getitem__") is not None
+    )
+
+
+def _root_name(cls: type) -> str:
+    if issubclass(cls, data.Sampler):
+        return "sampler"
+    indexed = cls not in ATOMS | CONTAINERS and class_attribute(cls, "__getitem__") is not None
+    return "dataset" if indexed or issubclass(cls, data.Dataset) else "obj"
