@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import copyreg
 import functools
 import types
 from collections.abc import Iterable, Iterator
@@ -16,10 +15,16 @@ from typing import Any
 import numpy as np
 
 from safeloader._check.paths import Edge, Step, can_be_typed
-from safeloader._check.picklers import ATOMS, CONTAINERS, Reduction, attributes, class_attribute
+from safeloader._check.picklers import (
+    ATOMS,
+    CONTAINERS,
+    MAKE_BLANKS,
+    Reduction,
+    attributes,
+    class_attribute,
+)
 from safeloader._check.plain import holds_objects, pickles_itself
 
-_CONSTRUCTORS = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -30,7 +35,6 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     slice: ("start", "stop", "step"),
-    BaseException: ("args",),
 }
 _SMALL = 64
 _WRAPPING_DEPTH = 3
@@ -49,12 +53,17 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         yield Step.CLASS, None, type(obj)
         yield from _array_items(obj)
         return
-    build, arguments, state, items, pairs, *_ = *reduction, None, None, None
+    build, arguments, state, items, pairs = (*reduction, None, None, None)[:5]
     labels = _Labels(obj)
-    if id(build) not in _CONSTRUCTORS:
+    if id(build) not in MAKE_BLANKS:
         yield from labels.find(build, ".__reduce_ex__(5)[0]")
+    if issubclass(type(obj), BaseException) and arguments is obj.args:
+        yield Step.ATTRIBUTE, "args", arguments
     for position, argument in enumerate(arguments):
-        yield from labels.find(argument, f".__reduce_ex__(5)[1][{position}]")
+        if argument is type(obj):
+            yield Step.CLASS, None, argument
+        else:
+            yield from labels.find(argument, f".__reduce_ex__(5)[1][{position}]")
     if state is not None:
         yield from labels.of_state(state)
     if items is not None:
@@ -103,7 +112,7 @@ class _Labels:
         for name, value in [*state.items()]:
             if type(value) in ATOMS and type(name) is str:
                 continue
-            if type(name) is not str or not can_be_typed(name):
+            if type(name) is not str:
                 yield from self.find({name: value}, ".__reduce_ex__(5)[2]")
             elif own.get(name) is value or _is_copy(own.get(name), value):
                 yield Step.ATTRIBUTE, name, value

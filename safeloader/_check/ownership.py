@@ -43,7 +43,7 @@ def methods(cls: type) -> Iterator[types.FunctionType]:
             if id(layer) in seen:
                 continue
             seen.add(id(layer))
-            if type(layer) is types.FunctionType:
+            if type(layer) is types.FunctionType and not _is_generated(layer, cls):
                 yield layer
             elif type(layer) is property:
                 pending += [layer.fget, layer.fset]
@@ -52,6 +52,14 @@ def methods(cls: type) -> Iterator[types.FunctionType]:
             elif type(layer) in (staticmethod, classmethod):
                 pending.append(layer.__func__)
             pending.append(attributes(layer).get("__wrapped__"))
+
+
+def _is_generated(method: types.FunctionType, cls: type) -> bool:
+    """Whether dataclasses, attrs or the like wrote it."""
+    file = method.__code__.co_filename
+    if file == "<string>":  # so is all the code of `python -c`
+        return "__dataclass_fields__" in vars(cls) or module_file(cls) is not None
+    return file.startswith("<attrs ")
 
 
 def user_methods(cls: type) -> Iterator[types.FunctionType]:

@@ -19,6 +19,7 @@ from safeloader._places import is_user_file
 PROTOCOL = 5
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray, pickle.PickleBuffer})
 CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
+MAKE_BLANKS = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
 _LONGEST_MESSAGE = 300
 
 _T = TypeVar("_T")
@@ -75,9 +76,8 @@ class Rules:
         """A new pickler that changes nothing, copies no array, and writes nowhere."""
         raise NotImplementedError
 
-    def objection(self, obj: object, reduction: Reduction) -> Exception | None:
-        """Why `obj` cannot travel although it was reduced, such as a load that is sure to fail."""
-        return None
+    def object_to(self, obj: object, reduction: Reduction) -> None:
+        """Raise if `obj` cannot travel although it was reduced, as when its load must fail."""
 
     def bindings(self, obj: object, state: Any) -> list[Edge] | None:
         """The edges of `state`, if it lists the variables that a definition reads."""
@@ -103,7 +103,7 @@ def _reduce(pickler: Any, obj: object) -> object:
     cls = type(obj)
     if cls is type or cls is types.FunctionType:
         return None
-    if reducer := getattr(pickler, "dispatch_table", copyreg.dispatch_table).get(cls):
+    if reducer := pickler.dispatch_table.get(cls):
         return reducer(obj)
     return None if issubclass(cls, type) else obj.__reduce_ex__(PROTOCOL)
 

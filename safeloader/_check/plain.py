@@ -6,7 +6,6 @@ reducers move tensors into shared memory and duplicate handles, so here they are
 
 from __future__ import annotations
 
-import copyreg
 import inspect
 import pickle
 import random
@@ -23,6 +22,7 @@ import torch
 
 from safeloader._check.picklers import (
     LEFT_OUT,
+    MAKE_BLANKS,
     PROTOCOL,
     LookupFailsOnLoad,
     Reduction,
@@ -34,7 +34,6 @@ from safeloader._check.picklers import (
 RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 _Handler = Callable[[Any, Any], Any]
-_MAKES_BLANK = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
 
 
 class PlainRules(Rules):
@@ -45,15 +44,15 @@ class PlainRules(Rules):
     def pickler(self) -> PlainPickler:
         return PlainPickler()
 
-    def objection(self, obj: object, reduction: Reduction) -> Exception | None:
+    def object_to(self, obj: object, reduction: Reduction) -> None:
         cls = type(obj)
         if type(obj) is types.MethodType and _is_misnamed(obj):
-            return pickle.UnpicklingError(f"there is no method named {obj.__name__}")
+            raise pickle.UnpicklingError(f"there is no method named {obj.__name__}")
         if cls not in self._lookup_fails:
             self._lookup_fails[cls] = _lookup_fails(cls)
-        if self._lookup_fails[cls] and id(reduction[0]) in _MAKES_BLANK:
-            return LookupFailsOnLoad() if reduction[2:] and reduction[2] is not None else None
-        return None
+        has_state = len(reduction) > 2 and reduction[2] is not None
+        if self._lookup_fails[cls] and has_state and id(reduction[0]) in MAKE_BLANKS:
+            raise LookupFailsOnLoad
 
 
 class PlainPickler(pickle.Pickler):

@@ -29,11 +29,10 @@ class ShippingRules(Rules):
         packer: pickle.Pickler = Packer(Sink(), Homes(choose_script(self._import_script)[0]))
         return packer
 
-    def objection(self, obj: Any, reduction: Reduction) -> Exception | None:
+    def object_to(self, obj: Any, reduction: Reduction) -> None:
         refused = self._refuse_devices and issubclass(type(obj), torch.Tensor)
         if refused and not (obj.is_cpu or obj.is_meta):
-            return pickle.PicklingError("the tensor is not on the host")
-        return None
+            raise pickle.PicklingError("the tensor is not on the host")
 
     def bindings(self, obj: object, state: Any) -> list[Edge] | None:
         if type(state) is not list or not state or not issubclass(type(state[0]), Binding):

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from safeloader._check import edges
 from safeloader._check.paths import Edge, Node
-from safeloader._check.picklers import ATOMS, CONTAINERS, Refusal, Rules
+from safeloader._check.picklers import ATOMS, CONTAINERS, Reduction, Refusal, Rules
 
 # Reductions can make new objects without end. These bounds hold once pickle has hit its own.
 _DEEPEST = 200
-_MOST_NODES = 1_000_000
+_MOST_NODES = 50_000
 
 
 class Fault(NamedTuple):
@@ -33,44 +33,58 @@ class Walk:
         self._rules = rules
         self._seen: dict[int, object] = {id(obj): obj for obj in skipped}
         self._errors: dict[int, Refusal] = {}
+        self._refusals: dict[tuple[type, type, str], Refusal] = {}
+        self._queue: deque[tuple[Node, Reduction | None]] = deque()
         self.deepest: Node | None = None
 
     def faults(self, root: Node, *, bounded: bool = False) -> Iterator[Fault]:
         """Every reference to a refused object. Set `bounded` if the graph may have no end."""
-        seen, errors = self._seen, self._errors
-        self.deepest = root
-        queue: deque[tuple[Node | None, Iterable[Edge]]] = deque()
-        queue.append((None, [(root.step, root.key, root.obj)]))
-        while queue:
-            parent, children = queue.popleft()
+        self.deepest, most_nodes = root, len(self._seen) + _MOST_NODES
+        yield from self._visit(None, [(root.step, root.key, root.obj)])
+        while self._queue:
+            parent, reduction = self._queue.popleft()
             try:
-                for step, key, obj in children:
-                    if id(obj) not in seen:
-                        seen[id(obj)] = obj
-                        node = self.deepest = Node(obj, parent, step, key, len(seen))
-                        if onward := self._open(obj):
-                            queue.append((node, onward))
-                    if id(obj) in errors:
-                        yield Fault(Node(obj, parent, step, key, len(seen)), errors[id(obj)])
+                yield from self._visit(parent, self._edges(parent.obj, reduction))
             except Exception as error:  # the iterator of a reduction raised, as it would for pickle
-                yield Fault(parent or root, Refusal.of(error))
-            if bounded and (self.deepest.depth > _DEEPEST or len(seen) > _MOST_NODES):
-                return
+                yield Fault(parent, Refusal.of(error))
+            if bounded and (parent.depth > _DEEPEST or len(self._seen) > most_nodes):
+                self._queue.clear()
 
-    def _open(self, obj: object) -> Iterable[Edge] | None:
+    def _visit(self, parent: Node | None, children: Iterable[Edge]) -> Iterator[Fault]:
+        seen, errors = self._seen, self._errors
+        for step, key, obj in children:
+            address = id(obj)
+            if address not in seen:
+                seen[address] = obj
+                node = self.deepest = Node(obj, parent, step, key, len(seen))
+                self._open(node)
+                if address in errors:
+                    yield Fault(node, errors[address])
+            elif address in errors:
+                yield Fault(Node(obj, parent, step, key, len(seen)), errors[address])
+
+    def _open(self, node: Node) -> None:
+        obj = node.obj
         if type(obj) in CONTAINERS:
-            return edges.of_container(obj)
-        if type(obj) in ATOMS:
-            return None
-        try:
-            reduction = self._rules.reduce(obj)
-        except Exception as error:
-            self._errors[id(obj)] = Refusal.of(error)
-            return None
+            self._queue.append((node, None))
+        elif type(obj) not in ATOMS:
+            try:
+                if (reduction := self._rules.reduce(obj)) is not None:
+                    self._queue.append((node, reduction))
+                    self._rules.object_to(obj, reduction)
+            except Exception as error:
+                self._errors[id(obj)] = self._refusal(obj, error)
+
+    def _refusal(self, obj: object, error: Exception) -> Refusal:
+        """A million objects that fail alike share one."""
+        if len(error.args) != 1 or type(error.args[0]) is not str:
+            return Refusal.of(error)
+        key = type(obj), type(error), error.args[0]
+        return self._refusals.get(key) or self._refusals.setdefault(key, Refusal.of(error))
+
+    def _edges(self, obj: object, reduction: Reduction | None) -> Iterable[Edge]:
         if reduction is None:
-            return None
-        if (objection := self._rules.objection(obj, reduction)) is not None:
-            self._errors[id(obj)] = Refusal.of(objection)
+            return edges.of_container(obj)
         bindings = self._rules.bindings(obj, reduction[2]) if len(reduction) > 2 else None
         if bindings is None:
             return edges.of_reduction(obj, reduction)

@@ -17,6 +17,7 @@ from safeloader._shipping.reach import Reach
 
 _HEAP_TYPE = 1 << 9
 _DISPATCHER_CODE = functools.singledispatch(len).__code__
+_UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
 _sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -70,6 +71,8 @@ class Definitions:
 
     def cls(self, cls: type) -> Reduction | None:
         home = self._homes.finds(cls)
+        if home is None and type(cls) is type and cls in _UNNAMED_TYPES:
+            return getattr, (types, _UNNAMED_TYPES[cls])
         if (home and home.library) or not _written_in_python(cls):
             return None
         bindings = self._reach.meet_class(cls, home is None) if self._reach else []
@@ -80,7 +83,7 @@ class Definitions:
         home = self._homes.of_definition(cls)
         if home and not home.library and home.namespace.get(cls.__name__) is cls:
             bindings.append(Binding(home, cls.__name__, cls, "global"))  # for plain pickle
-        names = "__module__", "__doc__", "__slots__", "__orig_bases__"
+        names = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
         body = {name: vars(cls)[name] for name in names if name in vars(cls)}
         body["__qualname__"] = cls.__qualname__
         hooks = [base for base in cls.__mro__[1:] if not self._homes.is_library(base)]

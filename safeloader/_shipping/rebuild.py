@@ -16,8 +16,9 @@ from typing import Any
 
 from safeloader._places import namespace_of
 
-# id: (definition, the token under which the trainer knows it)
-tokens: dict[int, tuple[object, int]] = {}
+# The trainer knows each class and function that it sent by a token. These map ids to and from it.
+tokens: dict[int, int] = {}
+definitions: dict[int, Any] = {}
 _before: dict[int, tuple[Any, dict[str, Any]]] = {}
 _blank_modules: list[str] = []
 
@@ -53,8 +54,13 @@ def found(home: types.ModuleType, qualname: str, token: int) -> Any:
 
 
 def _register(definition: Any, token: int) -> Any:
-    tokens[id(definition)] = definition, token
+    definition = definitions.setdefault(token, definition)
+    tokens[id(definition)] = token
     return definition
+
+
+def arrived(token: int) -> Any:
+    return definitions[token]
 
 
 def cell() -> types.CellType:
@@ -208,5 +214,5 @@ def forget() -> None:
                     _set_on_class(owner, name, value)
     for name in _blank_modules:
         sys.modules.pop(name, None)
-    for table in (tokens, _before, _blank_modules):
+    for table in (tokens, definitions, _before, _blank_modules):
         table.clear()

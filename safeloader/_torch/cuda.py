@@ -49,15 +49,15 @@ def intercept_startup(refuse: Callable[[], NoReturn]) -> None:
         if name.startswith("torch.cuda") and vars(module).get("_lazy_init") is start:
             vars(module)["_lazy_init"] = refuse
 
-    def exchange_device(index: int) -> int:  # behind `with torch.cuda.device(index)`
-        return refuse() if index >= 0 else -1
+    def exchange_device(index: int | None) -> int:  # behind `with torch.cuda.device(index)`
+        return refuse() if index is None or index >= 0 else -1
 
     vars(torch.cuda)["_exchange_device"] = exchange_device
 
 
 def redirect_wrapper_tensors(to_host: Callable[[str], bool]) -> None:
     """Wrapper subclasses and XLA tensors are pickled with a device, not with a tagged storage."""
-    locate = torch._utils._get_restore_location
+    locate: Callable[[Any], Any] = torch._utils._get_restore_location
 
     def restore_location(device: Any) -> Any:
         location = locate(device)

@@ -51,3 +51,26 @@ def untyped_storage(storage: Any) -> Any:
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
     """The public way warns that typed storages are deprecated, yet tensors pickle with them."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def reduce_tensor_subclass(tensor: Any) -> tuple[Any, ...] | None:
+    """Reduce a subclass to a plain tensor and its attributes, unless it is more than that."""
+    cls, base = type(tensor), torch.Tensor
+    if cls.__reduce_ex__ is not base.__reduce_ex__:
+        return None
+    if cls.__torch_dispatch__ is not base.__torch_dispatch__:
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = tensor.detach().as_subclass(base)
+        needs_grad = tensor.requires_grad and tensor.is_leaf
+    return _rebuild_subclass, (plain, cls, needs_grad, torch._utils._get_obj_state(tensor))
+
+
+def _rebuild_subclass(plain: torch.Tensor, cls: Any, needs_grad: bool, state: object) -> Any:
+    tensor = torch.Tensor._make_subclass(cls, plain, needs_grad)
+    return torch._tensor._rebuild_from_type_v2(lambda: tensor, cls, (), state)
+
+
+def set_deterministic(enabled: bool, warn_only: bool) -> None:
+    """The public function also imports the compiler, which takes seconds."""
+    torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)

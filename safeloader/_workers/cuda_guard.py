@@ -25,7 +25,8 @@ _NO_CUDA = re.compile(
     r"No CUDA GPUs are available|no CUDA-capable device|(cudaError|CUDA_ERROR_)No_?Device"
     r"|Found no NVIDIA driver|CUDA driver version is insufficient|without ATen_cuda library"
     r"|(compiled|linked) with(out)? (support for )?CUDA|from the 'CUDA' backend"
-    r"|Cannot access accelerator device|pin_memory allocator|pinned memory allocator",
+    r"|Cannot access accelerator device|pin_memory allocator|pinned memory allocator"
+    r"|Device type CUDA is not supported|Cannot get CUDA generator",
     re.IGNORECASE,
 )
 _GIVE_A_DEVICE = (

@@ -1,0 +1,67 @@
+"""Makes `default_collate` stack straight into slots, also when a user's function calls it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from safeloader._torch import loading
+from safeloader._transport.arena import SMALL, Arena
+from safeloader._transport.layouts import NUMPY_DTYPES
+
+_TORCH_DTYPES = {np.dtype(name): dtype for dtype, name in NUMPY_DTYPES.items()}
+
+
+class Collator:
+    """Gives the result that torch's workers give, or else the one that torch gives in-process."""
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+
+    def functions(self) -> dict[Any, Callable[..., Any]]:
+        """Entries for `default_collate_fn_map`."""
+        return {torch.Tensor: self.tensors, np.ndarray: self.arrays, int: self.ints}
+
+    def tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        first = batch[0]
+        if first.layout is not torch.strided or first.is_nested:
+            return loading.collate_tensors(batch)  # refuses them
+        if first.is_cpu and not first.is_quantized:
+            out = self._empty((len(batch), *first.shape), first.dtype)
+            try:
+                return torch.stack(batch, out=out)  # type: ignore[arg-type]
+            except RuntimeError:
+                pass
+        return torch.stack(list(batch)).detach()
+
+    def arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        """Skips making a tensor of each sample, where that could make no difference."""
+        shape, dtype = batch[0].shape, batch[0].dtype
+        alike = all(type(x) is np.ndarray and x.shape == shape and x.dtype == dtype for x in batch)
+        ours = collate_fn_map is not None and collate_fn_map.get(torch.Tensor) == self.tensors
+        if not (alike and ours and shape and batch[0].size and dtype in _TORCH_DTYPES):
+            return loading.collate_arrays(batch, collate_fn_map=collate_fn_map)
+        out = self._empty((len(batch), *shape), _TORCH_DTYPES[dtype])
+        np.concatenate(batch, out=out.numpy().reshape(-1, *shape[1:]))
+        return out
+
+    def ints(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        if {*map(type, batch)} == {int}:
+            try:
+                return torch.from_numpy(np.array(batch, np.int64))
+            except OverflowError:
+                pass
+        return loading.collate_ints(batch)
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALL:
+            return torch.empty(shape, dtype=dtype)
+        if dtype in NUMPY_DTYPES:
+            return torch.from_numpy(self._arena.lease(shape, NUMPY_DTYPES[dtype], size))
+        raw = torch.from_numpy(self._arena.lease((size,), np.uint8, size))
+        return raw.view(dtype).view(shape)

@@ -1,0 +1,238 @@
+"""Encodes a batch in a worker: its arrays go into slots, and the rest into a pickle."""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import pickle
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from safeloader._torch.loading import reduce_tensor_subclass
+from safeloader._transport import layouts
+from safeloader._transport.arena import SMALL, Arena, Array, Loan, Slot
+from safeloader._transport.layouts import NUMPY_DTYPES, Part, View
+
+_GAP = pickle.PickleBuffer(bytearray())
+_FILLED = layouts.filled, (_GAP,)
+_LARGEST_MESSAGE = 1 << 16
+_MOST_DIMENSIONS = 32  # of a NumPy 1 array
+
+
+class TokenPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Refers to classes and functions that the other process has, and so never overwrites them."""
+
+    def __init__(self, refer: Callable[[Any], Any]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5, buffer_callback=_is_in_band)
+        self._refer = refer
+
+    def dumps(self, obj: object) -> bytes:
+        try:
+            pickle.Pickler.dump(self, obj)
+            return self._file.getvalue()
+        finally:
+            self.clear_memo()
+            self.globals_ref.clear()
+            self._file.seek(0)
+            self._file.truncate()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is layouts.filled:
+            return NotImplemented
+        if issubclass(type(obj), (type, types.FunctionType)):
+            return self._refer(obj) or super().reducer_override(obj)
+        if type(obj) is io.TextIOWrapper:  # cloudpickle would send its text instead
+            raise pickle.PicklingError("an open file cannot be sent to another process")
+        if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
+            if obj.untyped_storage().nbytes() > obj.nbytes:
+                return layouts.filled, (obj.detach().clone(),)
+        return NotImplemented
+
+
+def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    return buffer is not _GAP
+
+
+class _BatchPickler(TokenPickler):
+    """Leaves a gap for each dense array, and lists them in `arrays`."""
+
+    def __init__(self, refer: Callable[[Any], Any]) -> None:
+        super().__init__(refer)
+        self.arrays: list[Any] = []
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls is torch.Tensor:
+            return self._tensor(obj)
+        if cls is np.ndarray and obj.size and obj.itemsize and not obj.dtype.hasobject:
+            self.arrays.append(obj)
+            return _FILLED
+        if issubclass(cls, torch.Tensor):
+            return reduce_tensor_subclass(obj) or NotImplemented
+        return super().reducer_override(obj)
+
+    def _tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.requires_grad:
+            return layouts.needing_grad if tensor.is_leaf else layouts.filled, (tensor.detach(),)
+        dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+        if not (dense and tensor.is_cpu):
+            return NotImplemented
+        if not tensor.numel():
+            return layouts.empty_tensor, (tuple(tensor.shape), tensor.dtype)
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        self.arrays.append(tensor)
+        return _FILLED
+
+
+class Encoder:
+    """Call `begin(batch)`, drop every reference to the batch, then call `finish()`."""
+
+    def __init__(self, arena: Arena, refer: Callable[[Any], Any]) -> None:
+        self._arena = arena
+        self._pickler = _BatchPickler(refer)
+        self._body = b""
+        self._parts: list[Part] = []
+        self._gaps: list[Any] = []
+        self._in_place: dict[Slot, int] = {}  # the part that each is, for slots collated into
+
+    def begin(self, batch: object) -> None:
+        self._parts, self._in_place = [], {}
+        arrays = self._pickler.arrays
+        try:
+            self._body = self._pickler.dumps(batch)
+            self._gaps = [0] * len(arrays)
+            for group in _overlapping(arrays):
+                self._add_group(group, arrays)
+        except BaseException:
+            self._abort()
+            raise
+        finally:
+            arrays.clear()
+
+    def finish(self) -> bytes | Loan:
+        try:
+            for slot, at in self._in_place.items():
+                if slot.lease is not None:  # the worker has kept it, so the trainer gets a copy
+                    loan, *layout = self._parts[at]
+                    start = slot.address + loan.offset - slot.offset
+                    self._parts[at] = (self._copy(start, loan.size), *layout)  # type: ignore[assignment]
+                    self._arena.recall(slot.number)
+            data = pickle.dumps((self._body, self._parts, self._gaps), 5)
+            if len(data) <= _LARGEST_MESSAGE:
+                return data
+            return self._copy_array(np.frombuffer(data, np.uint8), "C")
+        except BaseException:
+            self._abort()
+            raise
+        finally:
+            self._body, self._parts = b"", []
+            self._arena.end_batch()
+
+    def _abort(self) -> None:
+        for memory, *_ in self._parts:
+            if type(memory) is Loan:
+                self._arena.recall(memory.slot)
+
+    def _add_group(self, group: list[tuple[int, int, int]], arrays: list[Any]) -> None:
+        start, end, at = group[0]
+        if len(group) == 1:
+            array = arrays[at]
+            if type(array) is np.ndarray:
+                self._gaps[at] = self._add_ndarray(array)
+                return
+            if end - start > array.nbytes:  # only the view's own elements travel
+                array = array.clone()
+                start, end = _extent(array)
+            if array.dtype in NUMPY_DTYPES and array.ndim <= _MOST_DIMENSIONS:
+                self._gaps[at] = self._add_tensor(array, start, end)
+            else:
+                self._add_views([(start, at, array)], start, end)
+            return
+        members = [(begin, at, arrays[at]) for begin, _, at in group]
+        start -= start % max(tensor.itemsize for _, _, tensor in members)
+        end = max(end for _, end, _ in group)
+        aligned = all((begin - start) % tensor.itemsize == 0 for begin, _, tensor in members)
+        if aligned and end - start <= sum(tensor.nbytes for _, _, tensor in members):
+            self._add_views(members, start, end)
+        else:
+            for member in group:
+                self._add_group([member], arrays)
+
+    def _add_ndarray(self, array: Array) -> int:
+        fortran = array.flags.fnc
+        shape, dtype = array.shape, array.dtype
+        if array.nbytes < SMALL:
+            memory: Any = bytearray(array.tobytes("A"))
+        else:
+            memory = self._copy_array(array, "F" if fortran else "C")
+        strides = array.strides if fortran else None
+        self._parts.append((memory, False, dtype.str if dtype.isbuiltin == 1 else dtype, shape, strides))
+        return len(self._parts) - 1
+
+    def _add_tensor(self, tensor: torch.Tensor, start: int, end: int) -> int:
+        strides = None
+        if not tensor.is_contiguous():
+            strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+        memory = self._memory(tensor, start, end - start)
+        self._parts.append((memory, True, NUMPY_DTYPES[tensor.dtype], tuple(tensor.shape), strides))
+        return len(self._parts) - 1
+
+    def _add_views(self, members: list[tuple[int, int, Any]], start: int, end: int) -> None:
+        memory = self._memory(members[0][2], start, end - start)
+        for begin, at, tensor in members:
+            offset = (begin - start) // tensor.itemsize
+            shape = tuple(tensor.shape)
+            self._gaps[at] = View(len(self._parts), tensor.dtype, offset, shape, tensor.stride())
+        self._parts.append((memory, True, "u1", (end - start,), None))
+
+    def _memory(self, tensor: torch.Tensor, start: int, size: int) -> bytearray | Loan:
+        """The memory for the part that is about to be added."""
+        if size < SMALL:
+            return bytearray(ctypes.string_at(start, size))
+        slot = self._arena.leased.get(tensor.untyped_storage().data_ptr())
+        if slot is None or slot in self._in_place or 2 * size <= slot.size:
+            return self._copy(start, size)
+        self._in_place[slot] = len(self._parts)
+        return self._arena.lend(slot, start - slot.address, size)
+
+    def _copy(self, start: int, size: int) -> Loan:
+        slot = self._arena.take(size)
+        ctypes.memmove(slot.address, start, size)
+        return self._arena.lend(slot)
+
+    def _copy_array(self, array: Array, order: str) -> Loan:
+        slot = self._arena.take(array.nbytes)
+        np.copyto(slot.view(array.shape, array.dtype, order), array)
+        return self._arena.lend(slot)
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if tensor.is_contiguous():
+        return start, start + tensor.nbytes
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.itemsize
+
+
+def _overlapping(arrays: list[Any]) -> Iterator[list[tuple[int, int, int]]]:
+    """Groups of (start, end, position) for tensors whose memory overlaps. Each array is alone."""
+    spans = [(0, 0, at) if type(x) is np.ndarray else (*_extent(x), at) for at, x in enumerate(arrays)]
+    spans.sort()
+    group: list[tuple[int, int, int]] = []
+    reach = 0
+    for span in spans:
+        if group and span[0] >= reach:
+            yield group
+            group = []
+        group.append(span)
+        if span[1] > reach:
+            reach = span[1]
+    if group:
+        yield group

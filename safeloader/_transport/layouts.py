@@ -1,0 +1,74 @@
+"""How the arrays of an encoded batch are described, and how the trainer makes them again."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from safeloader._transport.arena import Array, Loan
+from safeloader._transport.inbox import Inbox
+
+NUMPY_DTYPES = {
+    getattr(torch, name): np.dtype(name).str
+    for name in (
+        *("bool", "uint8", "int8", "int16", "int32", "int64"),
+        *("float16", "float32", "float64", "complex64", "complex128"),
+    )
+}
+
+# One for each stretch of memory: (its bytes or a Loan, is a tensor, dtype, shape, strides or None).
+# They are plain tuples because a batch may hold thousands.
+Part = tuple[Any, bool, Any, tuple[int, ...], Any]
+
+
+class View(NamedTuple):
+    """A tensor that shares its part with others, or whose dtype NumPy lacks."""
+
+    part: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def decode(payload: bytes | Loan, inbox: Inbox) -> Any:
+    """The payload holds the pickled batch, its parts, and the part or view for each gap in it."""
+    data: Any = payload if type(payload) is bytes else _borrow_bytes(payload, inbox)
+    body, parts, gaps = pickle.loads(data)
+    made, borrowed = [], len(data)
+    for memory, is_tensor, dtype, shape, strides in parts:
+        if type(memory) is Loan:
+            array = inbox.borrow(memory, shape, dtype, strides)
+            borrowed += memory.size
+        else:
+            array = np.ndarray(shape, dtype, memory, 0, strides)
+        made.append(torch.from_numpy(array) if is_tensor else array)
+    inbox.note_batch(borrowed)
+    # pickle hands its out-of-band "buffers" to the stream as they are.
+    return pickle.loads(body, buffers=[made[g] if type(g) is int else _view(g, made) for g in gaps])
+
+
+def _borrow_bytes(loan: Any, inbox: Inbox) -> Array:
+    inbox.note_batch(loan.size)
+    return inbox.borrow(loan, (loan.size,), np.uint8)
+
+
+def _view(view: View, made: list[Any]) -> torch.Tensor:
+    storage = made[view.part].untyped_storage()
+    tensor = torch.empty(0, dtype=view.dtype, device="cpu")
+    return tensor.set_(storage, view.offset, view.shape, view.strides)
+
+
+def filled(array: Any) -> Any:
+    return array
+
+
+def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def needing_grad(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.requires_grad_()

@@ -1,0 +1,65 @@
+"""A worker's first and last steps. Like `spawning`, it is imported before torch."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import os
+import socket
+import sys
+from typing import Any
+
+from safeloader._workers.spawning import prepare_interpreter
+from safeloader._workers.status import Status
+
+
+class AtSpawn:
+    """Pickles objects by multiprocessing's rules, to arrive as bytes that are loaded later."""
+
+    def __init__(self, objects: object) -> None:
+        self._objects = objects
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing.reduction import ForkingPickler
+
+        return bytes, (bytes(ForkingPickler.dumps(self._objects)),)
+
+
+def main(end: socket.socket, status_path: str, given: bytes) -> None:
+    gc.disable()  # importing torch makes a million objects and no garbage
+    prepare_interpreter()
+    status = Status(status_path)
+    report = status.record_crashes()
+    ended_well: list[bool] = []
+    atexit.register(_skip_teardown, ended_well)
+
+    from safeloader._workers.loop import serve
+
+    end.set_inheritable(False)
+    try:
+        serve(end, status, given)
+    except BaseException as error:
+        status.record_exit(report, error)
+        code = error.code if isinstance(error, SystemExit) else 1
+        _exit(code if isinstance(code, int) else int(code is not None))
+    faulthandler.disable()
+    ended_well.append(True)
+
+
+def _skip_teardown(ended_well: list[bool]) -> None:
+    """Runs after every other exit handler. Tearing torch's modules down takes a second."""
+    if ended_well:
+        _exit(0)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _exit(code: int) -> None:
+    flush_output()
+    os._exit(code)

@@ -1,0 +1,71 @@
+"""The three global random generators: Python's, NumPy's and torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+
+
+def seed_worker(base_seed: int, worker_id: int) -> None:
+    """Seed them as torch's workers do."""
+    random.seed(base_seed + worker_id)
+    torch.default_generator.manual_seed(base_seed + worker_id)
+    np.random.seed(np.random.SeedSequence([worker_id, base_seed]).generate_state(4))
+
+
+def _global_generators() -> list[Any]:
+    return [random, np.random, torch.default_generator]
+
+
+def get_states(generators: list[Any] | None = None) -> list[Any]:
+    """States of these generators, or of the global ones, made of plain Python values."""
+    return [_get(one) for one in (_global_generators() if generators is None else generators)]
+
+
+def set_states(states: list[Any], generators: list[Any] | None = None) -> None:
+    for one, state in zip(_global_generators() if generators is None else generators, states, strict=True):
+        _set(one, state)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Leave the global generators as they were."""
+    before = get_states()
+    try:
+        yield
+    finally:
+        set_states(before)
+
+
+def _get(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        return generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return _plain(generator.bit_generator.state)
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _plain(generator.get_state(legacy=False))
+    return generator.getstate()
+
+
+def _set(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(torch.from_numpy(np.frombuffer(state, np.uint8).copy()))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(state)
+    else:
+        generator.setstate((state[0], tuple(state[1]), state[2]))
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _plain(value) for key, value in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray) else state

@@ -1,0 +1,112 @@
+"""Brings a delivery into this worker, and clears it away again."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import marshal
+import pickle
+import sys
+import types
+from typing import Any
+
+import torch
+
+from safeloader._places import is_user_module, namespace_of
+from safeloader._shipping import arrival, definitions, rebuild
+from safeloader._shipping.settings import answer_for_process_group
+from safeloader._workers import cuda_guard
+from safeloader._workers.messages import Delivery, ScriptCode
+from safeloader._workers.spawning import return_freed_memory, worker_environment
+from safeloader._workers.status import IMPORTING, LOADING, STAGE
+
+_CACHED_FUNCTION = type(functools.cache(len))
+
+
+def refer_to_trainers(definition: object) -> Any:
+    """A reduction that gives the trainer its own class or function back."""
+    token = rebuild.tokens.get(id(definition))
+    return None if token is None else (definitions.sent_definition, (token,))
+
+
+class Dock:
+    def __init__(self, given: bytes, words: memoryview) -> None:
+        self._words = words
+        self._has_main = False
+        self._modules_seen = 0
+        self._user_modules: list[dict[str, Any]] = []
+        self.sound = True  # false once the script has failed half-way
+        cuda_guard.install()
+        answer_for_process_group()
+        arrival.started_with.update(pickle.loads(given))
+
+    def unload(self, delivery: Delivery) -> Any:
+        settings = delivery.settings
+        environment = worker_environment(settings.environment)
+        cuda_guard.set_destination(delivery.device)
+        gc.disable()  # unpickling and importing make many objects and no garbage
+        try:
+            if not self._has_main:
+                self._words[STAGE] = IMPORTING
+                settings.apply(environment)
+                self._make_main(delivery.script)
+                gc.freeze()
+            self._words[STAGE] = LOADING
+            settings.apply(environment)
+            torch.set_num_threads(1)
+            contents = arrival.unpack(delivery.label)
+            settings.apply(environment)  # the dataset's modules may have changed them on import
+            settings.apply_filters()
+        finally:
+            gc.enable()
+        return contents
+
+    def _make_main(self, script: ScriptCode | None) -> None:
+        self._has_main = True
+        main = types.ModuleType("__mp_main__" if script else "__main__")
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main
+        if script:
+            main.__file__, main.__package__ = script.path, script.package
+            self.sound = False
+            exec(marshal.loads(script.code), vars(main))
+            self.sound = True
+
+    def clear(self) -> None:
+        """Call it once nothing else refers to the dataset."""
+        rebuild.forget()
+        imported_more = len(sys.modules) != self._modules_seen
+        if imported_more:
+            self._modules_seen = len(sys.modules)
+            modules = list(sys.modules.values())
+            self._user_modules = [namespace_of(m) for m in modules if is_user_module(m)]
+        for namespace in self._user_modules:
+            _clear_caches(namespace)
+        gc.collect()
+        if imported_more:
+            gc.freeze()  # or each collection would walk the libraries again
+        return_freed_memory()
+
+
+def _clear_caches(namespace: dict[str, Any]) -> None:
+    for value in list(namespace.values()):
+        if issubclass(type(value), type):
+            if value.__module__ == namespace.get("__name__"):
+                _clear_class_caches(value)
+        else:
+            _clear_cache(value)
+
+
+def _clear_class_caches(cls: type) -> None:
+    for value in list(vars(cls).values()):
+        if issubclass(type(value), type) and value.__qualname__.startswith(cls.__qualname__ + "."):
+            _clear_class_caches(value)
+        else:
+            _clear_cache(value.fget if type(value) is property else value)
+
+
+def _clear_cache(function: Any) -> None:
+    """Looks through other decorators."""
+    while type(function) in (_CACHED_FUNCTION, types.FunctionType, staticmethod, classmethod):
+        if type(function) is _CACHED_FUNCTION:
+            function.cache_clear()
+        function = getattr(function, "__wrapped__", None)

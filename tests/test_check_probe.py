@@ -1,0 +1,167 @@
+"""What a real worker shows, and the pieces that compare samples and restore the dataset."""
+
+import dataclasses
+import os
+import random
+import re
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils import data
+
+from safeloader import check_picklable
+from safeloader._check.compare import first_difference
+from safeloader._check.snapshot import unchanged
+
+
+class Sized:
+    def __len__(self):
+        return 3
+
+
+class Noisy(Sized):
+    """It opens a handle on first use, edits its rows, and draws from every generator."""
+
+    def __init__(self):
+        self.handle, self.rng = None, np.random.default_rng(0)
+        self.rows = [{"seen": 0} for _ in range(3)]
+
+    def __getitem__(self, index):
+        self.handle = self.handle or threading.Lock()
+        self.rows[index]["seen"] += 1
+        draws = random.random(), np.random.rand(2), torch.rand(2), self.rng.random()
+        return self.rows[index], draws
+
+
+class LosesItsScale(Sized):
+    def __init__(self):
+        self.scale = 2
+
+    def __getstate__(self):
+        return {"scale": 1}
+
+    def __getitem__(self, index):
+        return {"x": torch.tensor([0, index * self.scale]), "step": lambda: 0}
+
+
+class FailsToLoad(Sized):
+    def __init__(self):
+        self.size = 3
+
+    def __setstate__(self, state):
+        self.size = state["length"]
+
+    def __getitem__(self, index):
+        return index
+
+
+class Matches(Sized):
+    def __getitem__(self, index):
+        return {"year": re.search("2", str(index))}
+
+
+class Repeats(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(10))
+
+
+@dataclasses.dataclass
+class Record:
+    value: object
+
+
+def probe(dataset, count=5):
+    return check_picklable(dataset, probe=count, raise_exception=False)
+
+
+def draws():
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+def seed():
+    random.seed(5), np.random.seed(5), torch.manual_seed(5)
+
+
+def test_a_sound_dataset_passes_and_nothing_changes():
+    dataset = Noisy()
+    seed()
+    expected = draws()
+    seed()
+    report = probe(data.DataLoader(dataset, shuffle=True))
+    assert report.ok and [note for note in report.notes if "random generator" not in note] == []
+    assert draws() == expected
+    assert dataset.handle is None and dataset.rows == [{"seen": 0}] * 3
+    assert dataset.rng.random() == np.random.default_rng(0).random()
+
+
+def test_values_that_differ_and_samples_that_only_safeloader_carries():
+    different, carried = probe(LosesItsScale()).findings
+    assert (different.path, different.count) == ("dataset[1]['x'][1]", 2)
+    assert "the main process got 2 and the worker got 1" in different.reason
+    assert (carried.path, carried.kind) == ("dataset[0]['step']", "lambda")
+
+
+def test_what_fails_only_on_load():
+    (finding,) = probe(FailsToLoad()).findings
+    assert (finding.path, finding.kind) == ("dataset", "worker-error")
+    assert finding.source == 'self.size = state["length"]' and "KeyError" in finding.reason
+
+
+def test_a_sample_that_cannot_travel_back():
+    (finding,) = probe(Matches()).findings
+    assert (finding.path, finding.kind) == ("dataset[2]['year']", "regex-match")
+    assert finding.source.startswith('return {"year"')
+
+
+def test_a_stream_that_every_worker_repeats():
+    report = probe(Repeats())
+    assert report.ok and "repeats the whole of dataset" in report.notes[0]
+
+
+def test_no_worker_is_tried_for_what_cannot_be_sent():
+    report = probe([threading.Lock()])
+    assert [finding.kind for finding in report.findings] == ["lock"]
+    assert report.notes == ("No worker was tried: fix the above first.",)
+
+
+def test_a_probe_needs_a_dataset():
+    with pytest.raises(TypeError, match="needs a dataset"):
+        probe(abs)
+
+
+@pytest.mark.parametrize(
+    ("make", "suffix"),
+    [
+        (lambda n: n, ""),
+        (lambda n: [0, (str(n),)], "[1][0]"),
+        (lambda n: {"a": n / 1e12}, "['a']"),
+        (lambda n: {n}, ""),
+        (lambda n: [0] * n, ""),
+        (lambda n: Record(np.array([[float("nan"), n]])), ".value[0, 1]"),
+        (lambda n: np.array(["a", str(n)]), "[1]"),
+        (lambda n: torch.zeros(n), ""),
+        (lambda n: torch.zeros(1, dtype=[torch.int8, torch.int16][n - 1]), ""),
+        (lambda n: torch.tensor([n], dtype=torch.bfloat16), "[0]"),
+        (lambda n: torch.tensor([0, n]).to_sparse(), "[1]"),
+        (lambda n: Image.new("L", (2, 2), n), None),
+    ],
+)
+def test_first_difference(make, suffix):
+    assert first_difference(make(1), make(1)) is None
+    difference = first_difference(make(1), make(2))
+    assert difference and suffix in (None, difference.suffix)
+
+
+def test_rounding_and_identity_are_no_difference():
+    assert first_difference(torch.tensor([1.0, 0.0]), torch.tensor([1.000001, 1e-8])) is None
+    assert first_difference(object(), object()) is None
+
+
+def test_a_file_is_put_back_to_its_position():
+    with open(__file__, "rb") as file:
+        with unchanged(data.Subset(Record(file), [0])):
+            file.seek(0, os.SEEK_END)
+        assert file.tell() == 0

@@ -1,0 +1,114 @@
+"""A damaged file never gives wrong values where its format has a checksum."""
+
+import bz2
+import gzip
+import io
+import lzma
+import pickle
+import random
+
+import numpy as np
+import pytest
+import torch
+from tensor_samples import WRITERS, torch_bytes
+
+from safeloader import CorruptFileError, load
+
+SAVED = {"w": torch.arange(40.0), "b": torch.arange(6), "a": np.arange(5), "step": 12345}
+CHECKSUMMED = {
+    "zip": torch_bytes(SAVED),
+    "gzip": gzip.compress(pickle.dumps(SAVED), mtime=0),
+    "bz2": bz2.compress(WRITERS["legacy"](SAVED)),
+    "xz": lzma.compress(torch_bytes(SAVED)),
+}
+EVERY_FILE = {**{name: write(SAVED) for name, write in WRITERS.items()}, **CHECKSUMMED}
+
+
+def is_refused(data, trusted=False):
+    """Otherwise the values must be right: a changed time stamp harms nothing."""
+    try:
+        loaded = load(io.BytesIO(data), trusted=trusted)
+    except CorruptFileError:
+        return True
+    assert repr(loaded) == repr(SAVED)
+    return False
+
+
+@pytest.mark.parametrize("name", CHECKSUMMED)
+def test_a_change_to_any_byte(name):
+    rng, data = random.Random(0), CHECKSUMMED[name]
+    refused = sum(
+        is_refused(data[:i] + bytes([data[i] ^ rng.randrange(1, 256)]) + data[i + 1 :])
+        for i in range(len(data))
+    )
+    assert refused > len(data) / 3
+
+
+@pytest.mark.parametrize("name", CHECKSUMMED)
+def test_stretches_zeroed_lost_or_repeated(name):
+    rng, data = random.Random(1), CHECKSUMMED[name]
+    refused = 0
+    for _ in range(100):
+        start = rng.randrange(10, len(data))
+        end = min(len(data), start + rng.randrange(1, 300))
+        for middle in (bytes(end - start), b"", data[start:end] * 2):
+            refused += is_refused(data[:start] + middle + data[end:], trusted=True)
+    assert refused > 250
+
+
+@pytest.mark.parametrize("name", EVERY_FILE)
+@pytest.mark.parametrize("trusted", [False, True])
+def test_truncation_is_caught_in_every_format(name, trusted):
+    data = EVERY_FILE[name]
+    lengths = {*range(30), *range(0, len(data), 7), *range(len(data) - 30, len(data))}
+    assert [n for n in sorted(lengths) if not is_refused(data[:n], trusted)] == []
+
+
+@pytest.mark.parametrize("name", ["legacy", "pickle2", "pickle5"])
+def test_damage_without_a_checksum_gives_only_the_documented_errors(name):
+    rng, data = random.Random(2), EVERY_FILE[name]
+    caught = 0
+    for i in range(2, len(data), 2):
+        try:
+            load(io.BytesIO(data[:i] + bytes([rng.randrange(256)]) + data[i + 1 :]))
+        except (CorruptFileError, pickle.UnpicklingError):
+            caught += 1
+    assert caught > len(data) / 8
+
+
+@pytest.mark.parametrize("name", EVERY_FILE)
+def test_trailing_data(name):
+    assert is_refused(EVERY_FILE[name] + b"and then some text")
+
+
+@pytest.mark.parametrize("content", [b"", bytes(4096), bytes(64) + CHECKSUMMED["zip"][64:]])
+def test_the_error_names_the_file_and_the_line(content, tmp_path):
+    path = tmp_path / "epoch3.pt"
+    path.write_bytes(content)
+    with pytest.raises(CorruptFileError, match=r"test_files_damage.py:\d+: .*epoch3.pt is damaged"):
+        load(path)
+    with open(path, "rb") as file, pytest.raises(CorruptFileError, match=r"epoch3\.pt"):
+        load(file)
+
+
+@pytest.mark.parametrize("position", [1000, 5 << 20, (9 << 20) - 1000])
+def test_one_bit_of_a_large_tensor(position):
+    saved = torch.arange(9 << 17)
+    data = bytearray(torch_bytes(saved))
+    assert load(io.BytesIO(data)).equal(saved)
+    data[position] ^= 1
+    with pytest.raises(CorruptFileError, match="CRC"):
+        load(io.BytesIO(data))
+
+
+def test_a_tensor_that_reaches_past_its_data():
+    data = WRITERS["pickle3"](torch.ones(77))
+    assert data.count(b"KM\x85") == 1
+    with pytest.raises(CorruptFileError, match="past the end"):
+        load(io.BytesIO(data.replace(b"KM\x85", b"K\xff\x85")))
+
+
+def test_a_sparse_index_out_of_range():
+    bad = torch.sparse_coo_tensor([[9]], [1.0], (2,), check_invariants=False)
+    with pytest.raises(CorruptFileError, match="sparse"):
+        load(io.BytesIO(torch_bytes(bad)))

@@ -1,0 +1,186 @@
+"""`save` writes a small, portable torch file, and never spoils the old one."""
+
+import errno
+import io
+import os
+import stat
+import sys
+import threading
+import types
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from programs import python, write
+from tensor_samples import describe, tensors
+
+from safeloader import load, save
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
+
+
+def round_trip(value, **options):
+    """Read back by torch itself."""
+    file = io.BytesIO()
+    save(value, file)
+    return torch.load(io.BytesIO(file.getvalue()), **options)
+
+
+class Image(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:Validating sparse")
+@pytest.mark.parametrize("name", tensors())
+def test_every_tensor(name):
+    tensor = tensors()[name]
+    assert describe(round_trip(tensor)) == describe(tensor)
+
+
+def test_a_jagged_tensor():
+    rows = [torch.ones(2, 3), torch.zeros(1, 3)]
+    file = io.BytesIO()
+    save(torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True), file)
+    loaded = load(io.BytesIO(file.getvalue()), trusted=True)
+    assert not loaded.requires_grad and loaded.values().equal(torch.cat(rows))
+
+
+def test_tensors_are_detached_wherever_they_sit():
+    leaf = torch.ones(3, requires_grad=True)
+    image = (leaf * 2).as_subclass(Image)
+    image.mask = leaf * 3
+    loaded = round_trip(types.SimpleNamespace(leaf=leaf, image=image), weights_only=False)
+    found = [loaded.leaf, loaded.image, loaded.image.mask]
+    assert [(x[0].item(), x.requires_grad) for x in found] == [(1, False), (2, False), (3, False)]
+    assert type(loaded.image) is Image and leaf.requires_grad and image.grad_fn
+
+
+def test_a_model_keeps_its_ties_and_can_still_learn():
+    model = torch.nn.Sequential(
+        torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.nn.LazyLinear(1)
+    )
+    model[1].weight = model[0].weight
+    loaded = round_trip(model, weights_only=False)
+    assert loaded[0].weight is loaded[1].weight and loaded[0].weight.requires_grad
+    state = round_trip(model[:2].state_dict())
+    assert state["0.weight"].data_ptr() == state["1.weight"].data_ptr()
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda x: [x[5]],
+        lambda x: [x[0], x[99]],
+        lambda x: [x[:, 3], x[:, 4]],
+        lambda x: [torch.nn.Parameter(x[7])],
+        lambda x: [x[5].as_subclass(Image)],
+        lambda x: [x[:0]],
+        lambda x: [x[1], x[1].view(torch.int32)],
+        lambda x: [torch.quantize_per_tensor(x, 100.0, 0, torch.quint8)[3]],
+    ],
+)
+def test_views_are_cut_to_their_own_bytes(cut):
+    views = cut(torch.arange(10000.0).view(100, 100))
+    loaded = round_trip(views, weights_only=False)
+    assert list(map(describe, loaded)) == list(map(describe, views))
+    assert [x.untyped_storage().nbytes() for x in loaded] == [x.nbytes for x in views]
+
+
+layouts = st.tuples(
+    st.lists(st.tuples(st.integers(1, 3), st.integers(0, 9)), max_size=3), st.integers(0, 40)
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(st.lists(layouts, min_size=1, max_size=4))
+def test_elements_that_were_shared_stay_shared(layouts):
+    base = torch.arange(100)
+    views = [
+        base.as_strided([size for size, _ in axes], [stride for _, stride in axes], offset)
+        for axes, offset in layouts
+    ]
+    loaded = round_trip(views)
+    assert [x.tolist() for x in loaded] == [x.tolist() for x in views]
+    addresses = {}
+    for tensor in loaded:
+        storage = torch.empty(0, dtype=torch.int64).set_(tensor.untyped_storage())
+        places = (torch.arange(len(storage)) * 8 + storage.data_ptr()).as_strided(
+            tensor.shape, tensor.stride(), tensor.storage_offset()
+        )
+        for value, place in zip(tensor.flatten().tolist(), places.flatten().tolist(), strict=True):
+            assert addresses.setdefault(value, place) == place
+
+
+class Fresh:
+    """Makes its state anew each time that it is pickled."""
+
+    calls = 0
+
+    def __getstate__(self):
+        Fresh.calls += 1
+        return {"row": torch.full((50, 4), Fresh.calls)[1], "call": Fresh.calls}
+
+
+def test_tensors_made_during_pickling():
+    for each in round_trip([Fresh() for _ in range(20)], weights_only=False):
+        assert each.row.tolist() == [each.call] * 4 and each.row.untyped_storage().nbytes() == 32
+
+
+def test_a_failed_save_leaves_only_the_old_file(tmp_path):
+    path = tmp_path / "modèle.pt"
+    save(1, path)
+    with pytest.raises(TypeError, match="pickle"):
+        save([torch.ones(2), threading.Lock()], path)
+    assert load(path) == 1 and os.listdir(tmp_path) == [path.name]
+
+
+@posix_only
+def test_a_full_disk_or_a_kill_leaves_the_old_file(tmp_path):
+    program = """
+        import os, resource, signal, torch, safeloader
+        safeloader.save("old", "model.pt")
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
+        try:
+            safeloader.save(torch.ones(1 << 20), "model.pt")
+        except OSError as error:
+            print(error.errno, error.filename, *sorted(os.listdir()), flush=True)
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # now the write kills the process
+        safeloader.save(torch.ones(1 << 20), "model.pt")
+    """
+    done = python(write(tmp_path / "train.py", program), cwd=tmp_path)
+    assert done.stdout.split() == [str(errno.EFBIG), "model.pt", "model.pt", "train.py"], done
+    assert done.returncode < 0 and load(tmp_path / "model.pt") == "old"
+
+
+@posix_only
+def test_links_modes_and_pipes_are_kept(tmp_path):
+    real, link, pipe = tmp_path / "real.pt", tmp_path / "latest.pt", tmp_path / "pipe"
+    save(1, real)
+    real.chmod(0o640)
+    link.symlink_to(real)
+    save(2, link)
+    assert link.is_symlink() and load(real) == 2 and stat.S_IMODE(real.stat().st_mode) == 0o640
+    os.mkfifo(pipe)
+    writer = threading.Thread(target=save, args=(3, pipe))
+    writer.start()
+    assert load(pipe) == 3 and pipe.is_fifo()
+    writer.join()
+
+
+def test_short_writes_are_completed():
+    class Trickle(io.BytesIO):
+        def write(self, data):
+            return super().write(data[:5])
+
+    file = Trickle()
+    save(torch.arange(9), file)
+    assert load(io.BytesIO(file.getvalue())).equal(torch.arange(9))
+
+
+def test_wrong_arguments(tmp_path):
+    with pytest.raises(TypeError, match=r"save\(obj, file\)"):
+        save("model.pt", {"w": 1})
+    with pytest.raises(FileNotFoundError, match=r"model\.pt'"):
+        save(1, tmp_path / "missing" / "model.pt")
