@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeloader._shipping import rebuild
 from safeloader._shipping.arrays import locate_span
 from safeloader._transport.memory import Mapping
 
@@ -26,6 +27,11 @@ class Label(NamedTuple):
 
 def given_at_start(key: int) -> object:
     return started_with[key]
+
+
+def definition(token: int, label: Label) -> Any:
+    """A class or function that did not come with the dataset. It is unpacked once."""
+    return rebuild.definitions[token] if token in rebuild.definitions else unpack(label)
 
 
 def unpack(label: Label) -> Any:

@@ -72,7 +72,7 @@ class Definitions:
     def cls(self, cls: type) -> Reduction | None:
         home = self._homes.finds(cls)
         if home is None and type(cls) is type and cls in _UNNAMED_TYPES:
-            return getattr, (types, _UNNAMED_TYPES[cls])
+            return rebuild.builtin_type, (_UNNAMED_TYPES[cls],)
         if (home and home.library) or not _written_in_python(cls):
             return None
         bindings = self._reach.meet_class(cls, home is None) if self._reach else []

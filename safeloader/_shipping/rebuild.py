@@ -63,6 +63,10 @@ def arrived(token: int) -> Any:
     return definitions[token]
 
 
+def builtin_type(name: str) -> Any:
+    return getattr(types, name)
+
+
 def cell() -> types.CellType:
     return types.CellType()
 

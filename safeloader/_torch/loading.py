@@ -40,6 +40,15 @@ def unwrap_datapipe(dataset: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     return dataset, None
 
 
+def index_sampler(loader: Any) -> Any:
+    return loader._index_sampler
+
+
+def was_measured(loader: Any) -> bool:
+    """Whether `len()` was called on this loader of an iterable dataset."""
+    return loader._IterableDataset_len_called is not None
+
+
 def is_profiling() -> bool:
     return bool(torch.autograd.profiler._is_profiler_enabled)
 

@@ -44,11 +44,14 @@ class Inbox:
         self._largest_batch = 0
         self.withheld = False  # whether a slot has been kept for a forked child
 
-    def add(self, segment: NewSegment) -> None:
+    def add(self, segment: NewSegment) -> bool:
+        """Returns whether the segment could be mapped."""
         try:
             self._segments[segment.number] = Mapping(segment.path, segment.size)
         except OSError as error:  # raised for each batch that needs it
             self._segments[segment.number] = error
+            return False
+        return True
 
     def borrow(self, loan: Loan, shape: Any, dtype: Any, strides: Any = None) -> Array:
         mapping = self._segments[loan.segment]

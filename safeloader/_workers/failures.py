@@ -57,7 +57,7 @@ def _place(frame: traceback.FrameSummary) -> str:
 
 
 def capture(
-    error: Exception, worker_id: int, doing: str, dumps: Callable[[object], bytes]
+    error: BaseException, worker_id: int, doing: str, dumps: Callable[[object], bytes]
 ) -> Failure:
     try:
         kind = dumps(type(error))

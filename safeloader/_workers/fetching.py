@@ -66,6 +66,7 @@ class Fetcher:
         self.count = 0
         self.skipped: list[tuple[int, Exception]] = []
         self.ended = False
+        self.just_loaded = False  # the dataset has been given a state, and not been read since
         self._collate_fn = collate_fn
         self._words = words
         self._iterator: Iterator[Any] | None = None
@@ -81,6 +82,7 @@ class Fetcher:
         saved = snapshot or {}
         if "dataset" in saved:
             self.dataset.load_state_dict(saved["dataset"])
+            self.just_loaded = True
         if "random" in saved:
             randomness.set_states(saved["random"])
         self.ended, self._drawn = saved.get("ended", False), saved.get("drawn", 0)
@@ -173,9 +175,14 @@ class Fetcher:
             try:
                 samples.append(next(iterator))
             except StopIteration:
-                self.ended = True
+                if self.just_loaded and self._drawn == 1:  # that was the end of the saved epoch
+                    iterator = self._iterator = iter(self.dataset)
+                    self._drawn = 0
+                else:
+                    self.ended = True
             except Exception as error:
                 self._skip(self._drawn - 1, error)
+            self.just_loaded = False
         if self.ended and self.skipped and self.skipped[-1][0] == self._drawn - 2:
             # A generator is finished once it has raised: to skip would drop the rest of it.
             words[POSITION], error_that_ended_it = self.skipped.pop()

@@ -11,14 +11,13 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
-from safeloader._shipping import arrival
 from safeloader._shipping.settings import rank_and_world_size
 from safeloader._torch import loading
 from safeloader._transport.arena import Arena
 from safeloader._transport.channel import Channel
 from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder, TokenPickler
-from safeloader._workers import failures, messages, randomness, relay
+from safeloader._workers import cuda_guard, failures, messages, randomness, relay
 from safeloader._workers.entry import flush_output
 from safeloader._workers.failures import Failure
 from safeloader._workers.fetching import NO_BATCH, Fetcher, describe
@@ -87,7 +86,7 @@ class _Server:
             self._start(message.snapshot)
         except Exception as error:
             self._break(error)
-        self._send(messages.Ready(time.time(), self._dock.sound))
+        self._send(messages.Ready(time.time(), self._dock.sound, self._replayable))
 
     def _initialise(self, contents: dict[str, Any]) -> None:
         role, dataset, init = self.role, contents["dataset"], contents["worker_init_fn"]
@@ -127,13 +126,7 @@ class _Server:
         if position is not None:
             stage, at = FETCHING, position
         doing = describe(self.role.batching, stage, at, indices)
-        return failures.capture(error, self.role.worker_id, doing, self._dumps)
-
-    def define(self, message: messages.Define) -> None:
-        try:
-            arrival.unpack(message.label)
-        except Exception as error:
-            self._break(error)
+        return failures.capture(cuda_guard.explained(error), self.role.worker_id, doing, self._dumps)
 
     def recall(self, slots: list[int]) -> None:
         for slot in slots:
@@ -192,7 +185,7 @@ class _Server:
     def rewind(self, message: messages.Rewind) -> None:
         if message.new_memory:
             self._arena.abandon()
-        snapshot = b""
+        snapshot = None
         if self._fetcher is not None:
             self._words[STAGE], self._broken = INITIALISING, None
             try:
@@ -222,7 +215,6 @@ class _Server:
 
 _HANDLERS: dict[type, Callable[[_Server, Any], None]] = {
     messages.Load: _Server.load,
-    messages.Define: _Server.define,
     messages.Task: _Server.task,
     messages.Rewind: _Server.rewind,
     messages.Drop: _Server.drop,

@@ -57,12 +57,6 @@ class Load(NamedTuple):
     snapshot: bytes | None  # to carry on from
 
 
-class Define(NamedTuple):
-    """Brings a class that the sampler's indices use and the dataset does not."""
-
-    label: Label
-
-
 class Task(NamedTuple):
     number: int  # REPLAY if only its effect on the worker's state is wanted
     indices: bytes
@@ -85,6 +79,7 @@ class Drop(NamedTuple):
 class Ready(NamedTuple):
     time: float
     reusable: bool
+    replayable: bool
 
 
 class Done(NamedTuple):
@@ -100,7 +95,7 @@ class Done(NamedTuple):
 
 
 class Rewound(NamedTuple):
-    snapshot: bytes
+    snapshot: bytes | None
 
 
 class Dropped(NamedTuple):

@@ -35,13 +35,13 @@ def set_states(states: list[Any], generators: list[Any] | None = None) -> None:
 
 
 @contextlib.contextmanager
-def undisturbed() -> Iterator[None]:
-    """Leave the global generators as they were."""
-    before = get_states()
+def undisturbed(generators: list[Any] | None = None) -> Iterator[None]:
+    """Leave these generators, or the global ones, as they were."""
+    before = get_states(generators)
     try:
         yield
     finally:
-        set_states(before)
+        set_states(before, generators)
 
 
 def _get(generator: Any) -> Any:

@@ -96,7 +96,9 @@ class Worker:
             if kind is messages.Done:
                 message = self._decode(message)
             elif kind is NewSegment:
-                self.inbox.add(message)
+                if not self.inbox.add(message) and not self._dropping and self.exit_code() is not None:
+                    self.reusable = False
+                    return [*events, Died()]  # its memory went with it
                 continue
             elif kind is Abandoned:
                 self.inbox.abandon()
@@ -128,6 +130,18 @@ class Worker:
                 elif time.monotonic() > deadline:
                     break
         return False
+
+    def notice_death(self) -> None:
+        """Make the socket end if the process has: one that the worker forked keeps it open."""
+        if not self.closed and not self.process.is_alive():
+            self.channel.hang_up()
+
+    def exit_code(self) -> int | None:
+        """None if the process does not end within a moment."""
+        deadline = time.monotonic() + _GRACE
+        while self.process.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.002)
+        return self.process.exitcode
 
     def dump_stack(self) -> None:
         if status.DUMP_SIGNAL is not None and self.process.is_alive():

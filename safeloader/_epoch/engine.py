@@ -1,0 +1,103 @@
+"""Everything that a loader keeps between epochs. A copy of the loader gets a new one."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from safeloader._check.startup import Inspector, sampler_parts
+from safeloader._epoch import resume
+from safeloader._epoch.iterator import Iterator
+from safeloader._epoch.local import LocalIterator
+from safeloader._epoch.parallel import ParallelIterator
+from safeloader._epoch.progress import Progress
+from safeloader._epoch.stats import Stats, Tally
+from safeloader._errors import warn
+from safeloader._shipping.pickler import Parcel
+from safeloader._shipping.script import note_loader_use
+from safeloader._torch.loading import unwrap_datapipe
+from safeloader._workers.pool import Claim
+from safeloader._workers.relay import Announcer
+
+if TYPE_CHECKING:
+    from safeloader._loader import DataLoader
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.announcer = Announcer()
+        self.started: Any = None  # by `state_dict`, for the next `iter()` to return
+        self.progress: Progress | None = None
+        self.tally: Tally | None = None
+        self._inspector = Inspector()
+        self._claim: Claim | None = None
+        self._resumption: resume.Resumption | None = None
+        self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, ()
+
+    def pack(self, loader: DataLoader[Any], sending: bool = True) -> Parcel:
+        """Check and pickle what workers need."""
+        if loader.num_workers:
+            note_loader_use(running=sending)
+        dataset, wrapper = unwrap_datapipe(loader.dataset)
+        parcel = self._inspector.pack(
+            {
+                "dataset": dataset,
+                "collate_fn": loader.collate_fn,
+                "worker_init_fn": loader.worker_init_fn,
+                "datapipe_wrapper": wrapper,
+            },
+            sampler_parts(loader),
+            pickling=loader.pickling,
+            import_script=loader.import_script,
+            copy_devices=sending,
+        )
+        for text in parcel.warnings if sending else ():
+            if self.announcer.is_new(text):
+                warn(text)
+        return parcel
+
+    def claim(self, loader: DataLoader[Any]) -> Claim:
+        if self._claim is None or not self._claim.is_current:
+            self._claim = Claim(loader.dataset)
+        return self._claim
+
+    def new_iterator(self, loader: DataLoader[Any]) -> Iterator:
+        iterator: Iterator
+        if loader.num_workers:
+            iterator = ParallelIterator(loader, self, self._resumption)
+        else:
+            iterator = LocalIterator(loader, self._resumption)
+        self._resumption = None
+        self._iterators.add(iterator)
+        self.follow(iterator)
+        return iterator
+
+    def follow(self, iterator: Iterator) -> None:
+        self.progress, self.tally = iterator.progress, iterator.tally
+
+    def stats(self) -> Stats:
+        return self.tally.stats() if self.tally else Stats()
+
+    def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        if self._resumption:
+            return copy.deepcopy(self._resumption.given)
+        if self.progress is None:
+            self.started = iter(loader)
+        assert self.progress is not None
+        return resume.save(loader, self.progress)
+
+    def load_state(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
+        self._resumption = None if state == {} else resume.Resumption(state, loader)
+        self.started = self.progress = None
+
+    def close(self) -> None:
+        self.started = None
+        for iterator in list(self._iterators):
+            iterator.close()
+        if self._claim and self._claim.is_current:
+            self._claim.pool.close()

@@ -1,0 +1,152 @@
+"""The iterator of a loader with no workers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import time
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+
+from safeloader._epoch.iterator import Iterator
+from safeloader._epoch.order import END, Order, Refused
+from safeloader._epoch.progress import Progress, lane_state
+from safeloader._epoch.resume import Resumption
+from safeloader._epoch.stats import Tally
+from safeloader._workers.failures import summarise
+from safeloader._workers.fetching import NO_BATCH, Fetcher, describe, index_at
+from safeloader._workers.status import POSITION, STAGE, private_words
+
+if TYPE_CHECKING:
+    from safeloader._loader import DataLoader
+
+
+class LocalIterator(Iterator):
+    def __init__(self, loader: DataLoader[Any], resumption: Resumption | None) -> None:
+        saved = resumption.state if resumption else None
+        self.tally = Tally(workers=0)
+        order = Order(loader, saved["order"] if saved else None)
+        super().__init__(loader)
+        if self._timeout != 0:
+            raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
+        order.attach(self._sampler_iter)
+        self._read_batching(loader)
+        if isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
+            graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
+        self._words = private_words()
+        self._fetcher = Fetcher(self._dataset, self._collate_fn, self._batching, self._words)
+        self._fetcher.just_loaded = bool(resumption and resumption.dataset_loaded)
+        self._lane = _LocalLane(self._fetcher)
+        seeds = int(self._base_seed), self._shared_seed
+        self.progress = Progress(order, self._batching.iterable, *seeds, [], self._lane.state)
+        self._finalizer = weakref.finalize(self, self._lane.freeze, order)
+        self._finalizer.atexit = False
+        self._stager = self._make_stager(loader)
+        self._late: list[Any] = []  # indices that workers had not yet delivered
+        if saved:
+            self._carry_on(saved)
+        else:
+            self._fetcher.start()
+        self.tally.ready = time.perf_counter()
+
+    def _carry_on(self, saved: dict[str, Any]) -> None:
+        lane = saved["lanes"][0] if saved["lanes"] else lane_state(None, [], 0, False)
+        self._fetcher.start(lane["snapshot"])
+        self.progress.carry_on(saved)
+        self._num_yielded, self._lane.streamed = saved["batches"], lane["streamed"]
+        order = self.progress.order
+        with order.catching_up(saved["position"], saved["missing"]) as found:
+            self._late = sorted(found.items(), reverse=True)
+            for _ in range(lane["streamed"]):
+                try:
+                    self._fetcher.fetch(order.draw())
+                except Exception:  # the first run has raised it already
+                    continue
+
+    def _next_batch(self) -> Any:
+        batch = NO_BATCH
+        while batch is NO_BATCH:
+            indices = self._draw()
+            if indices is END:
+                self.progress.ended = True
+                self._release()
+                raise StopIteration
+            if type(indices) is Refused:
+                raise indices.error
+            batch = self._fetch(indices)
+        self.tally.samples += self._fetcher.count
+        return self._stager.move(batch) if self._stager else batch
+
+    def _draw(self) -> Any:
+        progress = self.progress
+        if self._late:
+            number, indices = self._late.pop()
+            progress.missing.discard(number)
+            return indices
+        indices = END if self._fetcher.ended else progress.order.draw()
+        if indices is not END:
+            progress.position += 1
+            progress.order.marks.forget_before(min([progress.position, *progress.missing]))
+        return indices
+
+    def _fetch(self, indices: Any) -> Any:
+        fetcher, batching = self._fetcher, self._batching
+        self._lane.streamed += batching.iterable
+        try:
+            batch = fetcher.fetch(indices)
+        except Exception as error:
+            self._count_skipped(indices)
+            doing = describe(batching, self._words[STAGE], self._words[POSITION], indices)
+            _noted(error, f"The DataLoader was {doing}.", self._over_limit())
+            raise
+        finally:
+            fetcher.samples = None
+        self._count_skipped(indices)
+        return batch
+
+    def _count_skipped(self, indices: Any) -> None:
+        for position, error in self._fetcher.skipped:
+            index = index_at(self._batching, position, indices)
+            note = f"The DataLoader was fetching the sample at index {index!r}."
+            self._skip(index, summarise(error), functools.partial(_noted, error, note))
+
+    def _release(self) -> None:
+        self._finalizer()
+
+
+def _noted(error: Exception, note: str, advice: str) -> Exception:
+    """The very exception, as torch raises it. Python shows the note from 3.11 on."""
+    vars(error).setdefault("__notes__", []).append(note + advice)
+    return error
+
+
+class _LocalLane:
+    """The dataset is at hand, so its state is read only when it is asked for."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.streamed = 0
+        self._fetcher = fetcher
+        self._frozen: tuple[dict[str, Any] | None] | None = None
+
+    def state(self) -> dict[str, Any]:
+        snapshot = self._frozen[0] if self._frozen else self._snapshot()
+        return lane_state(snapshot, [], 0 if snapshot else self.streamed, False)
+
+    def _snapshot(self) -> dict[str, Any] | None:
+        if not self._fetcher.stateful:
+            return None
+        try:
+            snapshot = self._fetcher.snapshot()
+            del snapshot["random"]  # the order saves this process's generators
+            return copy.deepcopy(snapshot)
+        except Exception as error:
+            return {"error": summarise(error)}
+
+    def freeze(self, order: Order) -> None:
+        """Let go of the dataset's iterator, which may reset the dataset as it ends."""
+        if self._fetcher.batching.iterable:
+            self._frozen = (self._snapshot(),)
+        self._fetcher.stop()
+        order.close()

@@ -1,0 +1,192 @@
+"""Draws one epoch's indices from the sampler, and can draw the same ones again."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import random
+import zlib
+from collections import deque
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from safeloader._epoch.marks import Mark, Marks
+from safeloader._errors import warn
+from safeloader._places import namespace_of
+from safeloader._torch.loading import index_sampler
+from safeloader._workers import randomness
+from safeloader._workers.fetching import is_stateful
+
+END: Any = object()
+_ANOTHER_ORDER = (
+    "The sampler does not give the order that it gave when this state was saved, so the rest of "
+    "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, draw from a "
+    "generator or the global ones, or give the sampler state_dict and load_state_dict."
+)
+
+
+class Refused(NamedTuple):
+    """Takes the place of indices that the sampler failed to give."""
+
+    error: Exception
+
+
+class Order:
+    """Make it just before the sampler's `__iter__` is called, and `attach` the result.
+
+    With `saved`, from `state()`, it first puts the sampler and the generators back.
+    """
+
+    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None) -> None:
+        self.drawn = 0
+        self.exhausted = False
+        self.uses_global_generators = False  # beyond its first batch; known after catching up
+        self._saved = saved or {}
+        self._streaming = isinstance(loader.dataset, IterableDataset)
+        self._sampler = index_sampler(loader)
+        self._iterator: Iterator[Any] = iter(())
+        self._ahead: deque[Any] = deque()
+        self._last: Any = None
+        holders = _samplers(self._sampler)
+        self._generators = generators_of(loader)
+        origin = Mark(*saved["mark"]) if saved else None
+        self._states = origin.states if origin else {}
+        for name, holder in holders.items():
+            _load(holder, self._states, name)
+        self._set_random(self._saved.get("at_start"))
+        self._at_start, self._at_first = self._get_random(), None
+        self.marks = Marks(holders, origin)
+        self.is_stateful = any(map(is_stateful, holders.values()))
+
+    def attach(self, iterator: Iterator[Any]) -> None:
+        if type(self._sampler) is BatchSampler:  # it would hide its sampler's own iterator
+            watched = _Watched(self._sampler.sampler, self.marks.holders, self._states)
+            iterator = iter(BatchSampler(watched, self._sampler.batch_size, self._sampler.drop_last))
+        self._iterator = self.marks.holders["iterator"] = iterator
+        _load(iterator, self._states, "iterator")
+
+    def draw(self) -> Any:
+        """The next indices, `Refused` or END."""
+        return self._ahead.popleft() if self._ahead else self._draw()
+
+    def _draw(self) -> Any:
+        if self.exhausted:
+            return END
+        if self._at_first is None:
+            self._at_first = self._get_random()
+        try:
+            indices = self._last = next(self._iterator)
+        except StopIteration:
+            self.exhausted = True
+            return END
+        except Exception as error:
+            indices = Refused(error)
+        self.drawn += 1
+        if self.marks.active and not self._is_short(indices):
+            self.marks.note(self.drawn)
+        return indices
+
+    def _is_short(self, indices: Any) -> bool:
+        """After a short batch the sampler has ended, and its state is the next epoch's."""
+        return isinstance(self._sampler, BatchSampler) and (
+            isinstance(indices, list) and len(indices) < getattr(self._sampler, "batch_size", 0)
+        )
+
+    def close(self) -> None:
+        self._iterator = iter(())
+        self.marks.holders.clear()
+
+    def state(self, oldest: int) -> dict[str, Any]:
+        """What it takes to draw again from batch number `oldest` on."""
+        return {
+            "mark": tuple(self.marks.latest(oldest)),
+            "drawn": 0 if self._streaming else self.drawn,
+            "exhausted": self.exhausted,
+            "checksum": _checksum(self._last),
+            "at_start": self._at_start,
+            "at_first": self._at_first,
+            "now": self._get_random(),
+        }
+
+    @contextlib.contextmanager
+    def catching_up(self, position: int, wanted: Container[int]) -> Iterator[dict[int, Any]]:
+        """Draw as far as the saved sampler had. `draw` then goes on from batch `position`.
+
+        It yields the indices of the `wanted` earlier batches. Afterwards the generators stand
+        where they stood when the state was saved.
+        """
+        saved, found, after_first = self._saved, {}, None
+        self._set_random(saved.get("at_first"))
+        self._at_first = saved.get("at_first")
+        self.drawn = start = saved["mark"][0]
+        while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
+            after_first = after_first or randomness.get_states()
+            if self.drawn > position:
+                self._ahead.append(indices)
+            elif self.drawn - 1 in wanted:
+                found[self.drawn - 1] = indices
+        self.uses_global_generators = after_first not in (None, randomness.get_states())
+        expected = saved["checksum"] if self.drawn > start else None
+        if self.drawn < saved["drawn"] or expected not in (None, _checksum(self._last)):
+            warn(_ANOTHER_ORDER)
+        if saved["exhausted"] and (indices := self._draw()) is not END:
+            self._ahead.append(indices)
+        yield found
+        self._set_random(saved.get("now"))
+
+    def _get_random(self) -> dict[str, Any]:
+        states = randomness.get_states(list(self._generators.values()))
+        return dict(zip(self._generators, states, strict=True), globals=randomness.get_states())
+
+    def _set_random(self, states: dict[str, Any] | None) -> None:
+        for name, state in (states or {}).items():
+            if name == "globals":
+                randomness.set_states(state)
+            elif name in self._generators:
+                randomness.set_states([state], [self._generators[name]])
+
+
+class _Watched:
+    def __init__(self, sampler: Any, holders: dict[str, Any], states: dict[str, Any]) -> None:
+        self._sampler, self._holders, self._states = sampler, holders, states
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator: Iterator[Any] = iter(self._sampler)
+        self._holders["inner iterator"] = iterator
+        _load(iterator, self._states, "inner iterator")
+        return iterator
+
+
+def _load(holder: Any, states: dict[str, Any], name: str) -> None:
+    if name in states:
+        holder.load_state_dict(copy.deepcopy(states[name]))
+
+
+def _samplers(outermost: object) -> dict[str, Any]:
+    """A sampler and those that it wraps."""
+    found, name, sampler = {}, "sampler", outermost
+    while sampler is not None and len(found) < 8:
+        found[name] = sampler
+        name, sampler = f"{name}.sampler", namespace_of(sampler).get("sampler")
+    return found
+
+
+def generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The random generators that the loader and its samplers hold, by path."""
+    held = {"generator": loader.generator}
+    for path, sampler in _samplers(index_sampler(loader)).items():
+        held.update({f"{path}.{name}": value for name, value in namespace_of(sampler).items()})
+    return {
+        path: value
+        for path, value in held.items()
+        if isinstance(value, randomness.GENERATOR_TYPES) and type(value) is not random.SystemRandom
+    }
+
+
+def _checksum(indices: Any) -> int | None:
+    items = indices if isinstance(indices, (list, tuple)) else [indices]
+    if not all(isinstance(item, (int, str)) for item in items):
+        return None
+    return zlib.crc32(ascii(items).encode())

@@ -1,0 +1,90 @@
+"""Says what a dead or stuck worker was doing."""
+
+from __future__ import annotations
+
+import re
+import signal
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from safeloader._epoch.schedule import Task
+from safeloader._places import is_user_file
+from safeloader._workers.fetching import Batching, describe
+from safeloader._workers.messages import REPLAY
+from safeloader._workers.status import BATCH, DOING, FETCHING, IDLE, POSITION, STAGE
+from safeloader._workers.worker import Worker
+
+_FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
+_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_SIGKILL = 9
+_FRAMES_SHOWN = 12
+_MEMORY = (
+    "SIGKILL most often means that the system ran out of memory. Fix: lower num_workers, "
+    "prefetch_factor or batch_size, or look for a sample that needs far more than the others."
+)
+
+
+class Death(NamedTuple):
+    text: str
+    cause: object  # equal for two deaths that plainly have one cause; None if it cannot be told
+
+
+def death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Task]) -> Death:
+    code = worker.exit_code()
+    stage, batch, position = (worker.status.words[word] for word in (STAGE, BATCH, POSITION))
+    dumped = worker.status.new_text()
+    lines = [
+        f"DataLoader worker (pid {worker.pid}, number {worker_id}) exited unexpectedly: "
+        f"{_ending(code)} while {_doing(worker, batching, tasks)}.",
+        *(line for line in dumped.splitlines() if line.startswith("Raised ")),
+        *_stack(dumped),
+        *([_MEMORY] if code == -_SIGKILL else []),
+    ]
+    cause: object = None
+    if stage >= FETCHING and batch != REPLAY:
+        cause = stage, batch, position
+    elif stage != IDLE and code != -_SIGKILL:
+        cause = stage, worker_id
+    return Death("\n".join(lines), cause)
+
+
+def _ending(code: int | None) -> str:
+    if code is None:
+        return "it closed its connection"
+    if code >= 0:
+        return f"it ended with exit code {code}"
+    names = {int(known): known.name for known in signal.Signals}
+    return f"it was killed by signal {names.get(-code, -code)} ({signal.strsignal(-code)})"
+
+
+def stacks_of(stuck: Sequence[tuple[int, Worker, list[Task]]], batching: Batching) -> str:
+    for _, worker, _ in stuck:
+        worker.status.new_text()
+        worker.dump_stack()
+    time.sleep(0.2)
+    lines = []
+    for worker_id, worker, tasks in stuck:
+        lines.append(f"Worker {worker_id} (pid {worker.pid}) is {_doing(worker, batching, tasks)}.")
+        lines += _stack(worker.status.new_text())
+    return "\n".join(lines)
+
+
+def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
+    stage, batch, position = (worker.status.words[word] for word in (STAGE, BATCH, POSITION))
+    if stage >= FETCHING and batch == REPLAY:
+        return "replaying batches that were already handed out"
+    task = next((task for task in tasks if task.number == batch), None)
+    return describe(batching, stage, position, task.indices) if task else DOING[stage]
+
+
+def _stack(dumped: str) -> list[str]:
+    """The last stack that faulthandler wrote, from the user's outermost frame inward."""
+    last = dumped.rpartition("most recent call first")[2]
+    plain = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), last)
+    frames = [frame for frame in _FRAME.findall(plain) if frame[0] != "<string>"]
+    own = [at for at, (path, _, _) in enumerate(frames) if is_user_file(path)]
+    shown = frames[: own[-1] + 1] if own else frames[:_FRAMES_SHOWN]
+    if len(shown) > _FRAMES_SHOWN:
+        shown = [*shown[:3], *(frames[at] for at in own[:_FRAMES_SHOWN] if at >= 3)]
+    return [f"  {path}:{line}, in {name}" for path, line, name in reversed(shown)]
