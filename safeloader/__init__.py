@@ -4,6 +4,8 @@ Names are imported on first use: a worker must set its environment before torch 
 """
 
 import importlib
+import multiprocessing
+import sys
 from typing import TYPE_CHECKING
 
 from safeloader._errors import (
@@ -54,8 +56,14 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'safeloader' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        value = globals()[name] = getattr(
+            importlib.import_module(f".{_HOMES[name]}", __name__), name
+        )
         return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
+
+    # Lightning wraps the subclasses of torch's loader that exist as its hooks begin.
+    if "torch" in sys.modules and multiprocessing.parent_process() is None:
+        __getattr__("DataLoader")

@@ -105,7 +105,9 @@ class DataLoader(data.DataLoader[T]):
     def _check_arguments(self) -> None:
         resolve_device(self.device)
         if self.pickling not in _PICKLING:
-            raise ValueError(f"pickling={self.pickling!r} is unknown. Fix: pass one of {_PICKLING}.")
+            raise ValueError(
+                f"pickling={self.pickling!r} is unknown. Fix: pass one of {_PICKLING}."
+            )
         if self.reuse_workers not in (True, False):
             raise TypeError(f"reuse_workers={self.reuse_workers!r}. Fix: pass True or False.")
         if self.import_script not in (True, False, None):

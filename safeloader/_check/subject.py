@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._check.picklers import ATOMS, CONTAINERS, attributes, class_attribute
-from safeloader._torch.checking import unwrap_datapipe
+from safeloader._torch.loading import unwrap_datapipe
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ def subject_of(obj: Any) -> Subject:
     if not issubclass(type(obj), data.DataLoader):
         return Subject({_root_name(type(obj)): obj})
     sent = {
-        "dataset": unwrap_datapipe(obj.dataset),
+        "dataset": unwrap_datapipe(obj.dataset)[0],
         "collate_fn": obj.collate_fn,
         "worker_init_fn": obj.worker_init_fn,
     }

@@ -56,14 +56,17 @@ class Order:
         for name, holder in holders.items():
             _load(holder, self._states, name)
         self._set_random(self._saved.get("at_start"))
-        self._at_start, self._at_first = self._get_random(), None
+        self._at_start = self._get_random()
+        self._at_first: dict[str, Any] | None = None
         self.marks = Marks(holders, origin)
         self.is_stateful = any(map(is_stateful, holders.values()))
 
     def attach(self, iterator: Iterator[Any]) -> None:
         if type(self._sampler) is BatchSampler:  # it would hide its sampler's own iterator
             watched = _Watched(self._sampler.sampler, self.marks.holders, self._states)
-            iterator = iter(BatchSampler(watched, self._sampler.batch_size, self._sampler.drop_last))
+            iterator = iter(
+                BatchSampler(watched, self._sampler.batch_size, self._sampler.drop_last)
+            )
         self._iterator = self.marks.holders["iterator"] = iterator
         _load(iterator, self._states, "iterator")
 
@@ -166,7 +169,8 @@ def _load(holder: Any, states: dict[str, Any], name: str) -> None:
 
 def _samplers(outermost: object) -> dict[str, Any]:
     """A sampler and those that it wraps."""
-    found, name, sampler = {}, "sampler", outermost
+    found: dict[str, Any] = {}
+    name, sampler = "sampler", outermost
     while sampler is not None and len(found) < 8:
         found[name] = sampler
         name, sampler = f"{name}.sampler", namespace_of(sampler).get("sampler")

@@ -36,7 +36,9 @@ _LAST_BATCHES_SECONDS = 5.0  # for which batches before a lost one are still wai
 class ParallelIterator(Iterator):
     _crew: Crew
 
-    def __init__(self, loader: DataLoader[Any], engine: Engine, resumption: Resumption | None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], engine: Engine, resumption: Resumption | None
+    ) -> None:
         if not loader.prefetch_factor:
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
         self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
@@ -88,7 +90,9 @@ class ParallelIterator(Iterator):
         except BaseException:
             close_all(workers)
             raise
-        blank = [None] * loader.batch_size if loader.batch_size and self._batching.iterable else None
+        blank = (
+            [None] * loader.batch_size if loader.batch_size and self._batching.iterable else None
+        )
         self._crew = Crew(claim, workers, courier, pickle.dumps(blank))
         self._failure, self._loaded = None, False
         self._finalizer = weakref.finalize(self, self._crew.close, loader.reuse_workers)

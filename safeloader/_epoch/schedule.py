@@ -39,7 +39,9 @@ class Schedule:
         if len(self.open) < self._capacity:
             for step in range(self._turn, self._turn + self._workers):
                 held = self._held.get(step % self._workers)
-                if held is not None and (self._in_order or held < self._capacity // len(self._held)):
+                if held is not None and (
+                    self._in_order or held < self._capacity // len(self._held)
+                ):
                     return step % self._workers
         return None
 

@@ -64,7 +64,9 @@ class Stats:
         if not self._workers:
             return "Loading is the bottleneck: set num_workers, so that it overlaps with training."
         if self.worker_busy < 0.5:
-            return "Loading is the bottleneck, though workers are often idle: raise prefetch_factor."
+            return (
+                "Loading is the bottleneck, though workers are often idle: raise prefetch_factor."
+            )
         return "Loading is the bottleneck: add workers, or make each sample cheaper."
 
 

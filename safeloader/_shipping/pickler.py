@@ -88,7 +88,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in self.dispatch_table:
             self.carried.add(cls)
         elif not instances.has_default_pickling(cls):
-            return None if self.homes.finds(cls) else Packer._named_singleton
+            found = self.homes.is_library(cls) or self.homes.finds(cls)
+            return None if found else Packer._named_singleton
         elif self.homes.is_library(cls):
             return Packer._sentinel
         return None

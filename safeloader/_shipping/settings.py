@@ -66,9 +66,13 @@ class Settings:
                 for name, value in namespace_of(sys.modules.get(module)).items()
                 if name in names
             },
-            log_levels={n: x.level for n, x in loggers.items() if getattr(x, "level", 0) or n == "root"},  # type: ignore[union-attr]
+            log_levels={
+                n: x.level for n, x in loggers.items() if getattr(x, "level", 0) or n == "root"
+            },  # type: ignore[union-attr]
             log_disabled=logging.root.manager.disable,
-            filters=[(a, m, (c.__module__, c.__name__), *rest) for a, m, c, *rest in warnings.filters],
+            filters=[
+                (a, m, (c.__module__, c.__name__), *rest) for a, m, c, *rest in warnings.filters
+            ],
             group=_group_answers(),
         )
 

@@ -35,7 +35,7 @@ def set_worker_info(**fields: Any) -> None:
 
 def unwrap_datapipe(dataset: Any) -> tuple[Any, Callable[[Any], Any] | None]:
     """The DataPipe inside the wrapper that pickles it with plain pickle, and that wrapper."""
-    if isinstance(dataset, datapipe._DataPipeSerializationWrapper):
+    if issubclass(type(dataset), datapipe._DataPipeSerializationWrapper):
         return dataset._datapipe, type(dataset)
     return dataset, None
 
@@ -64,7 +64,8 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
 
 def reduce_tensor_subclass(tensor: Any) -> tuple[Any, ...] | None:
     """Reduce a subclass to a plain tensor and its attributes, unless it is more than that."""
-    cls, base = type(tensor), torch.Tensor
+    cls: Any = type(tensor)
+    base = torch.Tensor
     if cls.__reduce_ex__ is not base.__reduce_ex__:
         return None
     if cls.__torch_dispatch__ is not base.__torch_dispatch__:

@@ -33,7 +33,9 @@ class Channel:
             if sent < len(data):
                 self._backlog.append(memoryview(data)[sent:])
                 if len(self._backlog) == 1:
-                    threading.Thread(target=self._flush, name="safeloader-send", daemon=True).start()
+                    threading.Thread(
+                        target=self._flush, name="safeloader-send", daemon=True
+                    ).start()
 
     def _send_now(self, data: bytes) -> int:
         if sys.platform == "linux":  # elsewhere, MSG_DONTWAIT is missing or ignored

@@ -19,7 +19,6 @@ from safeloader._transport.arena import SMALL, Arena, Array, Loan, Slot
 from safeloader._transport.layouts import NUMPY_DTYPES, Part, View
 
 _GAP = pickle.PickleBuffer(bytearray())
-_FILLED = layouts.filled, (_GAP,)
 _LARGEST_MESSAGE = 1 << 16
 _MOST_DIMENSIONS = 32  # of a NumPy 1 array
 
@@ -71,8 +70,7 @@ class _BatchPickler(TokenPickler):
         if cls is torch.Tensor:
             return self._tensor(obj)
         if cls is np.ndarray and obj.size and obj.itemsize and not obj.dtype.hasobject:
-            self.arrays.append(obj)
-            return _FILLED
+            return self._gap(obj)
         if issubclass(cls, torch.Tensor):
             return reduce_tensor_subclass(obj) or NotImplemented
         return super().reducer_override(obj)
@@ -87,8 +85,11 @@ class _BatchPickler(TokenPickler):
             return layouts.empty_tensor, (tuple(tensor.shape), tensor.dtype)
         if tensor.is_conj() or tensor.is_neg():
             tensor = tensor.resolve_conj().resolve_neg()
-        self.arrays.append(tensor)
-        return _FILLED
+        return self._gap(tensor)
+
+    def _gap(self, array: Any) -> Any:
+        self.arrays.append(array)
+        return layouts.filled, (_GAP,)  # a new tuple each time, or pickle would refer to the first
 
 
 class Encoder:
@@ -173,7 +174,9 @@ class Encoder:
         else:
             memory = self._copy_array(array, "F" if fortran else "C")
         strides = array.strides if fortran else None
-        self._parts.append((memory, False, dtype.str if dtype.isbuiltin == 1 else dtype, shape, strides))
+        self._parts.append(
+            (memory, False, dtype.str if dtype.isbuiltin == 1 else dtype, shape, strides)
+        )
         return len(self._parts) - 1
 
     def _add_tensor(self, tensor: torch.Tensor, start: int, end: int) -> int:
@@ -223,7 +226,9 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 def _overlapping(arrays: list[Any]) -> Iterator[list[tuple[int, int, int]]]:
     """Groups of (start, end, position) for tensors whose memory overlaps. Each array is alone."""
-    spans = [(0, 0, at) if type(x) is np.ndarray else (*_extent(x), at) for at, x in enumerate(arrays)]
+    spans = [
+        (0, 0, at) if type(x) is np.ndarray else (*_extent(x), at) for at, x in enumerate(arrays)
+    ]
     spans.sort()
     group: list[tuple[int, int, int]] = []
     reach = 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.utils.data import Subset
@@ -69,7 +69,7 @@ class Fetcher:
         self.just_loaded = False  # the dataset has been given a state, and not been read since
         self._collate_fn = collate_fn
         self._words = words
-        self._iterator: Iterator[Any] | None = None
+        self._iterator: Any = None
         self._drawn = 0
         self._whole_batches = False
 
@@ -89,7 +89,7 @@ class Fetcher:
         self._iterator = iter(self.dataset) if self.batching.iterable and not self.ended else None
         self._whole_batches = not self.batching.iterable and _reads_whole_batches(self.dataset)
         if "iterator" in saved and self._iterator is not None:
-            self._iterator.load_state_dict(saved["iterator"])  # type: ignore[attr-defined]
+            self._iterator.load_state_dict(saved["iterator"])
         if "random" in saved and self._drawn:
             randomness.set_states(saved["random"])
 
@@ -168,7 +168,8 @@ class Fetcher:
         return True
 
     def _draw(self, wanted: int) -> list[Any]:
-        iterator, words, samples = self._iterator, self._words, []
+        iterator, words = self._iterator, self._words
+        samples: list[Any] = []
         while iterator is not None and not self.ended and len(samples) < wanted:
             words[POSITION] = self._drawn
             self._drawn += 1

@@ -126,7 +126,9 @@ class _Server:
         if position is not None:
             stage, at = FETCHING, position
         doing = describe(self.role.batching, stage, at, indices)
-        return failures.capture(cuda_guard.explained(error), self.role.worker_id, doing, self._dumps)
+        return failures.capture(
+            cuda_guard.explained(error), self.role.worker_id, doing, self._dumps
+        )
 
     def recall(self, slots: list[int]) -> None:
         for slot in slots:

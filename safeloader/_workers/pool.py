@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import weakref
+from typing import Any
 
 from safeloader._places import namespace_of
 from safeloader._shipping.pickler import Parcel
@@ -37,8 +38,10 @@ class Pool:
         self._claims = 0
         self._timer: threading.Timer | None = None
         self._strong: object = None
+        self._finalizer: weakref.finalize[..., Any] | None = None
         try:
-            self._weak = weakref.ref(dataset, self._end)
+            self._finalizer = weakref.finalize(dataset, self._end)
+            self._finalizer.atexit = False
         except TypeError:  # a list: hold it, so that its id is not reused
             self._strong = dataset
 
@@ -84,8 +87,12 @@ class Pool:
 
     def _fit(self, parcel: Parcel) -> object:
         """What a worker gets only as it starts, and so must have in common with this epoch."""
-        specs = {n: namespace_of(module).get("__spec__") for n, module in sys.modules.copy().items()}
-        self._reloads += any(specs.get(name, spec) is not spec for name, spec in self._specs.items())
+        specs = {
+            n: namespace_of(module).get("__spec__") for n, module in sys.modules.copy().items()
+        }
+        self._reloads += any(
+            specs.get(name, spec) is not spec for name, spec in self._specs.items()
+        )
         self._specs.update(specs)
         return parcel.script, frozenset(map(id, parcel.at_start)), self._reloads, uses_proc()
 
@@ -111,7 +118,9 @@ class Pool:
             if not self._claims:
                 self._end()
 
-    def _end(self, _dead_dataset: object = None) -> None:
+    def _end(self) -> None:
+        if self._finalizer:
+            self._finalizer.detach()
         if _pools.get(self._key) is self:
             del _pools[self._key]
         if self._timer:

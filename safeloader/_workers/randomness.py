@@ -30,7 +30,9 @@ def get_states(generators: list[Any] | None = None) -> list[Any]:
 
 
 def set_states(states: list[Any], generators: list[Any] | None = None) -> None:
-    for one, state in zip(_global_generators() if generators is None else generators, states, strict=True):
+    for one, state in zip(
+        _global_generators() if generators is None else generators, states, strict=True
+    ):
         _set(one, state)
 
 

@@ -147,7 +147,9 @@ def _die_with_trainer() -> None:
         remove_files_of(os.getpid())
         os._exit(1)
 
-    threading.Thread(target=watch, args=(trainer.pid,), name="safeloader-watch", daemon=True).start()
+    threading.Thread(
+        target=watch, args=(trainer.pid,), name="safeloader-watch", daemon=True
+    ).start()
 
 
 def _glibc_function(name: str) -> Callable[..., int] | None:

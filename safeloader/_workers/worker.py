@@ -96,7 +96,11 @@ class Worker:
             if kind is messages.Done:
                 message = self._decode(message)
             elif kind is NewSegment:
-                if not self.inbox.add(message) and not self._dropping and self.exit_code() is not None:
+                if (
+                    not self.inbox.add(message)
+                    and not self._dropping
+                    and self.exit_code() is not None
+                ):
                     self.reusable = False
                     return [*events, Died()]  # its memory went with it
                 continue
