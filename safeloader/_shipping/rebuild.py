@@ -161,7 +161,7 @@ def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
         owner[name] = value
     elif kind == "global":
         namespace_of(owner)[name] = value
-    elif isinstance(owner, type):
+    elif isinstance(owner, type) and kind != "import":
         _set_on_class(owner, name, value)
     elif kind == "default":
         setattr(owner, name, value)
