@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import io
+import marshal
 import pickle
 import types
 import typing
@@ -153,6 +154,8 @@ _REDUCERS: list[tuple[Any, Callable[[Packer, Any], Reduction | None]]] = [
     (torch.UntypedStorage, lambda packer, obj: packer.arrays.storage(obj)),
     (torch.TypedStorage, lambda packer, obj: packer.arrays.typed_storage(obj)),
     (torch.Tensor, Packer._tensor),
+    # cloudpickle would drop the file name, which tracebacks need.
+    (types.CodeType, lambda packer, code: (marshal.loads, (marshal.dumps(code),))),
     (types.MethodType, Packer._method),
     (types.ModuleType, Packer._module),
     (AtStart, Packer._at_start),
