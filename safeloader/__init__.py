@@ -4,8 +4,6 @@ Names are imported on first use: a worker must set its environment before torch 
 """
 
 import importlib
-import multiprocessing
-import sys
 from typing import TYPE_CHECKING
 
 from safeloader._errors import (
@@ -63,7 +61,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
-
-    # Lightning wraps the subclasses of torch's loader that exist as its hooks begin.
-    if "torch" in sys.modules and multiprocessing.parent_process() is None:
-        __getattr__("DataLoader")

@@ -10,10 +10,12 @@ import torch
 from torch.utils import data
 
 from safeloader._context import get_context
+from safeloader._context.terms import pass_on
 from safeloader._device import resolve_device
 from safeloader._epoch.engine import Engine
 from safeloader._epoch.stats import Stats
 from safeloader._errors import warn
+from safeloader._lightning import own_arguments_keeper
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -78,6 +80,7 @@ class DataLoader(data.DataLoader[T]):
         self.max_skipped = max_skipped
         self._engine = Engine()
         self._check_arguments()
+        keep_own_arguments = own_arguments_keeper(self)
         super().__init__(
             dataset,
             batch_size=batch_size,
@@ -97,6 +100,7 @@ class DataLoader(data.DataLoader[T]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        keep_own_arguments()
         if self.num_workers or pickling == "strict":
             self._engine.pack(self, sending=False)
         if self.num_workers:
@@ -122,7 +126,10 @@ class DataLoader(data.DataLoader[T]):
     @property
     def multiprocessing_context(self) -> BaseContext | None:
         """safeloader's own, so that a loader which a framework builds from this one gets it."""
-        return get_context() if self.num_workers else None
+        if not self.num_workers:
+            return None
+        pass_on(self.dataset, self.pickling, self.import_script)
+        return get_context()
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: BaseContext | str | None) -> None:

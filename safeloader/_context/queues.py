@@ -1,0 +1,152 @@
+"""The context's queues. They pickle in `put`, so that a failure is raised and not lost in a thread.
+
+Classes and functions keep their identity: a child refers to the parent's by token, and the parent
+sends by value those that a child cannot import.
+"""
+
+from __future__ import annotations
+
+import io
+import multiprocessing.pool
+import os
+import pickle
+import sys
+import types
+from collections.abc import Callable
+from multiprocessing import queues
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from safeloader._check.startup import Inspector
+from safeloader._shipping import arrival, definitions, rebuild
+from safeloader._shipping.homes import Homes
+from safeloader._shipping.script import choose_script
+from safeloader._shipping.store import Depot
+from safeloader._transport.encoding import TokenPickler
+
+Refer = Callable[[Any], Any]  # gives a definition's reduction, or None
+
+
+class Sealed:
+    """A pickle that unpickles as its contents."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+def _refer_by_token(definition: object) -> Any:
+    token = rebuild.tokens.get(id(definition))
+    return None if token is None else (_definition, (token,))
+
+
+def _definition(token: int, label: arrival.Label | None = None) -> Any:
+    """This process's own copy of the class or function that has this token."""
+    if token in rebuild.definitions:
+        return rebuild.definitions[token]
+    try:
+        return definitions.sent_definition(token)
+    except KeyError:
+        if label is None:
+            raise
+    main = vars(sys.modules["__main__"])
+    before = dict(main)  # a pool's initializer may have set globals that the definition reads
+    try:
+        arrival.unpack(label)
+    finally:
+        main.update(before)
+    return rebuild.definitions[token]
+
+
+class _Pickler(ForkingPickler):
+    def __init__(self, file: io.BytesIO, refer: Refer) -> None:
+        super().__init__(file)
+        self._refer = refer
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not issubclass(type(obj), (type, types.FunctionType)):
+            return NotImplemented
+        if reduction := self._refer(obj):
+            return reduction
+        if "<" in obj.__qualname__:  # a lambda or a local definition that this process made
+            return pickle.loads, (TokenPickler(self._refer).dumps(obj),)
+        return NotImplemented
+
+
+def seal(obj: object, refer: Refer = _refer_by_token) -> Sealed:
+    file = io.BytesIO()
+    _Pickler(file, refer).dump(obj)
+    return Sealed(file.getvalue())
+
+
+class _Library:
+    """The definitions that a queue's maker has sent by value. They are kept for its readers."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.import_script: bool | None = None
+        self.given: set[int] = set()
+        self._known: dict[int, tuple[Any, ...]] = {}  # reduction, then what must stay alive
+
+    def refer(self, definition: Any) -> Any:
+        if id(definition) not in self._known:
+            self._known[id(definition)] = *self._store(definition), definition
+        return self._known[id(definition)][0]
+
+    def _store(self, definition: Any) -> tuple[Any, ...]:
+        homes = Homes(choose_script(self.import_script)[0])
+        if homes.is_library(definition) or homes.finds(definition):
+            return (None,)
+        name = definition.__name__
+        parcel = Inspector().pack(
+            {name: definition}, {}, pickling="quiet", import_script=self.import_script
+        )
+        if not self.given.issuperset(map(id, parcel.at_start)):
+            raise pickle.PicklingError(
+                f"{name} uses a multiprocessing object, and those reach a process only as it "
+                "starts. Fix: pass that object in the process's args, or the pool's initargs."
+            )
+        shipment = Depot().store(parcel)
+        return (_definition, (id(definition), shipment.label)), shipment
+
+
+class Sealing:
+    """What the queues have in common."""
+
+    _library: _Library | None = None  # only in the process that made the queue
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._library = _Library()
+
+    def meet_reader(self, imports_script: bool, given: list[object]) -> None:
+        """A process is about to start with this queue."""
+        if self._library:
+            self._library.import_script = imports_script
+            self._library.given.update(map(id, given))
+
+    def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
+        library = self._library
+        sealed = seal(obj, library.refer) if library and library.pid == os.getpid() else seal(obj)
+        super().put(sealed, *args, **kwargs)  # type: ignore[misc]
+
+
+class Queue(Sealing, queues.Queue):  # type: ignore[type-arg]
+    pass
+
+
+class JoinableQueue(Sealing, queues.JoinableQueue):  # type: ignore[type-arg]
+    pass
+
+
+class SimpleQueue(Sealing, queues.SimpleQueue):  # type: ignore[type-arg]
+    pass
+
+
+class Pool(multiprocessing.pool.Pool):
+    def _setup_queues(self) -> None:
+        """The standard pool writes its tasks past `put`."""
+        super()._setup_queues()  # type: ignore[misc]
+        self._quick_put = self._inqueue.put  # type: ignore[attr-defined]

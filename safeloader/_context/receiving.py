@@ -1,0 +1,79 @@
+"""In the child: loads the job that its parent left in shared memory."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from safeloader._context.process import Call, Job
+from safeloader._context.queues import Sealed, seal
+from safeloader._shipping import arrival
+from safeloader._torch.workers import worker_arguments
+from safeloader._transport.memory import Mapping
+from safeloader._workers.messages import Delivery
+from safeloader._workers.status import private_words
+from safeloader._workers.unloading import Dock
+
+_SCRIPT_FAILED = (
+    "A worker could not import the main script: see the error above. Workers import its top level, "
+    'as spawn does. Fix: move that line under `if __name__ == "__main__":`.'
+)
+
+
+class WorkerPart(NamedTuple):
+    """What one worker of a loader gets, beside the dataset that all of them get."""
+
+    pickle: bytes  # the class of the process, its target, and the other arguments by name
+    given: dict[str, int]  # the keys of the arguments that it was given as it started
+
+
+class Manifest(NamedTuple):
+    delivery: Delivery
+    part: WorkerPart | None
+
+
+def receive(path: str, size: int, given: bytes) -> Job:
+    delivery, part = pickle.loads(Mapping(path, size, private=True).buffer)
+    dock = Dock(given, private_words())
+    if part is not None:
+        return _worker_job(dock, delivery, part)
+    roots = dock.unload(delivery)
+    call = Call(roots["target"], roots["args"], roots["kwargs"])
+    return Job(roots["type(process)"], roots["vars(process)"], call)
+
+
+def _worker_job(dock: Dock, delivery: Delivery, part: WorkerPart) -> Job:
+    """torch raises in the trainer what `worker_init_fn` or `collate_fn` raises in a worker."""
+    try:
+        roots = dock.unload(delivery)
+        dataset, init = roots["dataset"], roots["worker_init_fn"]
+        if roots["datapipe_wrapper"]:
+            dataset = roots["datapipe_wrapper"](dataset)
+        collate = functools.partial(_collate_and_seal, roots["collate_fn"])
+    except Exception as error:
+        dataset = collate = None
+        init = functools.partial(_fail, error, dock.sound)
+    cls, target, rest = pickle.loads(part.pickle)
+    rest.update({name: arrival.given_at_start(key) for name, key in part.given.items()})
+    return Job(cls, {}, Call(target, (), worker_arguments(target, dataset, collate, init, rest)))
+
+
+def _fail(error: Exception, script_is_sound: bool, _worker_id: int) -> NoReturn:
+    if script_is_sound:
+        raise error
+    raise RuntimeError(_SCRIPT_FAILED) from error
+
+
+def _collate_and_seal(collate_fn: Callable[[Any], Any], samples: Any) -> Sealed:
+    """Pickled here, a batch that cannot travel is an error in its place."""
+    batch = collate_fn(samples)
+    try:
+        return seal(batch)
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        from safeloader._check.batches import explain_batch
+
+        raise explain_batch(batch, samples, None, error) from None

@@ -1,0 +1,112 @@
+"""In the parent: checks a process's job, and puts it into shared memory."""
+
+from __future__ import annotations
+
+import pickle
+import weakref
+from collections import defaultdict
+from multiprocessing import process, util
+
+from safeloader._check.startup import Inspector
+from safeloader._context.process import Job
+from safeloader._context.queues import Sealing
+from safeloader._context.receiving import Manifest, WorkerPart
+from safeloader._context.terms import Terms, terms_for
+from safeloader._epoch.courier import Courier
+from safeloader._errors import warn
+from safeloader._shipping.arrays import AtStart
+from safeloader._shipping.instances import is_spawn_only
+from safeloader._shipping.script import note_loader_use
+from safeloader._shipping.store import Depot
+from safeloader._torch.loading import unwrap_datapipe
+from safeloader._torch.workers import WorkerCall, read_worker_call
+from safeloader._transport.memory import SharedFile
+from safeloader._workers.entry import AtSpawn
+from safeloader._workers.relay import Announcer
+
+_inspectors: defaultdict[str, Inspector] = defaultdict(Inspector)  # by `pickling`
+_announcer = Announcer()
+# The workers of one iterator share their result queue, and so one pickle of the dataset.
+_cargo_by_queue: weakref.WeakKeyDictionary[object, weakref.ref[_Cargo]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class _Cargo:
+    """A checked pickle in shared memory, which any number of children can load."""
+
+    def __init__(self, roots: dict[str, object], terms: Terms) -> None:
+        note_loader_use(running=True)
+        parcel = _inspectors[terms.pickling].pack(
+            roots, {}, pickling=terms.pickling, import_script=terms.import_script
+        )
+        for text in filter(_announcer.is_new, parcel.warnings):
+            warn(text)
+        self.courier = Courier(parcel, Depot(), None)
+        self.at_start, self.definitions = parcel.at_start, parcel.definitions
+        for block in self.courier.shipments[0].blocks:
+            _keep_through_exit(block.file)
+
+
+class Consignment:
+    """The child can redeem `ticket` until `free_memory` is called, or this object is dropped."""
+
+    def __init__(
+        self, cargo: _Cargo, part: WorkerPart | None = None, own: list[object] | None = None
+    ) -> None:
+        delivery, at_start = cargo.courier.delivery, [*cargo.at_start, *(own or ())]
+        manifest = pickle.dumps(Manifest(delivery, part))
+        file = SharedFile(len(manifest))
+        file.write(0, memoryview(manifest))
+        _keep_through_exit(file)
+        for queue in at_start:
+            if isinstance(queue, Sealing):
+                queue.meet_reader(delivery.script is not None, at_start)
+        self.ticket: object = file.path, file.size, AtSpawn({id(obj): obj for obj in at_start})
+        self._memory: object = file, cargo
+        self._definitions = cargo.definitions  # what the child has sent may refer to them
+
+    def free_memory(self) -> None:
+        self._memory = self.ticket = None
+
+
+def consign(job: Job) -> Consignment:
+    """It raises `PicklabilityError` if the job cannot be sent."""
+    worker = None if job.attributes else read_worker_call(*job.call)
+    return _for_worker(job, worker) if worker else _for_any_target(job)
+
+
+def _for_any_target(job: Job) -> Consignment:
+    target, args, kwargs = job.call
+    keys = process.AuthenticationString  # type: ignore[attr-defined]
+    args = tuple(AtStart(arg) if type(arg) is keys else arg for arg in args)  # a manager has one
+    roots: dict[str, object] = {"target": target, "args": args, "kwargs": kwargs}
+    roots |= {"type(process)": job.cls, "vars(process)": job.attributes}
+    return Consignment(_Cargo(roots, Terms("quiet")))
+
+
+def _for_worker(job: Job, call: WorkerCall) -> Consignment:
+    known = _cargo_by_queue.get(call.results)
+    if not (cargo := known and known()):
+        dataset, wrapper = unwrap_datapipe(call.dataset)
+        roots = {
+            "dataset": dataset,
+            "collate_fn": call.collate_fn,
+            "worker_init_fn": call.worker_init_fn,
+            "datapipe_wrapper": wrapper,
+        }
+        cargo = _Cargo(roots, terms_for(call.dataset))
+        _cargo_by_queue[call.results] = weakref.ref(cargo)
+    given = {name: value for name, value in call.rest.items() if is_spawn_only(type(value))}
+    values = {name: value for name, value in call.rest.items() if name not in given}
+    part = WorkerPart(
+        cargo.courier.dumps((job.cls, job.call.target, values)),
+        {name: id(value) for name, value in given.items()},
+    )
+    return Consignment(cargo, part, [*given.values()])
+
+
+def _keep_through_exit(file: SharedFile) -> None:
+    """A child may still be starting when its parent exits and waits for it."""
+    file.close.atexit = False
+    util.Finalize(file, file.close, exitpriority=-10)  # negative: after the children are joined
