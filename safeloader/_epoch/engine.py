@@ -34,6 +34,7 @@ class Engine:
         self._inspector = Inspector()
         self._claim: Claim | None = None
         self._resumption: resume.Resumption | None = None
+        self._dataset_at_end = False  # by a loaded state; the next fresh epoch must not be empty
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -71,7 +72,9 @@ class Engine:
         if loader.num_workers:
             iterator = ParallelIterator(loader, self, self._resumption)
         else:
-            iterator = LocalIterator(loader, self._resumption)
+            saved = self._resumption.state if self._resumption else None
+            iterator = LocalIterator(loader, saved, self._dataset_at_end)
+            self._dataset_at_end &= saved is not None
         self._resumption = None
         self._iterators.add(iterator)
         self.follow(iterator)
@@ -93,6 +96,7 @@ class Engine:
 
     def load_state(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
         self._resumption = None if state == {} else resume.Resumption(state, loader)
+        self._dataset_at_end = bool(self._resumption and self._resumption.ends_dataset)
         self.started = self.progress = None
 
     def close(self) -> None:

@@ -13,9 +13,8 @@ from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 from safeloader._epoch.iterator import Iterator
 from safeloader._epoch.order import END, Order, Refused
 from safeloader._epoch.progress import Progress, lane_state
-from safeloader._epoch.resume import Resumption
 from safeloader._epoch.stats import Tally
-from safeloader._workers.failures import summarise
+from safeloader._workers.failures import noted, summarise
 from safeloader._workers.fetching import NO_BATCH, Fetcher, describe, index_at
 from safeloader._workers.status import POSITION, STAGE, private_words
 
@@ -24,8 +23,9 @@ if TYPE_CHECKING:
 
 
 class LocalIterator(Iterator):
-    def __init__(self, loader: DataLoader[Any], resumption: Resumption | None) -> None:
-        saved = resumption.state if resumption else None
+    def __init__(
+        self, loader: DataLoader[Any], saved: dict[str, Any] | None, just_loaded: bool
+    ) -> None:
         self.tally = Tally(workers=0)
         order = Order(loader, saved["order"] if saved else None)
         super().__init__(loader)
@@ -37,7 +37,7 @@ class LocalIterator(Iterator):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
         self._words = private_words()
         self._fetcher = Fetcher(self._dataset, self._collate_fn, self._batching, self._words)
-        self._fetcher.just_loaded = bool(resumption and resumption.dataset_loaded)
+        self._fetcher.just_loaded = just_loaded
         self._lane = _LocalLane(self._fetcher)
         seeds = int(self._base_seed), self._shared_seed
         self.progress = Progress(order, self._batching.iterable, *seeds, [], self._lane.state)
@@ -99,7 +99,7 @@ class LocalIterator(Iterator):
         except Exception as error:
             self._count_skipped(indices)
             doing = describe(batching, self._words[STAGE], self._words[POSITION], indices)
-            _noted(error, f"The DataLoader was {doing}.", self._over_limit())
+            noted(error, f"The DataLoader was {doing}.", self._over_limit())
             raise
         finally:
             fetcher.samples = None
@@ -110,16 +110,10 @@ class LocalIterator(Iterator):
         for position, error in self._fetcher.skipped:
             index = index_at(self._batching, position, indices)
             note = f"The DataLoader was fetching the sample at index {index!r}."
-            self._skip(index, summarise(error), functools.partial(_noted, error, note))
+            self._skip(index, summarise(error), functools.partial(noted, error, note))
 
     def _release(self) -> None:
         self._finalizer()
-
-
-def _noted(error: Exception, note: str, advice: str) -> Exception:
-    """The very exception, as torch raises it. Python shows the note from 3.11 on."""
-    vars(error).setdefault("__notes__", []).append(note + advice)
-    return error
 
 
 class _LocalLane:

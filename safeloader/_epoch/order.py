@@ -22,8 +22,8 @@ from safeloader._workers.fetching import is_stateful
 END: Any = object()
 _ANOTHER_ORDER = (
     "The sampler does not give the order that it gave when this state was saved, so the rest of "
-    "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, draw from a "
-    "generator or the global ones, or give the sampler state_dict and load_state_dict."
+    "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, let the sampler "
+    "draw from a generator of its own, or give it state_dict and load_state_dict."
 )
 
 

@@ -21,6 +21,7 @@ from safeloader._epoch.schedule import Schedule, Task
 from safeloader._epoch.stats import Tally
 from safeloader._errors import warn
 from safeloader._workers import messages, randomness
+from safeloader._workers.failures import noted
 from safeloader._workers.fetching import NO_BATCH, index_at, show
 from safeloader._workers.worker import Arrival, close_all
 
@@ -63,7 +64,9 @@ class ParallelIterator(Iterator):
     def _start(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> None:
         self._launch(loader)
         callers, found = randomness.get_states() if saved else [], {}
+        shared_seed = self._shared_seed
         order = self._new_order(loader, saved)
+        self._shared_seed = shared_seed  # torch draws another here, but its workers get the first
         if saved:
             with order.catching_up(saved["position"], wanted_batches(saved)) as found:
                 pass
@@ -237,7 +240,7 @@ class ParallelIterator(Iterator):
         if done.failure:
             raise done.failure.exception(self._over_limit())
         if error:
-            raise error
+            raise noted(error, f"The DataLoader was receiving indices {show(task.indices)}.")
         self.tally.samples += done.samples
         return batch
 

@@ -71,11 +71,15 @@ class Resumption:
         self.given = copy.deepcopy(dict(given))
         self.state: dict[str, Any] | None = None
         self.found: dict[int, Any] = {}  # indices to replay, if the epoch was finished
-        self.dataset_loaded = False
+        self.ends_dataset = False  # the trainer's own dataset is given the state of an epoch's end
         state = copy.deepcopy(self.given)
         if not _fits(state, loader):
             return
         _adapt(state, loader)
+        local = [] if loader.num_workers else [lane["snapshot"] or {} for lane in state["lanes"]]
+        self.ends_dataset = any(
+            "dataset" in snapshot and (snapshot["ended"] or state["finished"]) for snapshot in local
+        )
         if state["finished"]:
             self._wind_up(state, loader)
         else:
@@ -93,9 +97,8 @@ class Resumption:
         lanes = state["lanes"]
         if loader.persistent_workers and lanes and not any(map(_is_replayed, lanes)):
             self.state = state
-        elif not loader.num_workers and lanes and "dataset" in (lanes[0]["snapshot"] or ()):
+        elif self.ends_dataset:
             loader.dataset.load_state_dict(lanes[0]["snapshot"]["dataset"])  # type: ignore[attr-defined]
-            self.dataset_loaded = True
 
 
 def wanted_batches(state: dict[str, Any]) -> set[int]:

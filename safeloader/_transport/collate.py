@@ -34,7 +34,7 @@ class Collator:
             out = self._empty((len(batch), *first.shape), first.dtype)
             try:
                 return torch.stack(batch, out=out)  # type: ignore[arg-type]
-            except RuntimeError:
+            except (RuntimeError, TypeError):
                 pass
         return torch.stack(list(batch)).detach()
 

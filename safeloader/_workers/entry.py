@@ -34,11 +34,10 @@ def main(end: socket.socket, status_path: str, given: bytes) -> None:
     report = status.record_crashes()
     ended_well: list[bool] = []
     atexit.register(_skip_teardown, ended_well)
-
-    from safeloader._workers.loop import serve
-
     end.set_inheritable(False)
     try:
+        from safeloader._workers.loop import serve
+
         serve(end, status, given)
     except BaseException as error:
         status.record_exit(report, error)

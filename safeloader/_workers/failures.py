@@ -33,15 +33,21 @@ class Failure(NamedTuple):
             kind = pickle.loads(self.kind)
             error = kind(_Verbatim(text) if issubclass(kind, KeyError) else text)
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                return error if self.text.partition("\n")[0] in str(error) else _noted(error, text)
+                return error if self.text.partition("\n")[0] in str(error) else _caused(error, text)
         except Exception:
             pass
         return RuntimeError(text)
 
 
-def _noted(error: Exception, text: str) -> Exception:
+def _caused(error: Exception, text: str) -> Exception:
     """For a class whose message ignores its argument."""
     error.__cause__ = RuntimeError(text)
+    return error
+
+
+def noted(error: Exception, note: str, advice: str = "") -> Exception:
+    """For an exception that is raised in the trainer. Python shows the note from 3.11 on."""
+    vars(error).setdefault("__notes__", []).append(note + advice)
     return error
 
 

@@ -1,0 +1,30 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench versions
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/train.py
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: $(VENV)/.has-test $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit 1; done
+
+bench: $(VENV)/.has-bench $(VENV)/.has-peers
+	$(BIN)/python benchmarks/run.py
+
+versions:
+	.ci/versions
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@

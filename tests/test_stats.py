@@ -1,0 +1,43 @@
+import dataclasses
+import time
+
+import pytest
+import toys
+
+import safeloader
+
+
+def test_before_the_first_epoch():
+    stats = safeloader.DataLoader([1]).stats()
+    assert stats == safeloader.Stats() and "No batch" in str(stats)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stats.batches = 1
+
+
+@pytest.mark.parametrize(
+    "workers", [{"num_workers": 0}, {"num_workers": 2}, {"persistent_workers": True}], ids=str
+)
+def test_it_counts_the_current_epoch(box, workers):
+    box.fill(lambda index: time.sleep(0.02) or index, 11)
+    loader = toys.loader(box, batch_size=4, **workers)
+    for _ in range(2):
+        assert [loader.stats().samples for _ in loader] == [4, 8, 11]
+        stats = loader.stats()
+        assert (stats.batches, stats.restarts, stats.skipped) == (3, 0, ())
+        assert stats.wait_seconds > 0 and stats.startup_seconds > 0
+        assert (0 < stats.worker_busy <= 1) == (stats.shared_bytes > 0) == (loader.num_workers > 0)
+
+
+@pytest.mark.parametrize(
+    ("figures", "verdict"),
+    [
+        ({"wait_seconds": 0.1}, "Loading is not the bottleneck"),
+        ({"wait_seconds": 6}, "bottleneck: set num_workers"),
+        ({"wait_seconds": 6, "_workers": 2, "worker_busy": 0.9}, "bottleneck: add workers"),
+        ({"wait_seconds": 6, "_workers": 2, "worker_busy": 0.2}, "raise prefetch_factor"),
+        ({"_pickling_seconds": 3.0}, "persistent_workers=True"),
+        ({"skipped": (4, 9)}, "Skipped indices: [4, 9]"),
+    ],
+)
+def test_its_text(figures, verdict):
+    assert verdict in str(safeloader.Stats(batches=5, _seconds=10.0, **figures))
