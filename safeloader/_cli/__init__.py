@@ -11,10 +11,10 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from safeloader._cli import check
+from safeloader._cli import bench, check
 from safeloader._cli.target import BadCall
 
-_SUBCOMMANDS = (check,)
+_SUBCOMMANDS = (check, bench)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -77,6 +77,12 @@ def output_aside() -> Iterator[None]:
         os.close(saved)
 
 
+def print_result(text: str) -> None:
+    """Print, even if the terminal's encoding lacks some of the characters."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def _import_file(path: Path) -> ModuleType:
     """Import it under the name by which a worker, given our `sys.path`, finds it too."""
     if not path.is_file():
