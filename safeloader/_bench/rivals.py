@@ -11,7 +11,6 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from safeloader._check import check_picklable
-from safeloader._context import get_context
 from safeloader._places import is_user_file
 from safeloader._shipping.script import MAIN_NAMES, choose_script, frames, main_namespace
 from safeloader._workers.entry import AtSpawn
@@ -77,8 +76,9 @@ def _unloaded(parts: list[Any], patience: float) -> str | None:
 
     This process reads all the bytes before it loads any.
     """
-    ours, theirs = get_context().Pipe(duplex=False)
-    process = get_context().Process(target=_load, args=(AtSpawn(parts), theirs), daemon=True)
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_load, args=(AtSpawn(parts), theirs), daemon=True)
     with ours, theirs:
         process.start()
         try:

@@ -1,0 +1,120 @@
+"""Each loader of the comparison, as a stream over a workload.
+
+The peers run the same `__getitem__` and collate function, keep the order of batches, and prefetch
+about as much as torch does. A peer's batch comes with its number of samples.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, default_collate
+
+from safeloader._bench.streams import Counting, OurStream, Stream, TorchStream
+from safeloader._bench.touching import large_arrays
+
+OURS, BASELINE = "safeloader", "torch-fork"
+Opened = contextlib.AbstractContextManager[Stream]
+
+
+def ours(dataset: Any, workers: int, **arguments: Any) -> Opened:
+    return contextlib.closing(OurStream(dataset, num_workers=workers, **arguments))
+
+
+def torchs(method: str | None, dataset: Any, workers: int, **arguments: Any) -> Opened:
+    if method:
+        arguments.update(num_workers=workers, multiprocessing_context=method, timeout=300)
+    return contextlib.closing(TorchStream(dataset, **arguments))
+
+
+def _fetch(dataset: Any, collate_fn: Any, indices: list[int]) -> tuple[int, Any]:
+    return Counting(collate_fn or default_collate)([dataset[index] for index in indices])
+
+
+def _spdl_builder(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Any:
+    from spdl.pipeline import PipelineBuilder
+
+    fetch = functools.partial(_fetch, dataset, collate_fn)
+    builder = PipelineBuilder().add_source(BatchSampler(range(len(dataset)), batch_size, False))
+    return builder.pipe(fetch, concurrency=workers, output_order="input").add_sink(2)
+
+
+@contextlib.contextmanager
+def spdl_threads(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
+    builder = _spdl_builder(dataset, workers, batch_size, collate_fn)
+    pipeline = builder.build(num_threads=workers)
+    with pipeline.auto_stop():
+        yield Stream(pipeline)
+
+
+@contextlib.contextmanager
+def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
+    """The same threads in one other process, which writes batches into a shared-memory arena."""
+    from spdl.pipeline import SharedMemorySegmentPool, run_pipeline_in_subprocess
+
+    multiprocessing.set_start_method("spawn", force=True)  # the arena's lock follows it
+    first = _fetch(dataset, collate_fn, list(range(batch_size)))
+    room = 2 * sum(array.nbytes for array in large_arrays(first)) + 2**20
+    stream = Stream(
+        run_pipeline_in_subprocess(
+            _spdl_builder(dataset, workers, batch_size, collate_fn).get_config(),
+            num_threads=workers,
+            mp_context="spawn",
+            buffer_size=2,
+            timeout=300,
+            arena=SharedMemorySegmentPool(room, 6, acquire_timeout=3600),
+        )
+    )
+    with contextlib.closing(stream):
+        yield stream
+
+
+def _as_numpy(batch: Any) -> Any:
+    """Grain sends NumPy arrays through shared memory, which is its fast path."""
+    if isinstance(batch, dict):
+        return {key: _as_numpy(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        return type(batch)(map(_as_numpy, batch))
+    return batch.numpy() if isinstance(batch, torch.Tensor) else batch
+
+
+def _one_thread(worker: int, workers: int) -> None:
+    torch.set_num_threads(1)
+
+
+@contextlib.contextmanager
+def grain(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+    samples = grain.MapDataset.source(dataset).to_iter_dataset(grain.ReadOptions(0, 0))
+    batches = samples.batch(batch_size, batch_fn=Counting(collate_fn or default_collate))
+    options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
+    iterator = iter(batches.map(_as_numpy).mp_prefetch(options, _one_thread))
+    with contextlib.closing(iterator):
+        yield Stream(iterator)
+
+
+# Fork comes first, before the others have started threads.
+LOADERS: dict[str, Callable[..., Opened]] = {
+    BASELINE: functools.partial(torchs, "fork"),
+    OURS: ours,
+    "torch-spawn": functools.partial(torchs, "spawn"),
+    "torch-no-workers": functools.partial(torchs, None),
+    "spdl-threads": spdl_threads,
+    "spdl-arena": spdl_arena,
+    "grain": grain,
+}
+
+
+def missing(name: str) -> str | None:
+    """Why this loader cannot run here."""
+    library = name.partition("-")[0]
+    if name == BASELINE and "fork" not in multiprocessing.get_all_start_methods():
+        return "this system has no fork"
+    return None if importlib.util.find_spec(library) else f"it needs `pip install {library}`"
