@@ -8,7 +8,9 @@ import contextlib
 import functools
 import importlib.util
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -59,6 +61,7 @@ def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> 
     multiprocessing.set_start_method("spawn", force=True)  # the arena's lock follows it
     first = _fetch(dataset, collate_fn, list(range(batch_size)))
     room = 2 * sum(array.nbytes for array in large_arrays(first)) + 2**20
+    arena = SharedMemorySegmentPool(room, 6, acquire_timeout=3600)
     stream = Stream(
         run_pipeline_in_subprocess(
             _spdl_builder(dataset, workers, batch_size, collate_fn).get_config(),
@@ -66,11 +69,15 @@ def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> 
             mp_context="spawn",
             buffer_size=2,
             timeout=300,
-            arena=SharedMemorySegmentPool(room, 6, acquire_timeout=3600),
+            arena=arena,
         )
     )
     with contextlib.closing(stream):
         yield stream
+        # SPDL's process took these off the tracker that we share, which would complain at unlink.
+        state = arena.__getstate__()
+        for name in (state["ctrl_name"], *state["seg_names"]) if os.name == "posix" else ():
+            resource_tracker.register(f"/{name}", "shared_memory")
 
 
 def _as_numpy(batch: Any) -> Any:

@@ -1,0 +1,228 @@
+"""The parts of the benchmark that need no worker."""
+
+import dataclasses
+import json
+import mmap
+import os
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import safeloader
+from safeloader._bench import cpus, rivals
+from safeloader._bench.advice import recommend
+from safeloader._bench.measuring import run_round
+from safeloader._bench.recipe import Recipe
+from safeloader._bench.result import Row
+from safeloader._bench.streams import OurStream, Stream, TorchStream
+from safeloader._bench.touching import large_arrays, touch
+
+
+@pytest.mark.parametrize(
+    ("count", "sweep"),
+    [(1, [0, 1]), (2, [0, 1, 2]), (6, [0, 1, 2, 4, 6]), (192, [0, 1, 2, 4, 8, 16, 32])],
+)
+def test_default_sweep(count, sweep):
+    assert cpus.default_workers(count) == sweep
+
+
+V1 = "4:memory:/other\n3:cpu,cpuacct:/pod/box", "cgroup cgroup rw,cpu,cpuacct"
+V2 = "0::/pod/box", "cgroup2 cgroup2 rw"
+PERIOD = {"cpu.cfs_period_us": "100000\n", "pod/box/cpu.cfs_period_us": "100000\n"}
+
+
+@pytest.mark.skipif(os.name == "nt", reason="control groups have POSIX paths")
+@pytest.mark.parametrize(
+    ("version", "root", "files", "expected"),
+    [
+        (V2, "/", {"pod/box/cpu.max": "50000 100000\n"}, [0.5]),
+        (V2, "/", {"pod/box/cpu.max": "max 100000\n", "pod/cpu.max": "100000 100000\n"}, [1]),
+        (V2, "/", {"pod/other/cpu.max": "50000 100000\n"}, []),
+        (V2, "/elsewhere", {"cpu.max": "25000 100000\n"}, [0.25]),
+        (V2, "/", {"cpu.max": "nonsense"}, []),
+        (V1, "/", {**PERIOD, "pod/box/cpu.cfs_quota_us": "80000\n"}, [0.8]),
+        (V1, "/pod/box", {**PERIOD, "cpu.cfs_quota_us": "100000\n"}, [1]),
+        (V1, "/", {**PERIOD, "cpu.cfs_quota_us": "-1\n"}, []),
+    ],
+)
+def test_container_quotas(tmp_path, version, root, files, expected):
+    for name, text in files.items():
+        (tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "fs" / name).write_text(text)
+    (tmp_path / "cgroup").write_text(version[0] + "\n")
+    mounts = f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:2 {root} {tmp_path}/fs rw shared:4 - "
+    (tmp_path / "mountinfo").write_text(mounts + version[1] + "\n")
+    assert list(cpus.quotas(tmp_path)) == expected
+    assert cpus.usable_cpus(tmp_path) == (1 if expected else cpus.usable_cpus(tmp_path / "none"))
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity here")
+def test_affinity():
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(before)})
+    try:
+        assert cpus.usable_cpus() == 1
+    finally:
+        os.sched_setaffinity(0, before)
+
+
+def rows(rates, spread=0.0):
+    return [Row("safeloader", n, rate, spread, 10, 10) for n, rate in rates.items()]
+
+
+@pytest.mark.parametrize(
+    ("measured", "step_ms", "count", "words"),
+    [
+        (rows({0: 50, 2: 97, 4: 100}), 0, 2, "3% below the best (100 samples/s with 4 workers)"),
+        (rows({0: 50, 2: 90, 4: 100, 8: 70}), 0, 4, "at least 10% slower"),
+        (rows({0: 50, 2: 90, 4: 100}, spread=8), 0, 2, "noise of 11%"),
+        (rows({0: 50, 2: 100}, spread=60), 0, 2, "unsteady"),
+        (rows({0: 50, 2: 100}), 0, 2, "No larger count"),
+        (rows({0: 50, 2: 98}), 10, 2, "keeps up"),
+        (rows({0: 100, 2: 50}), 0, 0, "smallest count"),
+        ([*rows({2: 1}), Row("torch fork", 1, 100)], 0, 2, "only count"),
+    ],
+)
+def test_recommendation(measured, step_ms, count, words):
+    recommended, reason = recommend(measured, step_ms)
+    assert recommended == count and words in reason, reason
+
+
+@pytest.fixture
+def result():
+    failed = Row("torch spawn", 2, error="it cannot pickle dataset.steps[b]")
+    measured = (*rows({0: 1500, 2: 30000}), failed)
+    return safeloader.BenchmarkResult(measured, 2, "Because.", 4, 32, 3.0, 5.0, ("A note.",))
+
+
+def test_result_as_text_and_json(result):
+    lines = str(result).splitlines()
+    assert lines[0] == "4 usable CPUs, batches of 32, a training step of 5 ms"
+    assert [x.split()[:3] for x in lines if x.endswith("<")] == [["safeloader", "2", "30,000"]]
+    assert lines[-3:] == [
+        "torch spawn failed: it cannot pickle dataset.steps[b]",
+        "A note.",
+        "Recommended: num_workers=2. Because.",
+    ]
+    assert str(result.rows[0]).startswith("safeloader, 0 workers: samples/s 1,500, spread 0%")
+    plain = result.to_dict()
+    assert json.loads(json.dumps(plain)) == plain and plain["version"] == 1
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.recommended = 0
+
+
+def test_plot(result, tmp_path):
+    result.plot(tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="names no image format"):
+        result.plot(tmp_path / "plot.txt")
+
+
+@dataclasses.dataclass
+class Box:
+    inside: object
+
+
+def test_large_arrays_are_found_in_any_batch():
+    large = torch.ones(64, 64)
+    found = [large.T, large.bfloat16(), large.clone().requires_grad_(), np.full(2000, "text")]
+    batch = [{"a": Box((*found,))}, large.to_sparse(), large.to("meta"), torch.ones(3), "s", len]
+    batch.append(batch)
+    touch(batch)
+    assert len(list(large_arrays(batch))) == len(found)
+
+
+def test_touching_reads_a_lazy_mapping(tmp_path):
+    size = 32 << 20
+    (tmp_path / "file").write_bytes(bytes(size))
+    with open(tmp_path / "file", "rb") as file:
+        array = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    before = psutil.Process().memory_info().rss
+    touch({"x": array.reshape(1024, -1).T})
+    assert psutil.Process().memory_info().rss - before > size / 2
+
+
+class Ten(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(10))
+
+
+class Columns:
+    def __len__(self):
+        return 10
+
+    def __getitems__(self, indices):
+        return {"only": indices}
+
+
+@pytest.mark.parametrize("kind", [OurStream, TorchStream])
+@pytest.mark.parametrize(
+    ("dataset", "arguments", "counts"),
+    [
+        (range(10), {"batch_size": 4}, [4, 8, 10, 14]),
+        (range(10), {"batch_size": 4, "drop_last": True, "shuffle": True}, [4, 8, 12, 16]),
+        (range(10), {"batch_sampler": [[1], [2, 3, 4]]}, [1, 4, 5, 8]),
+        (range(3), {"batch_size": None}, [1, 2, 3, 4]),
+        (Ten(), {"batch_size": 4}, [4, 8, 10, 14]),
+        (Columns(), {"batch_size": 4}, [4, 8, 10, 14]),
+    ],
+)
+def test_samples_are_counted_whatever_a_batch_is(kind, dataset, arguments, counts):
+    stream, seen = kind(dataset, collate_fn=lambda samples: None, **arguments), []
+    for _ in counts:
+        stream.pull()
+        seen.append(stream.samples)
+    assert seen == counts
+
+
+def test_a_round_ends_on_a_whole_burst_unless_an_epoch_begins():
+    stream = Stream([(2, None)] * 6)
+    stream.pull()
+    assert run_round(stream, 0, burst=4).samples == 8
+    assert run_round(stream, 0, burst=4).samples == 4
+
+
+def test_the_step_is_no_part_of_a_wait():
+    began = time.perf_counter()
+    one = run_round(Stream([(1, None)]), 0, burst=1, step=0.05)
+    assert sum(one.waits) + 0.04 < one.seconds <= time.perf_counter() - began
+
+
+class Fixed(data.DataLoader):
+    def __init__(self):
+        options = {"prefetch_factor": 5, "persistent_workers": True, "timeout": 9}
+        super().__init__(range(9), 3, True, num_workers=1, collate_fn=sum, **options)
+
+    def __iter__(self):
+        raise AssertionError("the given loader was iterated")
+
+
+def test_a_loader_keeps_its_arguments():
+    loader = Fixed()
+    recipe = Recipe(loader, {"drop_last": True})
+    kept = {"batch_size": 3, "sampler": loader.sampler, "collate_fn": sum, "drop_last": True}
+    for_workers = {"prefetch_factor": 5, "persistent_workers": True, "timeout": 9}
+    assert recipe.arguments(4).items() >= {**kept, **for_workers, "num_workers": 4}.items()
+    assert recipe.arguments(0).keys().isdisjoint(for_workers)
+    assert recipe.notes == ["Fixed's own __iter__ is not measured."]
+    assert Recipe(safeloader.DataLoader([1], max_skipped=2), {}).arguments(1)["max_skipped"] == 2
+    assert "sampler" not in Recipe(loader, {"shuffle": False}).arguments(1)
+
+
+def test_a_start_method_that_is_missing():
+    assert rivals.obstacle("vfork", [1], {}, 1).endswith("has no vfork")
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("kind", [OurStream, TorchStream])
+def test_batches_reach_the_device(kind):
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    stream = kind([{"x": torch.ones(5000)}] * 4, batch_size=2, device="cuda")
+    stream.pull()
+    assert stream.samples == 2
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
