@@ -336,9 +336,8 @@ def test_what_is_not_a_state_is_refused():
 
 
 def test_a_sampler_that_gives_another_order_is_noticed():
-    def make(epoch):
-        sampler = data.DistributedSampler(range(40), 1, 0)
-        sampler.set_epoch(epoch)
+    def make(seed):
+        sampler = data.DistributedSampler(range(40), 1, 0, seed=seed)
         return safeloader.DataLoader(range(40), batch_size=4, sampler=sampler)
 
     loader = make(0)

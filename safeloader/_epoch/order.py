@@ -53,6 +53,8 @@ class Order:
         self._generators = generators_of(loader)
         origin = Mark(*saved["mark"]) if saved else None
         self._states = origin.states if origin else {}
+        set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
+        self._epochs = {"at_start": epochs_of(self._sampler)}
         for name, holder in holders.items():
             _load(holder, self._states, name)
         self._set_random(self._saved.get("at_start"))
@@ -79,6 +81,8 @@ class Order:
             return END
         if self._at_first is None:
             self._at_first = self._get_random()
+        if "at_first" not in self._epochs:
+            self._epochs["at_first"] = epochs_of(self._sampler)
         try:
             indices = self._last = next(self._iterator)
         except StopIteration:
@@ -107,6 +111,7 @@ class Order:
             "mark": tuple(self.marks.latest(oldest)),
             "drawn": 0 if self._streaming else self.drawn,
             "exhausted": self.exhausted,
+            "epochs": self._epochs,
             "checksum": _checksum(self._last),
             "at_start": self._at_start,
             "at_first": self._at_first,
@@ -123,6 +128,7 @@ class Order:
         saved, found, after_first = self._saved, {}, None
         self._set_random(saved.get("at_first"))
         self._at_first = saved.get("at_first")
+        set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
         self.drawn = start = saved["mark"][0]
         while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
             after_first = after_first or randomness.get_states()
@@ -175,6 +181,22 @@ def _samplers(outermost: object) -> dict[str, Any]:
         found[name] = sampler
         name, sampler = f"{name}.sampler", namespace_of(sampler).get("sampler")
     return found
+
+
+def epochs_of(outermost: object) -> dict[str, int]:
+    """What `set_epoch` last gave each sampler. Lightning resumes before it calls that."""
+    return {
+        path: epoch
+        for path, sampler in _samplers(outermost).items()
+        if type(epoch := namespace_of(sampler).get("epoch")) is int
+        and hasattr(type(sampler), "set_epoch")
+    }
+
+
+def set_epochs(outermost: object, epochs: dict[str, int]) -> None:
+    for path, epoch in epochs_of(outermost).items():
+        if epochs.get(path, epoch) != epoch:
+            _samplers(outermost)[path].set_epoch(epochs[path])
 
 
 def generators_of(loader: DataLoader[Any]) -> dict[str, Any]:

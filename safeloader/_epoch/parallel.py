@@ -47,6 +47,8 @@ class ParallelIterator(Iterator):
         self._announcer = engine.announcer
         self._read_batching(loader)
         self.tally = Tally(loader.num_workers)
+        # After a load, Lightning calls `iter` first and `set_epoch` second.
+        self._held_back = resumption is not None and resumption.given["finished"]
         if resumption is None or resumption.state is None:
             super().__init__(loader)
             self._start(loader, None)
@@ -169,7 +171,7 @@ class ParallelIterator(Iterator):
 
     def _fill(self) -> None:
         crew = self._crew
-        while (worker := crew.schedule.free_worker()) is not None:
+        while not self._held_back and (worker := crew.schedule.free_worker()) is not None:
             if self._late:
                 number, indices = self._late.popleft()
             elif (indices := self.progress.order.draw()) is END:
@@ -202,6 +204,9 @@ class ParallelIterator(Iterator):
                 "This iterator belongs to the process that this one was forked from. "
                 "Fix: call iter(loader) here."
             )
+        if self._held_back:
+            self._held_back = False
+            self._guarded(self._fill)
         while batch is NO_BATCH:
             if not crew.schedule.open:
                 self.progress.ended = True

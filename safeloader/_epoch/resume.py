@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeloader._epoch.order import Order
+from safeloader._epoch.order import Order, epochs_of, set_epochs
 from safeloader._epoch.progress import Progress
 from safeloader._errors import warn
 from safeloader._shipping.settings import rank_and_world_size
@@ -87,11 +87,14 @@ class Resumption:
 
     def _wind_up(self, state: dict[str, Any], loader: DataLoader[Any]) -> None:
         callers = randomness.get_states()
+        sampler = loading.index_sampler(loader)
+        chosen = {path: epoch for path, epoch in epochs_of(sampler).items() if epoch}
         order = Order(loader, state["order"])
-        order.attach(iter(loading.index_sampler(loader)))
+        order.attach(iter(sampler))
         with order.catching_up(state["position"], wanted_batches(state)) as self.found:
             pass
         order.draw()  # the loop's last step, at which a sampler ends
+        set_epochs(sampler, chosen)
         if loader.num_workers:
             randomness.set_states(callers)
         lanes = state["lanes"]
@@ -163,9 +166,9 @@ def _adapt(state: dict[str, Any], loader: DataLoader[Any]) -> None:
         _reseed(state, rank)
     if not state["finished"] and any(map(_is_replayed, state["lanes"])):
         warn(
-            f"{type(loader.dataset).__name__} has no state_dict, so resuming will replay and discard "
-            f"its first {state['batches']} batches. That is right only if it gives the same samples "
-            "again. Fix: give the dataset or its iterator state_dict and load_state_dict."
+            f"{type(loader.dataset).__name__} has no state_dict, so resuming will replay and "
+            f"discard its first {state['batches']} batches. That is right only if it gives the "
+            "same samples again. Fix: give it, or its iterator, state_dict and load_state_dict."
         )
 
 
