@@ -71,7 +71,7 @@ class DataLoader(data.DataLoader[T]):
         max_restarts: int = 3,
         max_skipped: int = 0,
     ) -> None:
-        # Frameworks rebuild a loader from its public attributes, so these are exactly its arguments.
+        # Frameworks rebuild a loader from its public attributes, so each must be an argument.
         self.device = device
         self.pickling = pickling
         self.reuse_workers = reuse_workers

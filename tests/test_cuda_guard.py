@@ -30,7 +30,7 @@ def evaluate(expression, destination, **names):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            result = [eval(code, names) for _ in range(2)][0]
+            result, _ = eval(code, names), eval(code, names)
         except Exception as error:
             raise cuda_guard.explained(error) from None
     if isinstance(result, torch.Tensor):

@@ -247,7 +247,7 @@ def test_no_code_runs_without_trust(write, hiding_place, tmp_path):
 
 
 def test_a_pickle_cannot_change_an_allowed_class():
-    with pytest.raises(pickle.UnpicklingError, match="state for a builtins.type"):
+    with pytest.raises(pickle.UnpicklingError, match=r"state for a builtins\.type"):
         loads(b"\x80\x02ccollections\nCounter\nN}X\x01\x00\x00\x00xK\x01s\x86b.")
     assert not hasattr(collections.Counter, "x")
 

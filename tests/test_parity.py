@@ -47,7 +47,7 @@ def generator():
 
 
 MAP_ARGUMENTS = {
-    "plain": lambda: {},
+    "plain": dict,
     "shuffle": lambda: {"batch_size": 4, "shuffle": True},
     "generator": lambda: {"batch_size": 3, "shuffle": True, "generator": generator()},
     "drop_last": lambda: {"batch_size": 4, "shuffle": True, "drop_last": True},
@@ -225,7 +225,7 @@ def test_the_signature_extends_torchs():
     ids=str,
 )
 def test_torchs_refusals(arguments):
-    with pytest.raises(Exception) as torchs:  # noqa: B017
+    with pytest.raises(Exception) as torchs:
         iter(data.DataLoader([1], **arguments))
     with pytest.raises(torchs.type):
         iter(safeloader.DataLoader([1], **arguments))

@@ -130,7 +130,7 @@ def _key(kind: Kind, named: Node, offender: Node) -> Hashable:
             return kind.name, obj.__code__.co_filename, obj.__code__
         return kind.name, getattr(obj, "__module__", None), kinds.definition_name(obj)
     if kind is kinds.GETATTR:
-        return kind.name, type(obj)
+        return kind.name, id(type(obj))
     names: list[object] = []
     node = named
     while (parent := node.parent) is not None:

@@ -59,7 +59,8 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         yield from labels.find(build, ".__reduce_ex__(5)[0]")
     if issubclass(type(obj), BaseException) and arguments is obj.args:
         yield Step.ATTRIBUTE, "args", arguments
-    for position, argument in enumerate(arguments):
+        arguments = ()
+    for position, argument in enumerate(arguments or ()):
         if argument is type(obj):
             yield Step.CLASS, None, argument
         else:
@@ -160,6 +161,8 @@ def _visible(obj: Any) -> Iterator[Edge]:
     for base in cls.__mro__:
         if base in (set, frozenset):
             yield from _items(base.__iter__(obj), Step.MEMBER)
+        elif base is list:
+            yield from _items(list.__iter__(obj), Step.ITEM)
         elif base is dict:
             yield from _pairs(dict.items(obj))
         slots = [*vars(base)] if "__slots__" in vars(base) else []

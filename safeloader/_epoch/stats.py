@@ -49,8 +49,8 @@ class Stats:
         lines.append(self._verdict())
         if self._pickling_seconds > _SLOW_PICKLE:
             lines.append(
-                f"Sending the dataset took {self._pickling_seconds:.1f} s. Many small Python objects "
-                "are pickled again each epoch: pass persistent_workers=True, or keep them in arrays."
+                f"Sending the dataset took {self._pickling_seconds:.1f} s. Small Python objects "
+                "are pickled again each epoch: keep them in arrays, or set persistent_workers=True."
             )
         return "\n".join(lines)
 

@@ -10,7 +10,7 @@ import os
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 from safeloader._files.problems import Damaged
 
@@ -106,7 +106,7 @@ def _members(stream: BinaryIO, start: Callable[[], Any]) -> Iterator[bytes]:
 
 def _spooled(chunks: Iterator[bytes]) -> BinaryIO:
     with contextlib.ExitStack() as on_failure, decoding():
-        spool: BinaryIO = io.BytesIO()
+        spool: Any = io.BytesIO()
         for chunk in chunks:
             if isinstance(spool, io.BytesIO) and spool.tell() > _IN_MEMORY:
                 start, spool = spool.getvalue(), on_failure.enter_context(tempfile.TemporaryFile())
@@ -114,7 +114,7 @@ def _spooled(chunks: Iterator[bytes]) -> BinaryIO:
             spool.write(chunk)
         spool.seek(0)
         on_failure.pop_all()
-    return spool
+    return cast(BinaryIO, spool)
 
 
 class _Window(io.RawIOBase):

@@ -48,9 +48,9 @@ class TokenPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._refer(obj) or super().reducer_override(obj)
         if type(obj) is io.TextIOWrapper:  # cloudpickle would send its text instead
             raise pickle.PicklingError("an open file cannot be sent to another process")
-        if type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested:
-            if obj.untyped_storage().nbytes() > obj.nbytes:
-                return layouts.filled, (obj.detach().clone(),)
+        dense = type(obj) is torch.Tensor and obj.layout is torch.strided and not obj.is_nested
+        if dense and obj.untyped_storage().nbytes() > obj.nbytes:
+            return layouts.filled, (obj.detach().clone(),)
         return NotImplemented
 
 
