@@ -43,6 +43,22 @@ def namespace_of(module: object) -> dict[str, Any]:
     return namespace if isinstance(namespace, dict) else {}
 
 
+def user_modules() -> list[ModuleType]:
+    """The user's modules among those that are imported."""
+    names = _user_module_names(len(sys.modules), list(sys.modules)[-1])
+    return [module for name in names if (module := sys.modules.get(name)) is not None]
+
+
+@functools.lru_cache(maxsize=1)
+def _user_module_names(_count: int, _newest: str) -> list[str]:
+    modules = sys.modules.copy()
+    return [
+        name
+        for name, module in modules.items()
+        if is_user_module(modules.get(name.partition(".")[0], module)) and is_user_module(module)
+    ]
+
+
 def is_user_module(module: object) -> bool:
     """Whether the module is from the user's own files, or was made at run time."""
     namespace = namespace_of(module)

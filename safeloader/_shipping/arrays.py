@@ -22,7 +22,7 @@ from safeloader._shipping import rebuild
 from safeloader._shipping.bindings import Reduction
 from safeloader._shipping.origins import MappedFile, Origins
 from safeloader._torch.loading import typed_storage, untyped_storage
-from safeloader._transport.memory import bytes_at, format_bytes
+from safeloader._transport.memory import bytes_at, format_bytes, uses_proc
 
 # While a worker unpickles: span number -> (buffer, offset in it).
 locate_span: contextvars.ContextVar[Callable[[int], tuple[Any, int]]] = contextvars.ContextVar(
@@ -66,8 +66,11 @@ class Arrays:
         root: Any = array
         while isinstance(root.base, np.ndarray):
             root = root.base
+        private = type(root.base) in (type(None), bytes, bytearray)
         address = array.__array_interface__["data"][0] - before
-        source, offset = self._memory(array, address, size, private=root.base is None)
+        source, offset = self._memory(array, address, size, private)
+        if source is None and not uses_proc() and _is_writable_mapping(root):
+            self.lost_sharing.append(size)
         layout = array.shape, array.dtype, array.strides, array.flags.writeable
         state = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"} or None
         arguments = cls, source, offset, before, *layout
@@ -111,9 +114,9 @@ class Arrays:
 
     def warnings(self) -> list[str]:
         return [
-            f"An array of {format_bytes(size)} in the dataset is in shared memory that has no file "
-            "behind it, such as mmap.mmap(-1, ...). Workers get a copy: they and the main process "
-            "will not see each other's writes. Fix: use tensor.share_memory_(), "
+            f"An array of {format_bytes(size)} in the dataset is in shared memory that workers "
+            "cannot open, such as mmap.mmap(-1, ...). Workers get a copy: they and the main "
+            "process will not see each other's writes. Fix: use tensor.share_memory_(), "
             "multiprocessing.shared_memory or a np.memmap."
             for size in self.lost_sharing[:1]
         ]
@@ -125,6 +128,11 @@ def _is_plain(cls: type) -> bool:
     return cls is np.ma.MaskedArray or all(
         getattr(cls, hook) is getattr(np.ndarray, hook) for hook in hooks
     )
+
+
+def _is_writable_mapping(root: Any) -> bool:
+    owner = root.base.obj if type(root.base) is memoryview else root.base
+    return type(owner) is mmap.mmap and root.flags.writeable and not isinstance(root, np.memmap)
 
 
 def _locate(source: Any, offset: int) -> tuple[Any, int]:

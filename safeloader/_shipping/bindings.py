@@ -16,14 +16,16 @@ import torch
 
 from safeloader._shipping import rebuild
 
-Kind = Literal["global", "attribute", "closure", "default", "item", "import"]
+Kind = Literal["global", "attribute", "closure", "default", "item", "import", "register"]
 Reduction = tuple[Any, ...]
 
-ATOMS = (type(None), bool, int, float, complex, str, bytes, range, types.ModuleType)
+_NUMBERS = (type(None), bool, int, float, complex, range)
+ATOMS = (*_NUMBERS, str, bytes, types.ModuleType)
 DEFINITIONS = (type, types.FunctionType)
 NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
 _SIMPLE = (enum.Enum, pathlib.PurePath, re.Pattern, np.dtype, np.generic, torch.dtype, torch.device)
 _CODE_MODULES = {"builtins", "enum", "functools", "logging", "types", "typing", "collections"}
+_HOOKS = {"__new__", "__setstate__", "__setattr__", "__hash__", "__eq__", "__missing__"}
 _PLAIN_ITEMS = 2000
 _PLAIN_BYTES = 1 << 16
 
@@ -57,8 +59,8 @@ class OwnHandle(Binding):
 
 def with_bindings(make: Any, arguments: tuple[Any, ...], bindings: list[Binding]) -> Reduction:
     """A reduction whose bindings are assigned once the object exists, so that cycles work."""
-    # Code goes first: rebuilding a value may call it.
-    ordered = sorted(bindings, key=lambda binding: not _is_code(binding.value))
+    # Code goes first, and pickle's hooks before all: rebuilding a value may call them.
+    ordered = sorted(bindings, key=lambda each: (not _is_code(each.value), each.name not in _HOOKS))
     return make, arguments, ordered or None, None, None, rebuild.applied
 
 
@@ -66,12 +68,14 @@ def _is_code(value: object) -> bool:
     return issubclass(type(value), (types.FunctionType, types.ModuleType, staticmethod))
 
 
-def is_plain(value: object) -> bool:
-    """Whether this is code or a small setting, judged without running any of its own code."""
+def is_plain(value: object, code: bool) -> bool:
+    """Whether this is a small setting, or else `code`, judged without running any of its own."""
     pending, budget = [value], _PLAIN_ITEMS
     while pending and len(pending) <= budget:
         item: Any = pending.pop()
         cls, budget = type(item), budget - 1
+        if cls in _NUMBERS:
+            continue
         if issubclass(cls, (str, bytes, np.ndarray)) or cls is torch.Tensor:
             if not _small(item):
                 return False
@@ -81,9 +85,10 @@ def is_plain(value: object) -> bool:
             pending += item if len(item) <= budget else [None] * _PLAIN_ITEMS
         elif issubclass(cls, NAMESPACES) or dataclasses.is_dataclass(cls):
             pending += getattr(item, "__dict__", {}).values()
-        elif not (
-            issubclass(cls, ATOMS + DEFINITIONS + _SIMPLE) or cls.__module__ in _CODE_MODULES
-        ):
+        elif issubclass(cls, (*DEFINITIONS, types.ModuleType)) or cls.__module__ in _CODE_MODULES:
+            if not code:
+                return False
+        elif not issubclass(cls, ATOMS + _SIMPLE):
             return False
     return not pending
 

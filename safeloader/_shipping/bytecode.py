@@ -7,15 +7,22 @@ from __future__ import annotations
 
 import dis
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
-_PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP"}
+_PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP", "NOT_TAKEN"}
 _BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller"}
+_EVERY_ATTRIBUTE = {"vars", "dir", "eval", "exec", "getmembers", "__dict__", "*"}
+_METHODS = {"eval", "dir"}  # after a dot, these are not the builtins
+_ANY_MODULE = {"import_module", "__import__"}
+_STORE_ATTR, _STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -29,6 +36,8 @@ class Reads:
     imports: list[str] = field(default_factory=list)  # relative ones keep their leading dots
     any_attribute: bool = False
     any_global: bool = False
+    any_module: bool = False
+    own_class: bool = False  # whether it may call `type(self)`
 
 
 class Assignment(NamedTuple):
@@ -37,8 +46,23 @@ class Assignment(NamedTuple):
     owner: tuple[str, ...]
     name: str
     imported_root: bool  # `owner[0]` is a module's full name, from an import in the same function
-    code: CodeType
+    function: tuple[str, int] | None  # its file and first line; None at the top level
+    filename: str
     line: int
+
+
+def per_code(function: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
+    """A cache by identity. Hashing or comparing code walks all the code nested in it."""
+    known: dict[int, tuple[object, _T]] = {}
+
+    @functools.wraps(function)
+    def cached(code: CodeType) -> _T:
+        key = id(code)
+        if key not in known:
+            known[key] = weakref.ref(code, lambda _: known.pop(key, None)), function(code)
+        return known[key][1]
+
+    return cached
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -63,7 +87,7 @@ def _import_target(steps: list[dis.Instruction], at: int) -> str:
     return "." * int(steps[at - 2].argval or 0) + str(steps[at].argval)
 
 
-@functools.lru_cache(maxsize=4096)
+@per_code
 def reads(function_code: CodeType) -> Reads:
     found = Reads()
     for code in nested_code(function_code):
@@ -74,14 +98,21 @@ def reads(function_code: CodeType) -> Reads:
             elif step.opname in _ATTRIBUTE_LOADS or step.opname == "LOAD_SUPER_ATTR":
                 on_self = _variable(steps[at - 1]) == "self"
                 (found.self_attributes if on_self else found.attributes).add(step.argval)
+                found.any_module |= (_variable(steps[at - 1]), step.argval) == ("sys", "modules")
+                if step.argval == "__class__":
+                    found.own_class |= steps[at + 1].opname not in _ATTRIBUTE_LOADS
             elif step.opname == "IMPORT_FROM":
                 found.attributes.add(step.argval)
             elif step.opname == "STORE_ATTR":
                 found.assigned_attributes.add(step.argval)
             elif step.opname == "IMPORT_NAME":
                 found.imports.append(_import_target(steps, at))
+                found.attributes.update(steps[at - 1].argval or ())
         if not _BY_NAME.isdisjoint(code.co_names):
             found.attributes.update(text for text in code.co_consts if isinstance(text, str))
+    names = (found.attributes - _METHODS) | found.globals.keys()
+    found.any_attribute |= not _EVERY_ATTRIBUTE.isdisjoint(names)
+    found.any_module |= not _ANY_MODULE.isdisjoint(names)
     return found
 
 
@@ -90,7 +121,8 @@ def _note_global(found: Reads, steps: list[dis.Instruction], at: int) -> None:
     only_named = steps[at + 1].opname in _ATTRIBUTE_LOADS or _variable(steps[at - 1]) == "super"
     found.globals[name] = found.globals.get(name, False) or not only_named
     found.any_global |= name in ("globals", "eval", "exec")
-    found.any_attribute |= name in ("vars", "eval", "exec")
+    if name == "type" and len(after := steps[at + 1 : at + 4]) == 3:
+        found.own_class |= _variable(after[0]) == "self" and after[2].opname not in _ATTRIBUTE_LOADS
     if name == "getattr":
         at += 2
         while at < len(steps) - 2 and steps[at].opname in _ATTRIBUTE_LOADS:
@@ -101,14 +133,34 @@ def _note_global(found: Reads, steps: list[dis.Instruction], at: int) -> None:
         )
 
 
-@functools.lru_cache(maxsize=1024)
+@per_code
 def assignments(module_code: CodeType) -> list[Assignment]:
-    """Every assignment to a global or to an attribute of a named object, at any depth."""
+    """Every assignment to a global or to an attribute of a named object, at any depth.
+
+    Those to `self` may be left out.
+    """
     return [
         assignment
         for code in nested_code(module_code)
+        if code is module_code or _may_assign(code)
         for assignment in _assignments(code, top_level=code is module_code)
     ]
+
+
+def _may_assign(code: CodeType) -> bool:
+    """A quick look, since `dis` is slow and most functions assign only to `self`."""
+    raw = code.co_code
+    operations = raw[::2]
+    if _STORE_GLOBAL in operations:
+        return True
+    if code.co_varnames[:1] != ("self",):
+        return _STORE_ATTR in operations
+    return any(
+        "LOAD_FAST" not in dis.opname[operations[at - 1]]
+        or raw[2 * at - 1] & (15 if "_LOAD_FAST" in dis.opname[operations[at - 1]] else 255)
+        for at, operation in enumerate(operations)
+        if operation == _STORE_ATTR
+    )
 
 
 def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
@@ -116,12 +168,13 @@ def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
     starts = dict(dis.findlinestarts(code))
     imported: dict[str, tuple[str, ...]] = {}
     module, line = "", code.co_firstlineno
+    where = None if top_level else (code.co_filename, line), code.co_filename
     for at, step in enumerate(steps):
         line = _line(step, starts) or line
         if step.opname == "IMPORT_NAME":
             module = step.argval if steps[at - 1].argval else step.argval.partition(".")[0]
         elif step.opname == "STORE_GLOBAL" or (top_level and step.opname == "STORE_NAME"):
-            yield Assignment((), step.argval, False, code, line)
+            yield Assignment((), step.argval, False, *where, line)
         elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_NAME":
             imported[step.argval] = (module,)
         elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_FROM":
@@ -129,10 +182,10 @@ def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
         elif step.opname == "STORE_ATTR":
             root, *path = _owner(steps, at)
             owner = (*imported.get(root, (root,)), *path)
-            yield Assignment(owner, step.argval, root in imported, code, line)
+            yield Assignment(owner, step.argval, root in imported, *where, line)
 
 
-def _line(step: dis.Instruction, starts: dict[int, int | None]) -> int | None:
+def _line(step: dis.Instruction, starts: Mapping[int, int | None]) -> int | None:
     positions = getattr(step, "positions", None)  # Python 3.11 and later
     return positions.lineno if positions else starts.get(step.offset)
 

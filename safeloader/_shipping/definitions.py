@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import marshal
 import types
 import typing
 import weakref
@@ -12,13 +13,15 @@ from typing import Any
 from safeloader._places import namespace_of
 from safeloader._shipping import rebuild
 from safeloader._shipping.bindings import Binding, Reduction, with_bindings
-from safeloader._shipping.homes import Homes
+from safeloader._shipping.bytecode import per_code
+from safeloader._shipping.homes import Home, Homes
+from safeloader._shipping.instances import written_in_python
 from safeloader._shipping.reach import Reach
 
-_HEAP_TYPE = 1 << 9
-_DISPATCHER_CODE = functools.singledispatch(len).__code__
+_DISPATCHER_CODE = typing.cast(Any, functools.singledispatch(len)).__code__
 _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
 _sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_marshalled = per_code(marshal.dumps)
 
 
 def sent_definition(token: int) -> Any:
@@ -49,31 +52,38 @@ class Definitions:
         return with_bindings(rebuild.same, (home,), bindings)
 
     def function(self, function: types.FunctionType) -> Reduction | None:
-        home = self._homes.finds(function)
+        scope = self._homes.of_namespace(function.__globals__)
+        home = self._home_of_function(function, scope)
         if home and home.library and _pickle_finds(function):
             return None
         if function.__code__ is _DISPATCHER_CODE:
             return self._dispatcher(function)
         bindings = self._reach.meet_function(function, home is None) if self._reach else []
         token = self._token(function)
-        if home:
+        if home and scope.library:
             return with_bindings(rebuild.found, (home, function.__qualname__, token), bindings)
-        self.by_value.append(function)
-        if self._reach is None:
+        if home is None or not self._homes.finds(function):
+            self.by_value.append(function)
+        if home is None and self._reach is None:
             bindings = _captured(function)
         names = "__name__", "__qualname__", "__module__", "__doc__"
         labels = {name: getattr(function, name) for name in names}
         cells = tuple(self._cells.setdefault(id(c), _Cell()) for c in function.__closure__ or ())
-        scope = self._homes.of_namespace(function.__globals__)
-        return with_bindings(
-            rebuild.function, (function.__code__, scope, cells, labels, token), bindings
-        )
+        arguments = _marshalled(function.__code__), scope, cells, labels, token, home
+        return with_bindings(rebuild.function, arguments, bindings)
+
+    def _home_of_function(self, function: Any, scope: Home) -> Home | None:
+        """With `functools.wraps`, a patch takes the name under which a worker has the original."""
+        home = self._homes.finds(function, wrapped=not scope.library)
+        if home is None or home.library == scope.library:
+            return home
+        return None if home.library or _wrapped_later(function, home) else home
 
     def cls(self, cls: type) -> Reduction | None:
         home = self._homes.finds(cls)
         if home is None and type(cls) is type and cls in _UNNAMED_TYPES:
             return rebuild.builtin_type, (_UNNAMED_TYPES[cls],)
-        if (home and home.library) or not _written_in_python(cls):
+        if (home and home.library) or not written_in_python(cls):
             return None
         bindings = self._reach.meet_class(cls, home is None) if self._reach else []
         token = self._token(cls)
@@ -94,12 +104,12 @@ class Definitions:
         cls: Any = type(member)
         if self._homes.finds(cls):
             return None
-        mixin = next(base for base in cls.__mro__ if not _written_in_python(base))
+        mixin = next(base for base in cls.__mro__ if not written_in_python(base))
         arguments = mixin.__getnewargs__(member) if hasattr(mixin, "__getnewargs__") else ()
         state = dict(vars(member))
         return (
             rebuild.enum_member,
-            (cls, mixin, arguments),
+            (cls, mixin, arguments, id(member)),
             state,
             None,
             None,
@@ -108,7 +118,10 @@ class Definitions:
 
     def cached_function(self, wrapper: Any) -> Reduction | None:
         home = self._homes.finds(wrapper)
-        if home is None:
+        if self._reach and (result := self._reach.meet_singleton(wrapper)):
+            arguments = wrapper.__wrapped__, wrapper.cache_parameters()
+            return rebuild.cached_singleton, arguments, result, None, None, rebuild.prime
+        if home is None or _wrapped_later(wrapper, home):
             self.by_value.append(wrapper)
             return rebuild.cached, (wrapper.__wrapped__, wrapper.cache_parameters())
         bindings = self._reach.meet_wrapped(wrapper) if self._reach else []
@@ -125,6 +138,29 @@ class Definitions:
         return id(definition)
 
 
+def _wrapped_later(wrapper: Any, home: Home) -> bool:
+    """Whether a function of the user's has a library's wrapper that no decorator gave it."""
+    inner = rebuild.layers(wrapper)[-1]
+    if inner is wrapper or home.source is None or type(inner) is not types.FunctionType:
+        return False
+    return not home.source.decorates(inner.__code__)
+
+
+def reduce_native_function(function: Any) -> Reduction | None:
+    """pickle refuses a builtin that has been replaced, such as the `print` inside a new `print`."""
+    owner, name = function.__self__, function.__name__
+    if type(owner) is not types.ModuleType or namespace_of(owner).get(name, function) is function:
+        return None
+    return rebuild.native_function, (owner.__name__, name)
+
+
+def reduce_property(value: property) -> Reduction | None:
+    if type(value) is property:
+        return None
+    parts = value.fget, value.fset, value.fdel
+    return rebuild.derived_property, (type(value), parts), dict(namespace_of(value)) or None
+
+
 def reduce_cached_property(value: Any) -> Reduction:
     return type(value), (value.func,), {"attrname": value.attrname}
 
@@ -135,11 +171,6 @@ def reduce_dispatch_method(value: Any) -> Reduction:
 
 def reduce_new_type(value: Any) -> Reduction:
     return typing.NewType, (value.__qualname__, value.__supertype__)
-
-
-def _written_in_python(cls: type) -> bool:
-    native = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-    return bool(cls.__flags__ & _HEAP_TYPE) and not native
 
 
 def _pickle_finds(function: types.FunctionType) -> bool:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from safeloader._places import is_user_file, namespace_of
+from safeloader._places import namespace_of
 from safeloader._shipping.bindings import Binding
-from safeloader._shipping.bytecode import Assignment, assignments
+from safeloader._shipping.bytecode import Assignment, assignments, per_code
 from safeloader._shipping.homes import Home, Homes
-from safeloader._shipping.script import frames, running_main_code
+from safeloader._shipping.script import running_main_code
 from safeloader._shipping.sources import compile_quietly
 
 # Their attributes describe the process itself, or are carried with its settings.
@@ -21,11 +21,16 @@ _PER_PROCESS = {"sys", "warnings", "logging", "threading", "multiprocessing"}
 class Edit(NamedTuple):
     home: Home
     assignment: Assignment
-    on_import: bool  # a worker makes the same assignment as it imports `home`
 
     @property
     def place(self) -> str:
-        return f"{self.assignment.code.co_filename}:{self.assignment.line}"
+        return f"{self.assignment.filename}:{self.assignment.line}"
+
+    def on_import(self, homes: Homes) -> bool:
+        """Whether a worker makes the same assignment as it imports `home`."""
+        guarded = homes.script.guarded if homes.script and self.home.name == "__main__" else ()
+        top_level = self.assignment.function is None and self.assignment.line not in guarded
+        return top_level and self.home.imported
 
     def owner(self) -> object:
         """What is assigned to: a dict of globals, an object, or None if it cannot be told."""
@@ -39,27 +44,33 @@ class Edit(NamedTuple):
         return namespace_of(owner) if issubclass(type(owner), ModuleType) else owner
 
 
-def edits(homes: Homes) -> Iterator[Edit]:
-    """Assignments in the script, the user's modules that it imports, and code met or running."""
-    for value in list(homes.main.namespace.values()):
-        if issubclass(type(value), ModuleType):
-            homes.of_namespace(namespace_of(value))
-        elif issubclass(type(value), (type, FunctionType)):
-            homes.of_definition(value)
-    for frame in frames():
-        if is_user_file(frame.f_code.co_filename):
-            homes.of_namespace(frame.f_globals)
-    for home in homes.users():
-        guarded = homes.script.guarded if homes.script and home.name == "__main__" else set()
-        for code in _code_of(home):
-            for assignment in assignments(code):
-                top_level = assignment.code == code and assignment.line not in guarded
-                yield Edit(home, assignment, home.imported and top_level)
+def edits_named(homes: Homes, name: object, own: Home | None) -> list[Edit]:
+    """Assignments to an attribute of this name anywhere, or to such a global in `own`."""
+    return [
+        Edit(home, assignment)
+        for home in homes.all_users()
+        for code in _code_of(home, wanted=home is own)
+        for assignment in _by_name(code).get(name, ())
+    ]
 
 
-def _code_of(home: Home) -> list[CodeType]:
-    if home.source and home.source.code:
-        return [home.source.code]
+@per_code
+def _by_name(code: CodeType) -> dict[object, list[Assignment]]:
+    found: dict[object, list[Assignment]] = {}
+    for assignment in assignments(code):
+        found.setdefault(assignment.name, []).append(assignment)
+    return found
+
+
+@per_code
+def _to_attributes(code: CodeType) -> list[Assignment]:
+    return [each for each in assignments(code) if each.owner and each.owner[0] != "self"]
+
+
+def _code_of(home: Home, wanted: bool = False) -> list[CodeType]:
+    if home.source:
+        wanted = wanted or home.name == "__main__" or home.source.may_set_attributes
+        return [home.source.code] if wanted and home.source.code else []
     if home.name != "__main__":
         return []
     cells = home.namespace.get("_ih", ())  # IPython's input history
@@ -72,24 +83,23 @@ def _code_of(home: Home) -> list[CodeType]:
 def library_flags(homes: Homes) -> Iterator[tuple[Binding, Edit]]:
     """The current value of each `library.FLAG` that the user's code assigns."""
     seen = set()
-    for edit in list(edits(homes)):
-        owner: Any = edit.owner() if edit.assignment.owner else None
-        name = edit.assignment.name
-        if isinstance(owner, type) and name in vars(owner):
-            home, binding = (
-                homes.of_definition(owner),
-                Binding(owner, name, vars(owner)[name], "attribute"),
-            )
-        elif type(owner) is dict and name in owner and "__name__" in owner:
-            home = homes.of_namespace(owner)
-            binding = Binding(home, name, owner[name], "global")
-        else:
-            continue
-        if (
-            home
-            and home.library
-            and home.name not in _PER_PROCESS
-            and (id(owner), name) not in seen
-        ):
-            seen.add((id(owner), name))
-            yield binding, edit
+    for home in homes.all_users():
+        for assignment in (each for code in _code_of(home) for each in _to_attributes(code)):
+            edit = Edit(home, assignment)
+            owner = edit.owner()
+            if (id(owner), assignment.name) not in seen:
+                seen.add((id(owner), assignment.name))
+                if flag := _flag(homes, owner, assignment.name):
+                    yield flag, edit
+
+
+def _flag(homes: Homes, owner: Any, name: str) -> Binding | None:
+    if issubclass(type(owner), type) and name in vars(owner):
+        home = homes.of_definition(owner)
+        binding = Binding(owner, name, vars(owner)[name], "attribute")
+    elif type(owner) is dict and name in owner and "__name__" in owner:
+        home = homes.of_namespace(owner)
+        binding = Binding(home, name, owner[name], "global")
+    else:
+        return None
+    return binding if home and home.library and home.name not in _PER_PROCESS else None

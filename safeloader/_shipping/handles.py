@@ -6,6 +6,7 @@ handle keeps it, and still gets the trainer's values for the rest.
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from safeloader._places import namespace_of
 from safeloader._shipping.bindings import ATOMS, NAMESPACES, Binding, OwnHandle, OwnValue
 from safeloader._shipping.bytecode import Reads, nested_code
-from safeloader._shipping.edits import Edit, edits
+from safeloader._shipping.edits import Edit, edits_named
 from safeloader._shipping.homes import Home, Homes
 
 
@@ -30,7 +31,9 @@ class Handles:
         self._assigned_by_workers |= reads.assigned_attributes
 
     def is_imported(self, owner: object) -> bool:
-        return owner.imported if isinstance(owner, Home) else self._homes.finds(owner) is not None
+        if isinstance(owner, Home):
+            return owner.imported
+        return self._homes.finds(owner, wrapped=True) is not None
 
     def leave_to_worker(self, binding: Binding) -> list[Binding] | None:
         """What to send in place of this binding, or None if the worker's own would be wrong."""
@@ -41,7 +44,7 @@ class Handles:
         self, binding: Binding, owner: object, outer: frozenset[int]
     ) -> list[Binding] | None:
         value = binding.value
-        later = [edit for edit in self._edits_of(owner, binding.name) if not edit.on_import]
+        later = [e for e in self._edits_of(binding, owner) if not e.on_import(self._homes)]
         if _holds_shared_state(value) or not all(map(self._runs_in_workers, later)):
             return None
         if later or binding.name in self._assigned_by_workers or id(value) in outer:
@@ -65,12 +68,15 @@ class Handles:
         parts = []
         if issubclass(cls, dict):
             parts += [Binding(own, key, item, "item") for key, item in value.items()]
-        if issubclass(cls, NAMESPACES) or not self._homes.is_library(cls):
+        if issubclass(cls, threading.local):
+            parts += [Binding(own, name, part, "default") for name, part in vars(value).items()]
+        elif issubclass(cls, NAMESPACES) or not self._homes.is_library(cls):
             parts += [Binding(own, *item, "attribute") for item in namespace_of(value).items()]
         return parts
 
-    def _edits_of(self, owner: object, name: object) -> list[Edit]:
-        named = [edit for edit in edits(self._homes) if edit.assignment.name == name]
+    def _edits_of(self, binding: Binding, owner: object) -> list[Edit]:
+        own = binding.owner if isinstance(binding.owner, Home) else None
+        named = edits_named(self._homes, binding.name, own)
         through_cls = isinstance(owner, type)
         return [
             edit
@@ -79,9 +85,7 @@ class Handles:
         ]
 
     def _runs_in_workers(self, edit: Edit) -> bool:
-        code = edit.assignment.code
-        place = code.co_filename, code.co_firstlineno
-        return code.co_name != "<module>" and place in self._running
+        return edit.assignment.function in self._running
 
 
 def _holds_shared_state(value: object) -> bool:

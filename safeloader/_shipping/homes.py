@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType
 from typing import Any
 
-from safeloader._places import is_user_module, namespace_of
+from safeloader._places import is_user_module, namespace_of, user_modules
 from safeloader._shipping import rebuild
 from safeloader._shipping.script import (
     MAIN_NAMES,
@@ -26,11 +27,15 @@ class Home:
 
     name: str
     namespace: dict[str, Any]
-    imported: bool
+    importable: bool | None  # None: to be found out
     library: bool = False  # a library's globals are the worker's own
     listed: bool = True  # whether `sys.modules` has it
     source: Source | None = None
     met: bool = False  # whether the pickle refers to it
+
+    @functools.cached_property
+    def imported(self) -> bool:
+        return _importable(self.name) if self.importable is None else self.importable
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.met = True
@@ -51,7 +56,12 @@ class Homes:
         self._by_id: dict[int, Home] = {id(self.main.namespace): self.main}
 
     def users(self) -> list[Home]:
+        """The homes of the user's that have been asked for."""
         return [home for home in self._by_id.values() if not home.library]
+
+    def all_users(self) -> list[Home]:
+        homes = [self.main, *(self.of_namespace(namespace_of(m)) for m in user_modules())]
+        return [home for home in dict.fromkeys(homes) if not home.library]
 
     def of_namespace(self, namespace: dict[str, Any]) -> Home:
         if id(namespace) not in self._by_id:
@@ -69,8 +79,11 @@ class Homes:
         home = self.of_definition(definition)
         return home is not None and home.library
 
-    def finds(self, definition: Any) -> Home | None:
-        """The home in which a worker finds this very class or function by its name."""
+    def finds(self, definition: Any, wrapped: bool = False) -> Home | None:
+        """The home in which a worker finds this very class or function by its name.
+
+        With `wrapped`, the name may lead to a decorator's result that holds it.
+        """
         home = self.of_definition(definition)
         qualname = getattr(definition, "__qualname__", None)
         if home is None or not home.imported or not isinstance(qualname, str):
@@ -83,7 +96,8 @@ class Homes:
             found = rebuild.find(sys.modules[home.name], qualname)
         except Exception:
             return None
-        return home if found is definition else None
+        layers = rebuild.layers(found) if wrapped else [found]
+        return home if any(layer is definition for layer in layers) else None
 
     def _find(self, namespace: dict[str, Any]) -> Home:
         name, file = str(namespace.get("__name__")), namespace.get("__file__")
@@ -92,13 +106,13 @@ class Homes:
             return Home("__main__", namespace, self.main.imported, source=self.main.source)
         name = _listed_name(name, namespace) or ""
         if not name:
-            return Home(str(namespace.get("__name__")), namespace, imported=False, listed=False)
+            return Home(str(namespace.get("__name__")), namespace, importable=False, listed=False)
         if not is_user_module(sys.modules.get(name.partition(".")[0], sys.modules[name])):
-            return Home(name, namespace, imported=True, library=True)
+            return Home(name, namespace, importable=True, library=True)
         if isinstance(file, str) and not file.endswith(".py"):  # compiled
-            return Home(name, namespace, imported=True, library=True)
+            return Home(name, namespace, importable=True, library=True)
         source = source_of(file, namespace.get("__spec__")) if isinstance(file, str) else None
-        return Home(name, namespace, _importable(name), source=source)
+        return Home(name, namespace, importable=None, source=source)
 
 
 def _listed_name(name: str, namespace: dict[str, Any]) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copyreg
+import collections
+import contextlib
 import ctypes
 import functools
 import gc
@@ -26,6 +27,13 @@ FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BufferedWriter,
 _SPAWN_ONLY_MODULES = {
     f"multiprocessing.{name}" for name in ("connection", "queues", "sharedctypes", "synchronize")
 }
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+_HOOKS = {
+    *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    *("__getnewargs__", "__getnewargs_ex__"),
+}
+_FILLABLE = {object, dict, list, set, collections.OrderedDict, collections.defaultdict}
+_PLAIN_ERRORS = {Exception, ValueError, RuntimeError, TypeError, KeyError, IndexError}
 
 
 def _process_objects() -> dict[str, object]:
@@ -71,35 +79,58 @@ def _library_sentinels(_module_count: int) -> dict[int, tuple[Any, str]]:
 
 
 def has_default_pickling(cls: type) -> bool:
-    hooks = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__"
-    own = [vars(base) for base in cls.__mro__[:-1]]
-    return not any(hook in body for body in own for hook in (*hooks, "__getnewargs_ex__"))
+    return all(_HOOKS.isdisjoint(vars(base)) for base in cls.__mro__[:-1])
+
+
+def _native_base(cls: type) -> type:
+    return next(base for base in cls.__mro__ if base in _FILLABLE or not written_in_python(base))
+
+
+def written_in_python(cls: type) -> bool:
+    native = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not native
+
+
+def is_only_state(cls: type) -> bool:
+    """Whether an instance is its attributes and items, with no say in how it is pickled."""
+    base = _native_base(cls)
+    written = [each for each in cls.__mro__ if each not in base.__mro__]
+    if base is cls or not (base in _FILLABLE or base in _PLAIN_ERRORS):
+        return False
+    return all(written_in_python(each) and _HOOKS.isdisjoint(vars(each)) for each in written)
 
 
 def forwards_attributes(cls: type) -> bool:
     """pickle asks the empty, new object for `__setstate__`, and such a `__getattr__` fails."""
-    native = [base for base in cls.__mro__ if isinstance(vars(base).get("__new__"), type(len))]
-    return (
-        any("__getattr__" in vars(base) for base in cls.__mro__)
-        and {*native} <= {object, dict, list}
-        and has_default_pickling(cls)
+    return any("__getattr__" in vars(base) for base in cls.__mro__) and is_only_state(cls)
+
+
+def loading_runs_own_code(cls: Any) -> bool:
+    """pickle would call its `__new__`, `__init__`, `__setitem__` or the like, at the wrong time."""
+    return is_only_state(cls) and (
+        _native_base(cls) is not object
+        or cls.__new__ is not object.__new__
+        or (cls.__setattr__ is not object.__setattr__ and hasattr(cls, "__slots__"))
     )
 
 
 def reduce_by_attributes(obj: Any) -> Reduction:
-    cls = type(obj)
+    cls, base = type(obj), _native_base(type(obj))
     state = dict(namespace_of(obj))
-    for base in cls.__mro__:
-        for name, slot in vars(base).items():
+    for each in cls.__mro__:
+        for name, slot in vars(each).items():
             if isinstance(slot, types.MemberDescriptorType):
-                try:
+                with contextlib.suppress(AttributeError):  # an empty slot
                     state[name] = slot.__get__(obj)
-                except AttributeError:  # an empty slot
-                    continue
-    items = list.__iter__(obj) if issubclass(cls, list) else None
-    pairs = iter(dict.items(obj)) if issubclass(cls, dict) else None
-    new = copyreg.__newobj__  # type: ignore[attr-defined]
-    return new, (cls,), state or None, items, pairs, rebuild.set_attributes
+    items: object = None
+    if issubclass(base, dict):
+        items = dict(base.items(obj))
+    elif issubclass(base, (list, set)):
+        items = list(base.__iter__(obj))
+    elif issubclass(base, BaseException):
+        items = obj.args
+    contents = base, items, None if namespace_of(obj) is obj else state
+    return rebuild.blank, (base, cls), contents, None, None, rebuild.fill
 
 
 def reduce_file(file: Any) -> Reduction:
@@ -132,8 +163,16 @@ def _newline(file: io.TextIOWrapper) -> str | None:
     parts = gc.get_referents(file)
     strings = [part for part in parts if type(part) is str]
     strings = [text for text in strings if text is not file.encoding and text is not file.errors]
-    has_decoded_text = any(type(part) is tuple for part in parts)
-    return strings[0] if len(strings) > has_decoded_text else None
+    decoder = next((part for part in parts if type(part) is io.IncrementalNewlineDecoder), None)
+    if decoder is None:
+        return strings[0]
+    if strings != [""]:  # the other string is the text that has been decoded
+        return "" if len(strings) == 2 else None
+    state = decoder.getstate()
+    decoder.reset()
+    translated = decoder.decode("\r".encode(file.encoding), True) == "\n"
+    decoder.setstate(state)
+    return None if translated else ""
 
 
 def _reopen(path: str, options: dict[str, Any], position: int) -> Any:

@@ -9,8 +9,10 @@ import bisect
 import contextlib
 import ctypes
 import gc
+import itertools
 import mmap
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,6 +24,9 @@ import torch
 
 from safeloader._shipping.instances import is_shared_ctypes
 from safeloader._transport.memory import PREFIX, descriptor_path, uses_proc
+
+# A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
+_MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
 
 
 @dataclass(frozen=True)
@@ -80,13 +85,9 @@ class Origins:
         with open(
             "/proc/self/maps", encoding=sys.getfilesystemencoding(), errors="surrogateescape"
         ) as maps:
-            lines = [line.rstrip("\n").split(None, 5) for line in maps]
-        for span, access, offset, _device, inode, *rest in lines:
-            path = rest[0] if rest else ""
-            # A private, writable mapping may hold the trainer's edits. A batch is just data.
-            if access[3] == "p" and (access[1] == "w" or inode == "0"):
-                continue
-            if path.startswith(f"/memfd:{PREFIX}"):
+            lines = _MAY_BE_SHARED.findall(maps.read())
+        for span, access, offset, inode, path in lines:
+            if path.startswith(f"/memfd:{PREFIX}") or (access[3], inode) == ("p", "0"):
                 continue
             start, end = (int(bound, 16) for bound in span.split("-"))
 
@@ -110,7 +111,7 @@ class Origins:
     def _from_objects(self) -> Iterator[_Range]:
         """With no /proc, look through all objects for those that own shared memory."""
         obj: Any
-        for obj in gc.get_objects():
+        for obj in _possible_owners():
             cls = type(obj)
             if issubclass(cls, np.memmap) and type(obj.base) is mmap.mmap and obj.mode != "c":
                 file = self._file(os.fspath(obj.filename or ""), obj.mode != "r")
@@ -123,6 +124,16 @@ class Origins:
                 with contextlib.suppress(RuntimeError):  # not every tensor has a storage
                     if (storage := obj.untyped_storage()).is_shared():
                         yield _range(storage.data_ptr(), storage.nbytes(), 0, storage)
+
+
+def _possible_owners() -> Iterator[Any]:
+    classes: list[Any] = [np.memmap, SharedMemory, ctypes.Array, ctypes.Structure]
+    classes.append(ctypes.c_int.__base__)
+    for cls in classes:  # grows
+        classes += type.__subclasses__(cls)
+    wanted = {*map(id, classes), id(torch.Tensor), id(torch.nn.Parameter)}
+    objects = gc.get_objects()  # perhaps a million, so no Python code runs for each
+    return itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
 
 
 def _range(start: int, size: int, offset: int, source: object) -> _Range:

@@ -64,7 +64,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducers: dict[type, Any] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        cls = type(obj)
+        cls: Any = type(obj)
         if id(obj) in self._process_objects:
             self.carried.add(cls)
             return instances.process_object, (self._process_objects[id(obj)],)
@@ -80,6 +80,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         for kinds, reducer in _REDUCERS:
             if issubclass(cls, kinds):
                 return reducer
+        is_users_class = instances.written_in_python(cls) and not self.homes.is_library(cls)
         if instances.is_spawn_only(cls):
             return Packer._spawn_only
         if cls.__module__ == "multiprocessing.sharedctypes" or hasattr(cls, "from_buffer_copy"):
@@ -88,9 +89,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _noted(instances.reduce_by_attributes)
         if cls in self.dispatch_table:
             self.carried.add(cls)
+        elif is_users_class and instances.loading_runs_own_code(cls):
+            return lambda _, obj: instances.reduce_by_attributes(obj)
         elif not instances.has_default_pickling(cls):
-            found = self.homes.is_library(cls) or self.homes.finds(cls)
-            return None if found else Packer._named_singleton
+            return Packer._named_singleton if is_users_class and not self.homes.finds(cls) else None
         elif self.homes.is_library(cls):
             return Packer._sentinel
         return None
@@ -139,7 +141,7 @@ def _noted(reduce: Reducer) -> Callable[[Packer, Any], Reduction | None]:
     """For what plain pickle cannot carry."""
 
     def reducer(packer: Packer, obj: Any) -> Reduction | None:
-        packer.carried.add(type(obj))
+        packer.carried.add(id(type(obj)))
         return reduce(obj)
 
     return reducer
@@ -161,8 +163,11 @@ _REDUCERS: list[tuple[Any, Callable[[Packer, Any], Reduction | None]]] = [
     (AtStart, Packer._at_start),
     (memoryview, _noted(lambda view: (memoryview, (np.asarray(view),)))),
     (instances.FILE_TYPES, _noted(instances.reduce_file)),
+    (types.BuiltinFunctionType, lambda _, obj: definitions.reduce_native_function(obj)),
+    (property, _noted(definitions.reduce_property)),
     (functools.cached_property, _noted(definitions.reduce_cached_property)),
     (functools.singledispatchmethod, _noted(definitions.reduce_dispatch_method)),
+    (functools.partialmethod, lambda _, obj: instances.reduce_by_attributes(obj)),
     (typing.NewType, _noted(definitions.reduce_new_type)),
 ]
 
@@ -207,10 +212,11 @@ def _pack(obj: object, import_script: bool | None, copy_devices: bool) -> Parcel
     if packer.arrays.met_device:
         carried.add("device tensor")
     bindings, warnings = _library_state(homes)
-    bindings += packer.reach.leftovers() if not bindings else []
+    bindings = bindings or packer.reach.leftovers()
     while bindings:
         pickle.Pickler.dump(packer, bindings)
         bindings = packer.reach.leftovers()
+    pickle.Pickler.dump(packer, packer.reach.unimported)
     pickle.Pickler.dump(packer, None)
     warnings += [*filter(None, [refusal]), *packer.arrays.warnings(), *_changed_files(homes)]
     sent = packer.definitions.sent
@@ -223,7 +229,7 @@ def _identity(definition: Any) -> Hashable:
 
 def _library_state(homes: Homes) -> tuple[list[Binding], list[str]]:
     """What the user's code has changed in libraries, and a warning for each that cannot go."""
-    changes = [(flag, None if e.on_import else e.place) for flag, e in library_flags(homes)]
+    changes = [(flag, None if e.on_import(homes) else e.place) for flag, e in library_flags(homes)]
     changes += [
         (Binding(_COLLATE_MAP, kind, function, "item"), "default_collate_fn_map")
         for kind, function in added_collate_functions().items()

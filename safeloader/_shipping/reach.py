@@ -10,19 +10,25 @@ it in a way that bytecode does not show: see `Need`.
 
 from __future__ import annotations
 
+import abc
+import collections.abc
+import contextlib
 import enum
 import functools
-import importlib.util
+import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
+from safeloader._places import namespace_of
 from safeloader._shipping.bindings import ATOMS, Binding, Kind, is_plain
 from safeloader._shipping.bytecode import Reads, nested_code, reads
 from safeloader._shipping.handles import Handles
 from safeloader._shipping.homes import Home, Homes
+from safeloader._shipping.imports import Imports, import_of, submodules
+from safeloader._shipping.rebuild import layers
 
 # Made afresh with each class, or only of use while it is being defined.
 _NOT_COPIED = {
@@ -30,6 +36,7 @@ _NOT_COPIED = {
     *("__orig_bases__", "__annotate__", "__annotate_func__", "__annotations_cache__", "_abc_impl"),
 }
 _LOADERS = {"load", "loads", "read_pickle"}
+_COLLECTIONS = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks for these
 
 
 class Need(enum.Enum):
@@ -49,8 +56,11 @@ class Reach:
         self._waiting: defaultdict[str, list[Binding]] = defaultdict(list)
         self._bound: dict[tuple[int, Kind, Any], list[Binding]] = {}
         self._not_constructed: set[int] = set()
+        self._classes: list[type] = []
+        self._modules: set[Home] = set()
+        self.unimported = Imports()
 
-    def meet_instance(self, cls: type) -> None:
+    def meet_instance(self, cls: Any) -> None:
         """An instance is about to be pickled. That does not run its `__init__`, by default."""
         if cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
             self._not_constructed.add(id(cls))
@@ -79,12 +89,19 @@ class Reach:
 
     def meet_wrapped(self, wrapper: object) -> list[Binding]:
         """The worker has its own copy of this decorated function. What does that read?"""
-        found: list[Binding] = []
-        for _ in range(16):
-            wrapper = getattr(wrapper, "__dict__", {}).get("__wrapped__")
-            if isinstance(wrapper, FunctionType):
-                found += self._read(wrapper)
-        return found
+        inner = [each for each in layers(wrapper)[1:] if type(each) is FunctionType]
+        own = [each for each in inner if not self._homes.of_namespace(each.__globals__).library]
+        return [Binding(None, each.__qualname__, each, "import") for each in own[:1]]
+
+    def meet_singleton(self, wrapper: Any) -> list[object]:
+        """The result of a cached `get_settings()`. The trainer may have changed it in place."""
+        inner = wrapper.__wrapped__
+        if type(inner) is not FunctionType or self._homes.is_library(inner):
+            return []
+        if not wrapper.cache_info().currsize or inspect.signature(inner).parameters:
+            return []
+        result = Binding(wrapper, inner.__name__, wrapper(), "attribute")
+        return [result.value] if self._can_pickle(result) else []
 
     def meet_class(self, cls: type, by_value: bool) -> list[Binding]:
         parents = [base for base in cls.__mro__[1:] if not self._homes.is_library(base)]
@@ -92,8 +109,10 @@ class Reach:
         found = [Binding(cls, "__bases__", base, "import") for base in parents]
         if not self._homes.is_library(type(cls)):
             found.append(Binding(cls, "__class__", type(cls), "import"))
+        found += _registrations(cls)
+        self._classes.append(cls)
         inherited = {n for b in cls.__mro__ if self._homes.is_library(b) for n in vars(b)}
-        for name, value in list(vars(cls).items()):
+        for name, value in _members_of(cls).items():
             if not _is_copied(cls, name, value, by_value):
                 continue
             member = Binding(cls, name, value, "attribute")
@@ -108,7 +127,8 @@ class Reach:
 
     def meet_module(self, home: Home) -> list[Binding]:
         found: list[Binding] = []
-        if not home.library:
+        if not home.library and home not in self._modules:
+            self._modules.add(home)
             for member in _globals_of(home):
                 if self._is_named(member):
                     found += self._bind(member)
@@ -120,12 +140,38 @@ class Reach:
         """More bindings, once everything so far is pickled. Call it until there are none."""
         if self._need is not Need.SPARE:
             self._need = Need.LIKELY
-            if found := self._wake(self._is_likely):
+            if found := self._computed_modules() + self._subclasses() + self._wake(self._is_likely):
                 return found
             self._need = Need.SPARE
             if found := self._script_classes():
                 return found
-        return self._wake(lambda member: member.kind != "global")
+        for home in self._homes.users():
+            if home.imported and (home.met or home is self._homes.main):
+                for member in [] if home in self._modules else _globals_of(home):
+                    self._waiting[member.name].append(member)
+                self._modules.add(home)
+        return self._wake(lambda member: member.kind != "global" or self._is_setting(member))
+
+    def _is_setting(self, member: Binding) -> bool:
+        """Code that only a library calls, such as a registered codec, may read any of these."""
+        key = id(member.owner), member.kind, member.name
+        if key not in self._bound and not is_plain(member.value, code=False):
+            self._bound[key] = []
+        return True
+
+    def _computed_modules(self) -> list[Binding]:
+        """`sys.modules[name]` and `import_module(name)` can give any of them."""
+        homes = self._homes.all_users() if self._seen.any_module else []
+        return [binding for home in homes for binding in self.meet_module(home)]
+
+    def _subclasses(self) -> list[Binding]:
+        if "__subclasses__" not in self._seen.attributes:
+            return []
+        parents, self._classes = self._classes, []
+        children: list[type] = [
+            child for parent in parents for child in type.__subclasses__(parent)
+        ]
+        return [Binding(None, child.__qualname__, child, "import") for child in children]
 
     def _is_named(self, member: Binding) -> bool:
         on_self = member.kind != "global" and member.name in self._seen.self_attributes
@@ -133,7 +179,9 @@ class Reach:
 
     def _is_likely(self, member: Binding) -> bool:
         if member.name == "__init__":
-            return False
+            return self._seen.own_class
+        if member.owner is self._homes.main and not is_plain(member.value, code=True):
+            return self._seen.any_global  # the script holds the model
         return self._seen.any_attribute or (
             member.kind != "global" and member.name in self._library_names
         )
@@ -149,7 +197,7 @@ class Reach:
     def _wake(
         self, wanted: Callable[[Binding], bool], names: Iterable[str] | None = None
     ) -> list[Binding]:
-        woken = []
+        woken: list[Binding] = []
         for name in list(self._waiting) if names is None else self._waiting.keys() & names:
             members, self._waiting[name] = self._waiting[name], []
             for member in members:
@@ -169,22 +217,45 @@ class Reach:
         code = reads(function.__code__)
         if self._need is not Need.SPARE:
             self._handles.meet_running(function.__code__, code)
-        self._seen.attributes |= code.attributes
-        self._seen.self_attributes |= code.self_attributes
-        self._seen.any_attribute |= code.any_attribute
-        found = self._wake(self._is_named, (code.attributes | code.self_attributes) - {"__init__"})
+        found: list[Binding] = []
+        for each, modules in self.unimported.follow(code, home.namespace.get("__package__")):
+            found += self._note(each)
+            for module in modules:
+                if not self._homes.of_namespace(namespace_of(module)).library:
+                    found.append(import_of(module))
+                    found += self._inside(module, each.attributes)
         names = {**code.globals, "__package__": False} if code.imports else code.globals
         for name, called in names.items():
             if name in home.namespace:
                 value = home.namespace[name]
                 found += self._bind(Binding(home, name, value, "global"), called)
-                found += _submodules(value, code.attributes)
+                found += self._inside(value, code.attributes)
         if code.any_global:
-            self._seen.any_attribute = True
+            self._seen.any_attribute = self._seen.any_global = True
             found += self.meet_module(home)
-        for module in filter(None, (_imported(name, home) for name in code.imports)):
-            if not self._homes.of_namespace(vars(module)).library:
-                found += _package_chain(module) + _submodules(module, code.attributes)
+        return found
+
+    def _note(self, code: Reads) -> list[Binding]:
+        seen = self._seen
+        seen.attributes |= code.attributes
+        seen.self_attributes |= code.self_attributes
+        seen.any_attribute |= code.any_attribute
+        seen.any_module |= code.any_module
+        seen.own_class |= code.own_class
+        return self._wake(self._is_named, (code.attributes | code.self_attributes) - {"__init__"})
+
+    def _inside(self, package: object, names: set[str]) -> list[Binding]:
+        """The submodules of these names, and the user's functions that were put in a library."""
+        if not issubclass(type(package), ModuleType):
+            return []
+        inner = submodules(package, names)
+        found = [import_of(module) for module in inner]
+        for home in (self._homes.of_namespace(namespace_of(each)) for each in (package, *inner)):
+            for name in sorted(names & home.namespace.keys()) if home.library else ():
+                value = home.namespace[name]
+                scope = value.__globals__ if type(value) is FunctionType else home.namespace
+                if not self._homes.of_namespace(scope).library:
+                    found += self._bind(Binding(home, name, value, "global"))
         return found
 
     def _bind(self, binding: Binding, called: bool = True) -> list[Binding]:
@@ -203,7 +274,7 @@ class Reach:
         return self._bound[key] + found
 
     def _decide(self, binding: Binding) -> list[Binding]:
-        if self._need is Need.SPARE and not is_plain(binding.value):
+        if self._need is Need.SPARE and not is_plain(binding.value, code=True):
             return []
         if issubclass(type(binding.value), ATOMS):
             return [binding]
@@ -227,7 +298,26 @@ def _is_copied(cls: type, name: str, value: object, by_value: bool) -> bool:
         return True
     if isinstance(cls, enum.EnumMeta):
         return name[0] != "_" and name not in cls.__members__
-    return not _is_special(name) or type(value) is FunctionType
+    return not _is_special(name) or type(value) in (FunctionType, staticmethod, classmethod)
+
+
+def _members_of(cls: type) -> dict[str, Any]:
+    members = dict(vars(cls))
+    if sys.version_info >= (3, 14) and members.get("__annotate_func__"):
+        with contextlib.suppress(Exception):  # they are evaluated now, and may name anything
+            members["__annotations__"] = cls.__annotations__
+    return members
+
+
+def _registrations(cls: type) -> list[Binding]:
+    """What `register` has made a subclass of this class, and this class a subclass of."""
+    pairs: list[tuple[type, Any]] = [
+        (kind, cls) for kind in _COLLECTIONS if kind not in cls.__mro__ and issubclass(cls, kind)
+    ]
+    if isinstance(cls, abc.ABCMeta) and (dump := getattr(abc, "_get_dump", None)):
+        pairs += [(cls, child) for reference in dump(cls)[0] if (child := reference())]
+    pairs.sort(key=lambda pair: pair[1].__qualname__)
+    return [Binding(parent, id(child), child, "register") for parent, child in pairs]
 
 
 def _globals_of(home: Home) -> list[Binding]:
@@ -239,31 +329,3 @@ def _globals_of(home: Home) -> list[Binding]:
 def _names_used_by(cls: type) -> frozenset[str]:
     methods = [value for value in vars(cls).values() if type(value) is FunctionType]
     return frozenset(n for m in methods for code in nested_code(m.__code__) for n in code.co_names)
-
-
-def _imported(name: str, home: Home) -> ModuleType | None:
-    try:
-        return sys.modules.get(importlib.util.resolve_name(name, home.namespace.get("__package__")))
-    except ImportError:
-        return None
-
-
-def _package_chain(module: ModuleType) -> list[Binding]:
-    parent = sys.modules.get(module.__name__.rpartition(".")[0])
-    return [
-        *(_package_chain(parent) if parent else ()),
-        Binding(None, module.__name__, module, "import"),
-    ]
-
-
-def _submodules(package: object, names: set[str]) -> list[Binding]:
-    """`import a.b` binds only `a`, yet code that reads `a.b` needs both imported."""
-    if not issubclass(type(package), ModuleType):
-        return []
-    found = []
-    for name in sorted(names):
-        full_name = f"{getattr(package, '__name__', '')}.{name}"
-        module = sys.modules.get(full_name)
-        if module is not None and getattr(module, "__name__", None) == full_name:
-            found += [Binding(None, full_name, module, "import"), *_submodules(module, names)]
-    return found

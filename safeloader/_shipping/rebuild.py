@@ -6,9 +6,11 @@ Nothing here may run in the trainer: it would overwrite the originals.
 from __future__ import annotations
 
 import abc
+import builtins
 import contextlib
 import functools
 import importlib
+import marshal
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,7 +22,11 @@ from safeloader._places import namespace_of
 tokens: dict[int, int] = {}
 definitions: dict[int, Any] = {}
 _before: dict[int, tuple[Any, dict[str, Any]]] = {}
-_blank_modules: list[str] = []
+_assigned: dict[tuple[int, str, Any], object] = {}
+_passing_modules: list[str] = []  # blank ones, and those that the trainer has not imported
+_native = {
+    name: dict(vars(sys.modules[name])) for name in sys.builtin_module_names if name in sys.modules
+}
 
 
 def same(value: Any) -> Any:
@@ -31,13 +37,29 @@ def applied(_owner: object, _bindings: object) -> None:
     """The state setter for a list of bindings, each of which was assigned as it was read."""
 
 
+def blank_module(name: str) -> types.ModuleType:
+    made = types.ModuleType(name)
+    vars(made)["__builtins__"] = builtins  # native code that imports looks for it there
+    return made
+
+
 def module(name: str, imported: bool, listed: bool) -> types.ModuleType:
     if not listed:
-        return types.ModuleType(name)
+        return blank_module(name)
     if not imported and name not in sys.modules:
-        sys.modules[name] = types.ModuleType(name)
-        _blank_modules.append(name)
+        sys.modules[name] = blank_module(name)
+        _passing_modules.append(name)
     return sys.modules.get(name) or importlib.import_module(name)
+
+
+def import_afresh(names: list[str]) -> None:
+    """A forked worker would import these each epoch, and they would read the state of the time."""
+    _passing_modules.extend(names)
+
+
+def native_function(home: str, name: str) -> Any:
+    """A builtin, as it was before the user's code replaced it."""
+    return _native.get(home, {}).get(name) or getattr(importlib.import_module(home), name)
 
 
 def find(owner: Any, qualname: str) -> Any:
@@ -46,10 +68,20 @@ def find(owner: Any, qualname: str) -> Any:
     return owner.__func__ if type(owner) is types.MethodType else owner
 
 
+def layers(wrapper: Any) -> list[Any]:
+    """A decorated function, and each one inside it."""
+    found = [wrapper]
+    while len(found) < 16 and (inner := namespace_of(found[-1]).get("__wrapped__")) is not None:
+        found.append(inner)
+    return found
+
+
 def found(home: types.ModuleType, qualname: str, token: int) -> Any:
     definition = find(home, qualname)
     if isinstance(definition, type):
         _remember(definition)
+    if getattr(definition, "__module__", None) == "__mp_main__":
+        definition.__module__ = "__main__"
     return _register(definition, token)
 
 
@@ -72,13 +104,22 @@ def cell() -> types.CellType:
 
 
 def function(
-    code: types.CodeType,
+    code: bytes,
     home: types.ModuleType,
     cells: tuple[types.CellType, ...],
     labels: dict[str, Any],
     token: int,
+    named_in: types.ModuleType | None,
 ) -> Any:
-    result = types.FunctionType(code, namespace_of(home), None, None, cells)
+    """The worker's own function of this name if it has the trainer's code, else a new one."""
+    compiled, scope = marshal.loads(code), namespace_of(home)
+    try:
+        own = layers(named_in and find(named_in, labels["__qualname__"]))
+    except AttributeError:
+        own = []
+    own = [each for each in own if type(each) is types.FunctionType and each.__code__ == compiled]
+    free = [each for each in own if tokens.get(id(each), token) == token]
+    result = free[0] if free else types.FunctionType(compiled, scope, None, None, cells)
     for name, value in labels.items():
         setattr(result, name, value)
     return _register(result, token)
@@ -96,6 +137,8 @@ def empty_class(
 
     What those did to the class in the trainer arrives with its attributes.
     """
+    if token in definitions:  # one of its bases refers to it
+        return definitions[token]
     maker: Any = next(
         base
         for base in metaclass.__mro__
@@ -120,12 +163,37 @@ def _muted(classes: list[type]) -> Iterator[None]:
             type.__setattr__(cls, name, hook)
 
 
-def enum_member(cls: type, mixin: Any, arguments: tuple[Any, ...]) -> Any:
-    return mixin.__new__(cls, *arguments)
+def enum_member(cls: type, mixin: Any, arguments: tuple[Any, ...], token: int) -> Any:
+    return definitions.setdefault(token, mixin.__new__(cls, *arguments))
 
 
 def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(wrapped)
+
+
+def cached_singleton(wrapped: Callable[[], Any], parameters: dict[str, Any]) -> Any:
+    """Like `cached`, for a function that `prime` will give its first result."""
+    given: list[object] = []
+
+    @functools.wraps(wrapped)
+    def first() -> Any:
+        return given.pop() if given else wrapped()
+
+    wrapper = cached(first, parameters)
+    wrapper.__wrapped__, wrapper._given = wrapped, given
+    return wrapper
+
+
+def prime(wrapper: Any, result: list[object]) -> None:
+    wrapper._given[:] = result
+    wrapper.cache_clear()
+    wrapper()
+
+
+def derived_property(cls: type[property], accessors: tuple[Any, ...]) -> property:
+    result = property.__new__(cls)
+    property.__init__(result, *accessors)
+    return result
 
 
 def register_overloads(dispatcher: Any, overloads: dict[type, Callable[..., Any]]) -> None:
@@ -143,6 +211,28 @@ def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
             object.__getattribute__(obj, "__dict__")[name] = value
 
 
+def fill(obj: Any, contents: tuple[Any, Any, dict[str, Any] | None]) -> None:
+    """Fill in a container by the methods of its native base, and then its attributes."""
+    base, items, attributes = contents
+    if base is list:
+        list.__setitem__(obj, slice(None), items)
+    elif base is set:
+        set.update(obj, items)
+    elif issubclass(base, BaseException):
+        obj.args = items
+    elif items:
+        for key, value in items.items():
+            base.__setitem__(obj, key, value)
+    if attributes is None:  # `self.__dict__ = self`
+        object.__setattr__(obj, "__dict__", obj)
+    else:
+        set_attributes(obj, attributes)
+
+
+def blank(base: Any, cls: type) -> Any:
+    return base.__new__(cls)
+
+
 def fetch(owner: Any, kind: str, name: Any) -> Any:
     """The worker's own value of a binding."""
     if kind == "closure":
@@ -153,9 +243,15 @@ def fetch(owner: Any, kind: str, name: Any) -> Any:
 
 
 def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
+    """A class that comes later, with an index, must not replace what the dataset already has."""
+    if kind == "import" or (id(owner), kind, name) in _assigned:
+        return
+    _assigned[id(owner), kind, name] = owner
     if isinstance(owner, (type, types.ModuleType)):
         _remember(owner)
-    if kind == "closure":
+    if kind == "register":
+        abc.ABCMeta.register(owner, value)
+    elif kind == "closure":
         _cell_of(owner, name).cell_contents = value
     elif kind == "item":
         owner[name] = value
@@ -165,7 +261,7 @@ def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
         _set_on_class(owner, name, value)
     elif kind == "default":
         setattr(owner, name, value)
-    elif kind != "import":
+    else:
         set_attributes(owner, {name: value})
 
 
@@ -216,7 +312,9 @@ def forget() -> None:
             for name, value in before.items():
                 if vars(owner).get(name) is not value:
                     _set_on_class(owner, name, value)
-    for name in _blank_modules:
-        sys.modules.pop(name, None)
-    for table in (tokens, definitions, _before, _blank_modules):
+    for name in _passing_modules:
+        parent, _, child = name.rpartition(".")
+        if sys.modules.pop(name, None):
+            namespace_of(sys.modules.get(parent)).pop(child, None)
+    for table in (tokens, definitions, _before, _assigned, _passing_modules):
         table.clear()

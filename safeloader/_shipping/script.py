@@ -6,6 +6,7 @@ import ast
 import functools
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -34,9 +35,7 @@ class Script:
 
     def defines(self, name: str) -> bool:
         """Whether an import of the script binds `name` just as the trainer's run of it did."""
-        code = self.source.code
-        places = [a for a in assignments(code) if a.name == name and not a.owner] if code else []
-        return len(places) == 1 and places[0].code is code and places[0].line not in self.guarded
+        return name in _bound_once(self.source)
 
 
 def main_namespace() -> dict[str, Any]:
@@ -92,13 +91,24 @@ def _under_guard() -> bool:
     if not own:  # a trainer that multiprocessing spawned has imported the script and lived
         return main_namespace()["__name__"] == "__mp_main__"
     source.compare(own[-1].f_code)
-    return own[-1].f_code == source.code and own[-1].f_lineno in _parse(source)[1]
+    return source.holds(own[-1].f_code) and own[-1].f_lineno in _parse(source)[1]
 
 
 @functools.cache
 def _parse(source: Source) -> tuple[ast.Module, set[int]]:
     tree = ast.parse(source.text or "", source.path)
     return tree, guarded_lines(tree)
+
+
+@functools.cache
+def _bound_once(source: Source) -> set[str]:
+    bound = [each for each in assignments(source.code) if not each.owner] if source.code else []
+    counts, guarded = Counter(each.name for each in bound), _parse(source)[1]
+    return {
+        each.name
+        for each in bound
+        if counts[each.name] == 1 and each.function is None and each.line not in guarded
+    }
 
 
 @functools.cache

@@ -5,24 +5,66 @@ from __future__ import annotations
 import functools
 import importlib
 import logging
+import multiprocessing
 import os
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from safeloader._places import namespace_of
 from safeloader._torch.loading import set_deterministic
 
-_PILLOW_FLAGS = {
-    "PIL.Image": ("MAX_IMAGE_PIXELS", "WARN_POSSIBLE_FORMATS"),
-    "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES", "MAXBLOCK"),
-    "PIL.PngImagePlugin": ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
-}
+
+class _Knob(NamedTuple):
+    """A setting of one module. It is carried if the trainer has imported that."""
+
+    module: str
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+
+
+def _flag(module: str, name: str) -> _Knob:
+    return _Knob(module, lambda m: getattr(m, name, None), lambda m, value: setattr(m, name, value))
+
+
+def _pair(module: str, getter: str, setter: str) -> _Knob:
+    return _Knob(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
+
+
+def _decimal_context(decimal: Any) -> tuple[int, str]:
+    return decimal.getcontext().prec, decimal.getcontext().rounding
+
+
+_KNOBS = [
+    _pair("sys", "getrecursionlimit", "setrecursionlimit"),
+    _pair("csv", "field_size_limit", "field_size_limit"),
+    _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    _Knob("locale", lambda m: m.setlocale(m.LC_ALL), lambda m, name: m.setlocale(m.LC_ALL, name)),
+    _Knob("decimal", _decimal_context, lambda m, parts: m.setcontext(m.Context(*parts))),
+    _pair("torch", "get_default_dtype", "set_default_dtype"),
+    _pair("torch", "is_grad_enabled", "set_grad_enabled"),
+    _Knob("torch", lambda _: _deterministic(), lambda _, flags: set_deterministic(*flags)),
+    _Knob("numpy", lambda m: m.geterr(), lambda m, errors: m.seterr(**errors)),
+    _Knob(
+        "numpy",
+        lambda m: {k: v for k, v in m.get_printoptions().items() if isinstance(v, (int, str))},
+        lambda m, options: m.set_printoptions(**options),
+    ),
+    _flag("PIL.Image", "MAX_IMAGE_PIXELS"),
+    _flag("PIL.Image", "WARN_POSSIBLE_FORMATS"),
+    _flag("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    _flag("PIL.ImageFile", "MAXBLOCK"),
+    _flag("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
+    _flag("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
+]
+
+# Where the script began, as nearly as can be told: its top level may use relative paths.
+_FIRST_DIRECTORY = getattr(multiprocessing.process, "ORIGINAL_DIR", None)
 
 # In a worker: the trainer's answers to the questions about its process group.
 _group: dict[str, object] = {}
@@ -33,15 +75,11 @@ class Settings:
     """It names no class of the user's, so a worker can read it before it can import them."""
 
     directory: str
+    first_directory: str | None
     path: list[str]
     argv: list[str]
     environment: dict[str, str]
-    recursion_limit: int
-    default_dtype: torch.dtype
-    grad_enabled: bool
-    deterministic: tuple[bool, bool]
-    numpy_errors: dict[str, Any]
-    pillow: dict[tuple[str, str], object]
+    knobs: dict[int, Any]  # by position in `_KNOBS`
     log_levels: dict[str, int]
     log_disabled: int
     filters: list[tuple[Any, ...]]
@@ -49,29 +87,25 @@ class Settings:
 
     @classmethod
     def capture(cls) -> Settings:
-        loggers = {"root": logging.root, **logging.root.manager.loggerDict}
+        loggers = logging.root.manager.loggerDict.copy()
+        levels = {name: getattr(logger, "level", 0) for name, logger in loggers.items()}
         return cls(
             directory=os.getcwd(),
+            first_directory=_FIRST_DIRECTORY,
             path=[os.fspath(entry) for entry in sys.path],
             argv=list(sys.argv),
             environment=dict(os.environ),
-            recursion_limit=sys.getrecursionlimit(),
-            default_dtype=torch.get_default_dtype(),
-            grad_enabled=torch.is_grad_enabled(),
-            deterministic=_deterministic(),
-            numpy_errors=dict(np.geterr()),
-            pillow={
-                (module, name): value
-                for module, names in _PILLOW_FLAGS.items()
-                for name, value in namespace_of(sys.modules.get(module)).items()
-                if name in names
+            knobs={
+                at: knob.get(module)
+                for at, knob in enumerate(_KNOBS)
+                if (module := sys.modules.get(knob.module))
             },
-            log_levels={
-                n: x.level for n, x in loggers.items() if getattr(x, "level", 0) or n == "root"
-            },  # type: ignore[union-attr]
+            log_levels={"root": logging.root.level, **{n: x for n, x in levels.items() if x}},
             log_disabled=logging.root.manager.disable,
             filters=[
-                (a, m, (c.__module__, c.__name__), *rest) for a, m, c, *rest in warnings.filters
+                (action, message, (category.__module__, category.__name__), *rest)
+                for action, message, kinds, *rest in warnings.filters
+                for category in (kinds if isinstance(kinds, tuple) else [kinds])
             ],
             group=_group_answers(),
         )
@@ -84,14 +118,12 @@ class Settings:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment.items() - os.environ.items())
-        sys.setrecursionlimit(self.recursion_limit)
-        torch.set_default_dtype(self.default_dtype)
-        torch.set_grad_enabled(self.grad_enabled)
-        if _deterministic() != self.deterministic:
-            set_deterministic(*self.deterministic)
-        np.seterr(**self.numpy_errors)
-        for (module, name), value in self.pillow.items():
-            setattr(importlib.import_module(module), name, value)
+        if sys.platform != "win32":
+            time.tzset()
+        for at, value in self.knobs.items():
+            module = importlib.import_module(_KNOBS[at].module)
+            if _KNOBS[at].get(module) != value:
+                _KNOBS[at].set(module, value)
         _group.clear()
         _group.update(self.group)
 

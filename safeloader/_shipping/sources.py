@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import warnings
+from collections.abc import Callable
 from types import CodeType
 
-from safeloader._shipping.bytecode import nested_code
+from safeloader._shipping.bytecode import nested_code, per_code
 
+_SETS_ATTRIBUTE = re.compile(rb"(?m)^[ \t]*(?!self\.)\w+(\.\w+)+ *[-+*/|]?=(?!=)")
 _seen: dict[tuple[str, int], Source] = {}
 
 
@@ -20,17 +23,34 @@ class Source:
         self._spec = spec  # keeps the id that identifies this import of the file
         self._stamp = _stamp(path)
         self.text = _read(path)
-        self.code = compile_quietly(self.text, path) if self.text is not None else None
         self._differs = False
+        self.holds: Callable[[CodeType], bool] = per_code(lambda code: code in self._all_code)
+
+    @functools.cached_property
+    def code(self) -> CodeType | None:
+        return None if self.text is None else compile_quietly(self.text, self.path)
+
+    @functools.cached_property
+    def may_set_attributes(self) -> bool:
+        """Judged by its text, which is much quicker than compiling it."""
+        return bool(_SETS_ATTRIBUTE.search(self.text or b""))
 
     @functools.cached_property
     def _all_code(self) -> set[CodeType]:
         return set(nested_code(self.code)) if self.code else set()
 
+    @functools.cached_property
+    def _decorated_lines(self) -> set[int]:
+        lines = enumerate((self.text or b"").splitlines(), 1)
+        return {number for number, line in lines if line.lstrip().startswith(b"@")}
+
+    def decorates(self, code: CodeType) -> bool:
+        return code.co_filename == self.path and code.co_firstlineno in self._decorated_lines
+
     def compare(self, running: CodeType) -> None:
         """Notice an edit made before the first look: the running code is not in the file."""
         if running.co_filename == self.path and self.text is not None:
-            self._differs |= running not in self._all_code
+            self._differs |= not self.holds(running)
 
     def changed(self) -> bool:
         if (stamp := _stamp(self.path)) != self._stamp:
@@ -45,6 +65,12 @@ def source_of(path: str, spec: object) -> Source:
     if key not in _seen:
         _seen[key] = Source(path, spec)
     return _seen[key]
+
+
+def current_code(path: str) -> CodeType | None:
+    """What importing this file would run."""
+    text = _read(path)
+    return None if text is None else compile_quietly(text, path)
 
 
 @functools.lru_cache(maxsize=4096)

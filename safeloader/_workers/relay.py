@@ -60,8 +60,7 @@ def forward_to(send: Callable[[object], None]) -> None:
 def _module_running(filename: str) -> str | None:
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_filename == filename:
-            name: str | None = frame.f_globals.get("__name__")
-            return "__main__" if name == "__mp_main__" else name
+            return frame.f_globals.get("__name__")
     return None
 
 
@@ -80,6 +79,7 @@ class Announcer:
     def announce(self, message: Logged | Warned) -> None:
         if isinstance(message, Logged):
             record = logging.makeLogRecord(message.record)
+            record.levelname = logging.getLevelName(record.levelno)
             logger = logging.getLogger(record.name)
             if logger.isEnabledFor(record.levelno):
                 logger.handle(record)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
+import logging
 import marshal
+import multiprocessing
+import os
 import pickle
 import sys
 import types
+import warnings
 from typing import Any
 
 import torch
 
-from safeloader._places import is_user_module, namespace_of
+from safeloader._errors import SafeLoaderWarning
+from safeloader._places import namespace_of, user_modules
 from safeloader._shipping import arrival, definitions, rebuild
 from safeloader._shipping.settings import answer_for_process_group
 from safeloader._workers import cuda_guard
@@ -34,7 +40,6 @@ class Dock:
         self._words = words
         self._has_main = False
         self._modules_seen = 0
-        self._user_modules: list[dict[str, Any]] = []
         self.sound = True  # false once the script has failed half-way
         cuda_guard.install()
         answer_for_process_group()
@@ -45,52 +50,61 @@ class Dock:
         environment = worker_environment(settings.environment)
         cuda_guard.set_destination(delivery.device)
         gc.disable()  # unpickling and importing make many objects and no garbage
+        _be_quiet()
         try:
             if not self._has_main:
                 self._words[STAGE] = IMPORTING
                 settings.apply(environment)
-                self._make_main(delivery.script)
+                self._make_main(delivery.script, settings.first_directory)
                 gc.freeze()
             self._words[STAGE] = LOADING
             settings.apply(environment)
             torch.set_num_threads(1)
             contents = arrival.unpack(delivery.label)
             settings.apply(environment)  # the dataset's modules may have changed them on import
-            settings.apply_filters()
         finally:
+            settings.apply_filters()
             gc.enable()
         return contents
 
-    def _make_main(self, script: ScriptCode | None) -> None:
+    def _make_main(self, script: ScriptCode | None, directory: str | None) -> None:
         self._has_main = True
-        main = types.ModuleType("__mp_main__" if script else "__main__")
+        main = rebuild.blank_module("__mp_main__" if script else "__main__")
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         if script:
             main.__file__, main.__package__ = script.path, script.package
+            with contextlib.suppress(OSError):
+                os.chdir(directory or os.curdir)
+            multiprocessing.set_start_method(None, force=True)  # the script may choose one
             self.sound = False
             exec(marshal.loads(script.code), vars(main))
+            main.__name__ = "__main__"
             self.sound = True
 
     def clear(self) -> None:
         """Call it once nothing else refers to the dataset."""
         rebuild.forget()
         imported_more = len(sys.modules) != self._modules_seen
-        if imported_more:
-            self._modules_seen = len(sys.modules)
-            modules = list(sys.modules.values())
-            self._user_modules = [namespace_of(m) for m in modules if is_user_module(m)]
-        for namespace in self._user_modules:
-            _clear_caches(namespace)
+        self._modules_seen = len(sys.modules)
+        for module in user_modules():
+            _clear_caches(namespace_of(module))
         gc.collect()
         if imported_more:
             gc.freeze()  # or each collection would walk the libraries again
         return_freed_memory()
 
 
+def _be_quiet() -> None:
+    """The trainer has already logged and warned about whatever importing gives rise to."""
+    logging.disable()
+    warnings.simplefilter("ignore")
+    warnings.simplefilter("default", SafeLoaderWarning)
+
+
 def _clear_caches(namespace: dict[str, Any]) -> None:
     for value in list(namespace.values()):
         if issubclass(type(value), type):
-            if value.__module__ == namespace.get("__name__"):
+            if value.__module__ in (namespace.get("__name__"), "__mp_main__"):
                 _clear_class_caches(value)
         else:
             _clear_cache(value)

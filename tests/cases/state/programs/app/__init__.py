@@ -1,0 +1,1 @@
+"""The modules of a small project, for the programs beside it."""

@@ -1,0 +1,3 @@
+import textwrap
+
+textwrap.SET_BY_PATCHES = "patched"
