@@ -144,6 +144,26 @@ def test_a_worker_keeps_its_dataset_only_if_persistent(box, persistent):
     assert box.reads == 0
 
 
+class Rewinding:
+    """It resets itself as its iterator ends or is dropped."""
+
+    at = 0
+
+    def __iter__(self):
+        try:
+            while self.at < 12:
+                self.at += 1
+                yield self.at - 1
+        finally:
+            self.at = 0
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_an_abandoned_epoch_lets_go_of_its_sampler(box, workers):
+    loader = toys.loader(box.fill(), batch_size=None, sampler=Rewinding(), **workers)
+    assert next(iter(loader)) == 0 and list(loader) == list(range(12))
+
+
 def test_live_iterators_are_independent(box):
     loader = toys.loader(box.fill(length=5), batch_size=None, num_workers=1)
     assert list(zip(loader, loader, strict=True)) == [(n, n) for n in range(5)]

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from safeloader._epoch import reports
 from safeloader._epoch.courier import Courier
 from safeloader._epoch.listener import Listener
-from safeloader._epoch.progress import Lane
+from safeloader._epoch.order import Order
+from safeloader._epoch.progress import Lane, Progress
 from safeloader._epoch.schedule import Schedule, Task
 from safeloader._epoch.stats import Tally
 from safeloader._workers import messages
@@ -46,6 +47,7 @@ class Crew:
 
     lanes: list[Lane]
     tally: Tally
+    _order: Order | None = None
 
     def __init__(
         self, claim: Claim, workers: list[Worker], courier: Courier, stream_message: bytes
@@ -65,13 +67,14 @@ class Crew:
         self,
         role: messages.Role,
         schedule: Schedule,
-        lanes: list[Lane],
+        progress: Progress,
         listener: Listener,
         tally: Tally,
         max_restarts: int,
     ) -> None:
         self.listener.close()
-        self._role, self.schedule, self.lanes, self.listener = role, schedule, lanes, listener
+        self._role, self.schedule, self.listener = role, schedule, listener
+        self.lanes, self._order = progress.lanes, progress.order
         self.count_in(tally, max_restarts)
         for at, seat in enumerate(self._seats):
             if seat.death is None:
@@ -222,5 +225,7 @@ class Crew:
             self._claim.pool.release(workers, self.courier.shipments)
         else:
             close_all(workers)
+        if self._order:
+            self._order.close()
         self.schedule.open.clear()
         del self.courier, self._claim, self._seats

@@ -102,6 +102,7 @@ class Order:
         )
 
     def close(self) -> None:
+        """Let go of the sampler's iterator now: it may reset the sampler as it ends."""
         self._iterator = iter(())
         self.marks.holders.clear()
 

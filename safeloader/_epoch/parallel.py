@@ -126,7 +126,7 @@ class ParallelIterator(Iterator):
         self._stager = self._make_stager(loader)
         listener = StagingListener(self._stager) if self._stager else Listener()
         role = messages.Role(0, len(lanes), base_seed, shared_seed, batching, order.is_stateful)
-        crew.begin(role, schedule, lanes, listener, self.tally, loader.max_restarts)
+        crew.begin(role, schedule, progress, listener, self.tally, loader.max_restarts)
         if not self._loaded:
             self._loaded = True
             self._guarded(crew.load)
@@ -155,6 +155,7 @@ class ParallelIterator(Iterator):
             engine.follow(self)
 
     def _rewind(self, loader: DataLoader[Any]) -> None:
+        self.progress.order.close()
         crew, order = self._crew, self._new_order(loader)
         crew.count_in(self.tally, loader.max_restarts)
         try:
@@ -312,6 +313,5 @@ class ParallelIterator(Iterator):
 
     def _release(self) -> None:
         self._finalizer()
-        self.progress.order.close()
         if self._stager:
             self._stager.close()
