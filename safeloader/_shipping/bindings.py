@@ -88,8 +88,8 @@ def is_plain(value: object, code: bool) -> bool:
         elif issubclass(cls, (*DEFINITIONS, types.ModuleType)) or cls.__module__ in _CODE_MODULES:
             if not code:
                 return False
-        elif not issubclass(cls, ATOMS + _SIMPLE):
-            return False
+        elif not (issubclass(cls, ATOMS + _SIMPLE) or (code and hasattr(cls, "__get__"))):
+            return False  # a descriptor, such as the field of a named tuple, is part of its class
     return not pending
 
 

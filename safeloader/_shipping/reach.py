@@ -52,7 +52,7 @@ class Reach:
         self._handles = Handles(homes, can_pickle)
         self._need = Need.CERTAIN
         self._seen = Reads()
-        self._library_names: set[str] = set()
+        self._library_names = {"state_dict", "load_state_dict"}  # loaders call these
         self._waiting: defaultdict[str, list[Binding]] = defaultdict(list)
         self._bound: dict[tuple[int, Kind, Any], list[Binding]] = {}
         self._not_constructed: set[int] = set()
