@@ -4,12 +4,13 @@ import copy
 import multiprocessing
 import pickle
 import socket
+import textwrap
 import threading
 import warnings
 
 import pytest
 import torch
-from programs import assert_ok, python, run_script, write
+from programs import assert_ok, python, run_script
 from torch.utils.data import DataLoader
 
 import safeloader
@@ -236,8 +237,7 @@ def test_a_guarded_script_and_workers_that_fail_to_start(tmp_path):
 
 
 def test_ordinary_processes_without_a_script(tmp_path):
-    source = write(
-        tmp_path / "cell.txt",
+    source = textwrap.dedent(
         """
         import dataclasses, pickle, threading
         import pytest, safeloader
@@ -285,6 +285,8 @@ def test_ordinary_processes_without_a_script(tmp_path):
         with pytest.raises(safeloader.PicklabilityError, match=r"args\\[1\\]"):
             context.Process(target=print, args=(1, threading.Lock())).start()
         context.Process(target=lambda word: print(word), kwargs={"word": "OK"}).start()
-        """,
+        """
     )
-    assert assert_ok(python("-c", source.read_text(), cwd=tmp_path)).stderr == ""
+    env = {"SAFELOADER_MEMORY": "files", "TMPDIR": str(tmp_path)}
+    assert assert_ok(python("-c", source, cwd=tmp_path, env=env)).stderr == ""
+    assert list(tmp_path.glob("safeloader-*")) == []

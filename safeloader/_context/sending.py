@@ -108,5 +108,6 @@ def _for_worker(job: Job, call: WorkerCall) -> Consignment:
 
 def _keep_through_exit(file: SharedFile) -> None:
     """A child may still be starting when its parent exits and waits for it."""
-    file.close.atexit = False
-    util.Finalize(file, file.close, exitpriority=-10)  # negative: after the children are joined
+    if detached := file.close.detach():
+        _, close, arguments, _ = detached
+        util.Finalize(file, close, arguments, exitpriority=-10)  # after the children are joined

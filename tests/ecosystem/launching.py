@@ -1,0 +1,30 @@
+"""Runs programs offline, on one process or on two ranks that talk over loopback."""
+
+import os
+import sys
+from pathlib import Path
+
+from programs import assert_ok, python, write
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TWO_RANKS = (
+    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+)
+
+
+def environment(folder):
+    return {
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "HF_HOME": str(folder / "hf"),
+        "HF_HUB_OFFLINE": "1",
+        "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(EXAMPLES), os.environ.get("PYTHONPATH")])),
+    }
+
+
+def launch(folder, source, *launcher):
+    """Run `source` as a script that can import the examples. It must end by printing OK."""
+    script = write(folder / "program.py", source)
+    return assert_ok(python(*launcher, script, cwd=folder, env=environment(folder)))
