@@ -7,7 +7,6 @@ shared, or maps a file, is referred to.
 from __future__ import annotations
 
 import contextvars
-import functools
 import mmap
 import pickle
 from collections.abc import Callable
@@ -23,6 +22,8 @@ from safeloader._shipping.bindings import Reduction
 from safeloader._shipping.origins import MappedFile, Origins
 from safeloader._torch.loading import typed_storage, untyped_storage
 from safeloader._transport.memory import bytes_at, format_bytes, uses_proc
+
+_COPIED_BY_WORKERS = 1024  # bytes: so small a tensor gains nothing from sharing, and can be resized
 
 # While a worker unpickles: span number -> (buffer, offset in it).
 locate_span: contextvars.ContextVar[Callable[[int], tuple[Any, int]]] = contextvars.ContextVar(
@@ -51,10 +52,7 @@ class Arrays:
         self.shared_owners: list[object] = []  # keep alive the descriptors that workers open
         self.lost_sharing: list[int] = []
         self.met_device = False
-
-    @functools.cached_property
-    def _origins(self) -> Origins:
-        return Origins()
+        self._origins = Origins()
 
     def ndarray(self, array: np.ndarray[Any, Any]) -> Reduction | None:
         cls = type(array)
@@ -68,7 +66,7 @@ class Arrays:
             root = root.base
         private = type(root.base) in (type(None), bytes, bytearray)
         address = array.__array_interface__["data"][0] - before
-        source, offset = self._memory(array, address, size, private)
+        source, offset = self._memory(array, address, size, None if private else root)
         if source is None and not uses_proc() and _is_writable_mapping(root):
             self.lost_sharing.append(size)
         layout = array.shape, array.dtype, array.strides, array.flags.writeable
@@ -86,8 +84,9 @@ class Arrays:
         if not storage.nbytes():
             return torch.UntypedStorage, ()
         size = storage.nbytes()
-        private = storage.resizable() and not storage.is_shared()
-        return _storage, (*self._memory(storage, storage.data_ptr(), size, private), size)
+        holder = None if storage.resizable() and not storage.is_shared() else storage
+        make = _own_storage if holder is None and size <= _COPIED_BY_WORKERS else _storage
+        return make, (*self._memory(storage, storage.data_ptr(), size, holder), size)
 
     def out_of_band(self, buffer: pickle.PickleBuffer) -> bool:
         """pickle's `buffer_callback`, for libraries such as Arrow."""
@@ -96,14 +95,17 @@ class Arrays:
             self.buffer_spans.append(self._copy(view, view.ctypes.data, view.size))
         return not view.size
 
-    def _memory(self, owner: object, address: int, size: int, private: bool) -> tuple[Any, int]:
-        origin = None if private else self._origins.find(address)
+    def _memory(self, owner: object, address: int, size: int, holder: Any) -> tuple[Any, int]:
+        """`holder` is the array or storage at the root of `owner`, unless it is plainly private."""
+        is_array = isinstance(holder, np.ndarray)
+        start = holder.__array_interface__["data"][0] if is_array else address
+        origin = None if holder is None else self._origins.find(holder, start)
         if origin is not None:
             source, offset = origin
             if source is not None:
                 self.shared_owners.append(owner)
                 by_name = isinstance(source, (MappedFile, SharedMemory))
-                return source if by_name else AtStart(source), offset
+                return source if by_name else AtStart(source), offset + address - start
             self.lost_sharing.append(size)
         return None, self._copy(owner, address, size)
 
@@ -171,6 +173,15 @@ def _array(
     if isinstance(array, np.memmap) and isinstance(buffer, mmap.mmap):
         vars(array)["_mmap"] = buffer
     return array
+
+
+def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:
+    buffer, start = locate_span.get()(span)
+    return (
+        torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=start)
+        .clone()
+        .untyped_storage()
+    )
 
 
 def _storage(source: Any, offset: int, size: int) -> torch.UntypedStorage:

@@ -51,7 +51,7 @@ class OwnValue(Binding):
 
 
 class OwnHandle(Binding):
-    """Unpickling it checks that the worker has its own. `value` is the name of its type."""
+    """Unpickling it checks that the worker has its own. `value` says what and where it is."""
 
     def __reduce__(self) -> Reduction:
         return rebuild.expect_own, (self.owner, self.kind, self.name, self.value)

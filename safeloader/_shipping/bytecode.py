@@ -19,8 +19,10 @@ _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP", "NOT_TAKEN"}
 _BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller"}
 _EVERY_ATTRIBUTE = {"vars", "dir", "eval", "exec", "getmembers", "__dict__", "*"}
 _METHODS = {"eval", "dir"}  # after a dot, these are not the builtins
+_FILLERS = {"setdefault", "update", "append", "add"}
 _ANY_MODULE = {"import_module", "__import__"}
 _STORE_ATTR, _STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
+_STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 
 _T = TypeVar("_T")
 
@@ -37,11 +39,15 @@ class Reads:
     any_attribute: bool = False
     any_global: bool = False
     any_module: bool = False
-    own_class: bool = False  # whether it may call `type(self)`
+    fills: bool = False  # whether it adds items to anything
+    own_class: bool = False  # whether it may call `type(self)`, or an `__init__` by hand
 
 
 class Assignment(NamedTuple):
-    """`name = ...` to a global if `owner` is empty, else `owner[0].owner[1]....name = ...`."""
+    """`name = ...` to a global if `owner` is empty, else `owner[0].owner[1]....name = ...`.
+
+    `owner["name"] = ...` counts too.
+    """
 
     owner: tuple[str, ...]
     name: str
@@ -99,12 +105,17 @@ def reads(function_code: CodeType) -> Reads:
                 on_self = _variable(steps[at - 1]) == "self"
                 (found.self_attributes if on_self else found.attributes).add(step.argval)
                 found.any_module |= (_variable(steps[at - 1]), step.argval) == ("sys", "modules")
-                if step.argval == "__class__":
+                if step.argval == "__init__":  # called by hand, and not through `super()`
+                    on_super = "SUPER" in step.opname or "CALL" in steps[at - 1].opname
+                    found.own_class |= not on_super
+                elif step.argval == "__class__":
                     found.own_class |= steps[at + 1].opname not in _ATTRIBUTE_LOADS
             elif step.opname == "IMPORT_FROM":
                 found.attributes.add(step.argval)
             elif step.opname == "STORE_ATTR":
                 found.assigned_attributes.add(step.argval)
+            elif step.opname == "STORE_SUBSCR":
+                found.fills = True
             elif step.opname == "IMPORT_NAME":
                 found.imports.append(_import_target(steps, at))
                 found.attributes.update(steps[at - 1].argval or ())
@@ -112,6 +123,7 @@ def reads(function_code: CodeType) -> Reads:
             found.attributes.update(text for text in code.co_consts if isinstance(text, str))
     names = (found.attributes - _METHODS) | found.globals.keys()
     found.any_attribute |= not _EVERY_ATTRIBUTE.isdisjoint(names)
+    found.fills |= not _FILLERS.isdisjoint(names)
     found.any_module |= not _ANY_MODULE.isdisjoint(names)
     return found
 
@@ -151,7 +163,9 @@ def _may_assign(code: CodeType) -> bool:
     """A quick look, since `dis` is slow and most functions assign only to `self`."""
     raw = code.co_code
     operations = raw[::2]
-    if _STORE_GLOBAL in operations:
+    if _STORE_GLOBAL in operations or (
+        _STORE_ITEM in operations and "self" not in code.co_varnames
+    ):
         return True
     if code.co_varnames[:1] != ("self",):
         return _STORE_ATTR in operations
@@ -179,10 +193,17 @@ def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
             imported[step.argval] = (module,)
         elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_FROM":
             imported[step.argval] = (module, steps[at - 1].argval)
-        elif step.opname == "STORE_ATTR":
-            root, *path = _owner(steps, at)
+        elif step.opname == "STORE_ATTR" or _stores_named_item(steps, at):
+            named = at if step.opname == "STORE_ATTR" else at - 1
+            root, *path = _owner(steps, named)
             owner = (*imported.get(root, (root,)), *path)
-            yield Assignment(owner, step.argval, root in imported, *where, line)
+            yield Assignment(owner, steps[named].argval, root in imported, *where, line)
+
+
+def _stores_named_item(steps: list[dis.Instruction], at: int) -> bool:
+    key = steps[at - 1]
+    literal = key.opname == "LOAD_CONST" and type(key.argval) is str
+    return literal and steps[at].opname == "STORE_SUBSCR"
 
 
 def _line(step: dis.Instruction, starts: Mapping[int, int | None]) -> int | None:

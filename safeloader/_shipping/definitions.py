@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 from safeloader._places import namespace_of
-from safeloader._shipping import rebuild
+from safeloader._shipping import caches, rebuild
 from safeloader._shipping.bindings import Binding, Reduction, with_bindings
 from safeloader._shipping.bytecode import per_code
 from safeloader._shipping.homes import Home, Homes
@@ -118,12 +118,12 @@ class Definitions:
 
     def cached_function(self, wrapper: Any) -> Reduction | None:
         home = self._homes.finds(wrapper)
-        if self._reach and (result := self._reach.meet_singleton(wrapper)):
-            arguments = wrapper.__wrapped__, wrapper.cache_parameters()
-            return rebuild.cached_singleton, arguments, result, None, None, rebuild.prime
+        arguments = wrapper.__wrapped__, wrapper.cache_parameters()
+        if self._reach and (held := self._reach.meet_cache(wrapper)):
+            return caches.to_be_filled, arguments, held, None, None, caches.fill
         if home is None or _wrapped_later(wrapper, home):
             self.by_value.append(wrapper)
-            return rebuild.cached, (wrapper.__wrapped__, wrapper.cache_parameters())
+            return caches.cached, arguments
         bindings = self._reach.meet_wrapped(wrapper) if self._reach else []
         return with_bindings(rebuild.find, (home, wrapper.__qualname__), bindings)
 

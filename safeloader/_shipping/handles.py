@@ -16,6 +16,8 @@ from safeloader._shipping.bindings import ATOMS, NAMESPACES, Binding, OwnHandle,
 from safeloader._shipping.bytecode import Reads, nested_code
 from safeloader._shipping.edits import Edit, edits_named
 from safeloader._shipping.homes import Home, Homes
+from safeloader._shipping.rebuild import describe
+from safeloader._shipping.withheld import Withheld
 
 
 class Handles:
@@ -24,11 +26,14 @@ class Handles:
         self._can_pickle = can_pickle
         self._running: set[tuple[str, int]] = set()
         self._assigned_by_workers: set[str] = set()
+        self._filled_by_workers: set[str] = set()
 
     def meet_running(self, code: CodeType, reads: Reads) -> None:
         """Workers run this code, so they can open for themselves what it assigns."""
         self._running.update((part.co_filename, part.co_firstlineno) for part in nested_code(code))
         self._assigned_by_workers |= reads.assigned_attributes
+        if reads.fills:
+            self._filled_by_workers.update(reads.globals, reads.attributes, reads.self_attributes)
 
     def is_imported(self, owner: object) -> bool:
         if isinstance(owner, Home):
@@ -38,10 +43,28 @@ class Handles:
     def leave_to_worker(self, binding: Binding) -> list[Binding] | None:
         """What to send in place of this binding, or None if the worker's own would be wrong."""
         owner = binding.owner.namespace if isinstance(binding.owner, Home) else binding.owner
-        return self._leave(binding, owner, frozenset())
+        return self._leave(binding, owner, self._where(binding, owner), frozenset())
+
+    def in_place_of(self, binding: Binding) -> list[Binding]:
+        """For a value that is not sent, as workers seem not to read it."""
+        home = binding.owner
+        if not isinstance(home, Home) or home.library:
+            return []
+        edits = self._edits_of(binding, home.namespace)
+        if home.imported and all(
+            edit.on_import(self._homes) or self._runs_in_workers(edit) for edit in edits
+        ):
+            return []
+        stand_in = Withheld(self._where(binding, home.namespace))
+        return [Binding(home, binding.name, stand_in, "global")]
+
+    def _where(self, binding: Binding, owner: object) -> str:
+        made = self._edits_of(binding, owner)
+        label = getattr(binding.owner, "__qualname__", None) or getattr(binding.owner, "name", "")
+        return f"{made[-1].place + ': ' if made else ''}{label}.{binding.name}"
 
     def _leave(
-        self, binding: Binding, owner: object, outer: frozenset[int]
+        self, binding: Binding, owner: object, where: str, outer: frozenset[int]
     ) -> list[Binding] | None:
         value = binding.value
         later = [e for e in self._edits_of(binding, owner) if not e.on_import(self._homes)]
@@ -49,18 +72,19 @@ class Handles:
             return None
         if later or binding.name in self._assigned_by_workers or id(value) in outer:
             return []
+        is_cache = binding.name in self._filled_by_workers or binding.kind in ("closure", "default")
+        if is_cache and type(value) in (list, set):
+            return []
         own = OwnValue(binding.owner, binding.name, None, binding.kind)
-        parts = self._parts(own, value)
-        if not parts and binding.kind == "item":
-            return []  # a cache of handles, which each worker fills for itself
-        found: list[Binding] = [OwnHandle(own.owner, own.name, type(value).__name__, own.kind)]
-        for part in parts:
+        found: list[Binding] = [OwnHandle(own.owner, own.name, (describe(value), where), own.kind)]
+        for part in self._parts(own, value):
             if isinstance(part.value, ATOMS) or self._can_pickle(part):
                 found.append(part)
-            elif (instead := self._leave(part, value, outer | {id(value)})) is not None:
+            elif not (is_cache and part.kind == "item"):  # else each worker adds its own
+                step = f"[{part.name!r}]" if part.kind == "item" else f".{part.name}"
+                if (instead := self._leave(part, value, where + step, outer | {id(value)})) is None:
+                    return None
                 found += instead
-            else:
-                return None
         return found
 
     def _parts(self, own: OwnValue, value: Any) -> list[Binding]:
@@ -68,6 +92,8 @@ class Handles:
         parts = []
         if issubclass(cls, dict):
             parts += [Binding(own, key, item, "item") for key, item in value.items()]
+        elif cls is list:
+            parts += [Binding(own, at, item, "item") for at, item in enumerate(value)]
         if issubclass(cls, threading.local):
             parts += [Binding(own, name, part, "default") for name, part in vars(value).items()]
         elif issubclass(cls, NAMESPACES) or not self._homes.is_library(cls):
@@ -75,7 +101,10 @@ class Handles:
         return parts
 
     def _edits_of(self, binding: Binding, owner: object) -> list[Edit]:
-        own = binding.owner if isinstance(binding.owner, Home) else None
+        root = binding.owner
+        while isinstance(root, OwnValue):
+            root = root.owner
+        own = root if isinstance(root, Home) else None
         named = edits_named(self._homes, binding.name, own)
         through_cls = isinstance(owner, type)
         return [

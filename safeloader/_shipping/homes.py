@@ -53,6 +53,7 @@ class Homes:
     def __init__(self, script: Script | None) -> None:
         self.script = script
         self.main = Home("__main__", main_namespace(), script is not None, source=main_source())
+        self._by_name: dict[str, Home] = {}
         self._by_id: dict[int, Home] = {id(self.main.namespace): self.main}
 
     def users(self) -> list[Home]:
@@ -69,8 +70,11 @@ class Homes:
         return self._by_id[id(namespace)]
 
     def named(self, name: object) -> Home | None:
-        module = sys.modules.get(name) if isinstance(name, str) else None
-        return None if module is None else self.of_namespace(namespace_of(module))
+        if not isinstance(name, str):
+            return None
+        if name not in self._by_name and (module := sys.modules.get(name)) is not None:
+            self._by_name[name] = self.of_namespace(namespace_of(module))
+        return self._by_name.get(name)
 
     def of_definition(self, definition: object) -> Home | None:
         return self.named(getattr(definition, "__module__", None))

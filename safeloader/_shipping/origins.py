@@ -8,12 +8,14 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
+import functools
 import gc
 import itertools
 import mmap
 import os
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.shared_memory import SharedMemory
@@ -40,6 +42,15 @@ class MappedFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return _map_again, (self.path, self.inode, self.writable)
 
+    def is_there(self) -> bool:
+        try:
+            return os.stat(self.path).st_ino == self.inode
+        except OSError:
+            return False
+
+
+_known: dict[tuple[int, int], tuple[object, tuple[MappedFile, int] | None]] = {}
+
 
 def _map_again(path: str, inode: int, writable: bool) -> mmap.mmap:
     with open(path, "r+b" if writable else "rb") as file:
@@ -58,21 +69,33 @@ class _Range(NamedTuple):
 
 
 class Origins:
-    """A snapshot of this process's shared mappings."""
+    """A snapshot of this process's shared mappings, taken when it is first needed."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[str, bool], MappedFile] = {}
         self._deleted: dict[tuple[str, int], str] | None = None
-        ranges = self._from_proc() if uses_proc() else self._from_objects()
-        self._ranges = sorted(ranges, key=lambda found: found.start)
-        self._starts = [found.start for found in self._ranges]
 
-    def find(self, address: int) -> tuple[object, int] | None:
-        """The source of the memory at `address` and the offset in it, or None if it is private."""
-        at = bisect.bisect_right(self._starts, address) - 1
-        if at < 0 or address >= (found := self._ranges[at]).end:
-            return None
-        return found.source(), found.offset + address - found.start
+    @functools.cached_property
+    def _ranges(self) -> list[_Range]:
+        ranges = self._from_proc() if uses_proc() else self._from_objects()
+        return sorted(ranges, key=lambda found: found.start)
+
+    def find(self, holder: object, start: int) -> tuple[object, int] | None:
+        """The source of `holder`'s memory and the offset in it, or None if it is private.
+
+        Memory stays what it is while its holder lives, so later epochs need no snapshot.
+        """
+        key = id(holder), start
+        if key in _known and ((known := _known[key][1]) is None or known[0].is_there()):
+            return known
+        origin: Any = None
+        at = bisect.bisect_right(self._ranges, start, key=lambda found: found.start) - 1
+        if at >= 0 and start < (found := self._ranges[at]).end:
+            origin = found.source(), found.offset + start - found.start
+        if origin is None or isinstance(origin[0], MappedFile):
+            forget = functools.partial(_known.pop, key)
+            _known[key] = weakref.ref(holder, forget), origin
+        return origin  # type: ignore[no-any-return]
 
     def _file(self, path: str, writable: bool) -> MappedFile | None:
         if (path, writable) not in self._files:

@@ -7,6 +7,7 @@ import functools
 import io
 import marshal
 import pickle
+import struct
 import types
 import typing
 from collections.abc import Callable, Hashable
@@ -21,6 +22,7 @@ from safeloader._places import namespace_of
 from safeloader._shipping import arrival, definitions, instances
 from safeloader._shipping.arrays import Arrays, AtStart
 from safeloader._shipping.bindings import Binding, Reduction
+from safeloader._shipping.caches import CACHED_FUNCTION
 from safeloader._shipping.edits import library_flags
 from safeloader._shipping.homes import Homes
 from safeloader._shipping.reach import Reach
@@ -29,7 +31,6 @@ from safeloader._torch.loading import added_collate_functions
 
 Reducer = Callable[[Any], Reduction | None]
 
-_CACHED_FUNCTION = type(functools.cache(len))
 # Values that have passed a trial. Trying them again each epoch would double the cost.
 _known_picklable: set[tuple[Any, int]] = set()
 
@@ -151,7 +152,7 @@ _REDUCERS: list[tuple[Any, Callable[[Packer, Any], Reduction | None]]] = [
     (types.FunctionType, lambda packer, obj: packer.definitions.function(obj)),
     (type, lambda packer, obj: packer.definitions.cls(obj)),
     (enum.Enum, lambda packer, obj: packer.definitions.enum_member(obj)),
-    (_CACHED_FUNCTION, lambda packer, obj: packer.definitions.cached_function(obj)),
+    (CACHED_FUNCTION, lambda packer, obj: packer.definitions.cached_function(obj)),
     (np.ndarray, lambda packer, obj: packer.arrays.ndarray(obj)),
     (torch.UntypedStorage, lambda packer, obj: packer.arrays.storage(obj)),
     (torch.TypedStorage, lambda packer, obj: packer.arrays.typed_storage(obj)),
@@ -168,6 +169,7 @@ _REDUCERS: list[tuple[Any, Callable[[Packer, Any], Reduction | None]]] = [
     (functools.cached_property, _noted(definitions.reduce_cached_property)),
     (functools.singledispatchmethod, _noted(definitions.reduce_dispatch_method)),
     (functools.partialmethod, lambda _, obj: instances.reduce_by_attributes(obj)),
+    (struct.Struct, _noted(lambda layout: (struct.Struct, (layout.format,)))),
     (typing.NewType, _noted(definitions.reduce_new_type)),
 ]
 

@@ -10,33 +10,32 @@ it in a way that bytecode does not show: see `Need`.
 
 from __future__ import annotations
 
-import abc
-import collections.abc
 import contextlib
 import enum
-import functools
-import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from safeloader._places import namespace_of
+from safeloader._places import is_user_file, namespace_of
 from safeloader._shipping.bindings import ATOMS, Binding, Kind, is_plain
-from safeloader._shipping.bytecode import Reads, nested_code, reads
+from safeloader._shipping.bytecode import Reads, reads
+from safeloader._shipping.caches import Entry, entries
 from safeloader._shipping.handles import Handles
 from safeloader._shipping.homes import Home, Homes
 from safeloader._shipping.imports import Imports, import_of, submodules
+from safeloader._shipping.members import (
+    globals_of,
+    is_copied,
+    is_special,
+    members_of,
+    names_used_by,
+    registrations,
+)
 from safeloader._shipping.rebuild import layers
 
-# Made afresh with each class, or only of use while it is being defined.
-_NOT_COPIED = {
-    *("__dict__", "__weakref__", "__module__", "__doc__", "__slots__", "__slotnames__"),
-    *("__orig_bases__", "__annotate__", "__annotate_func__", "__annotations_cache__", "_abc_impl"),
-}
-_LOADERS = {"load", "loads", "read_pickle"}
-_COLLECTIONS = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks for these
+_UNPICKLERS = {"pickle", "pkl", "dill", "joblib", "read_pickle"}
+_LOADERS = {"load", "loads"}
 
 
 class Need(enum.Enum):
@@ -56,8 +55,10 @@ class Reach:
         self._waiting: defaultdict[str, list[Binding]] = defaultdict(list)
         self._bound: dict[tuple[int, Kind, Any], list[Binding]] = {}
         self._not_constructed: set[int] = set()
+        self._library_classes: dict[int, type] = {}
         self._classes: list[type] = []
-        self._modules: set[Home] = set()
+        self._modules: list[Home] = []
+        self._done: set[int] = set()
         self.unimported = Imports()
 
     def meet_instance(self, cls: Any) -> None:
@@ -66,7 +67,8 @@ class Reach:
             self._not_constructed.add(id(cls))
         for base in cls.__mro__:
             if self._homes.is_library(base):
-                self._library_names |= _names_used_by(base)
+                self._library_names |= names_used_by(base)
+                self._library_classes[id(base)] = base
 
     def meet_function(self, function: FunctionType, by_value: bool) -> list[Binding]:
         found = self._read(function)
@@ -83,6 +85,11 @@ class Reach:
         for name in ("__defaults__", "__kwdefaults__"):
             if value := getattr(function, name):
                 found += self._bind(Binding(function, name, value, "default"))
+        if by_value:
+            with contextlib.suppress(Exception):  # since Python 3.14, this evaluates them
+                if hints := function.__annotations__:
+                    name = "__annotations__"
+                    self._waiting[name].append(Binding(function, name, hints, "default"))
         for name, value in vars(function).items():
             found += self._bind(Binding(function, name, value, "attribute"))
         return found
@@ -93,15 +100,12 @@ class Reach:
         own = [each for each in inner if not self._homes.of_namespace(each.__globals__).library]
         return [Binding(None, each.__qualname__, each, "import") for each in own[:1]]
 
-    def meet_singleton(self, wrapper: Any) -> list[object]:
-        """The result of a cached `get_settings()`. The trainer may have changed it in place."""
-        inner = wrapper.__wrapped__
-        if type(inner) is not FunctionType or self._homes.is_library(inner):
+    def meet_cache(self, wrapper: Any) -> list[Entry]:
+        """What a cached function of the user's has returned, as far as it can be sent."""
+        if self._need is Need.SPARE or self._homes.is_library(wrapper):
             return []
-        if not wrapper.cache_info().currsize or inspect.signature(inner).parameters:
-            return []
-        result = Binding(wrapper, inner.__name__, wrapper(), "attribute")
-        return [result.value] if self._can_pickle(result) else []
+        held = [(Binding(None, "cache", e.result, "item"), e) for e in entries(wrapper)]
+        return [entry for result, entry in held if self._can_pickle(result)]
 
     def meet_class(self, cls: type, by_value: bool) -> list[Binding]:
         parents = [base for base in cls.__mro__[1:] if not self._homes.is_library(base)]
@@ -109,14 +113,14 @@ class Reach:
         found = [Binding(cls, "__bases__", base, "import") for base in parents]
         if not self._homes.is_library(type(cls)):
             found.append(Binding(cls, "__class__", type(cls), "import"))
-        found += _registrations(cls)
+        found += registrations(cls)
         self._classes.append(cls)
         inherited = {n for b in cls.__mro__ if self._homes.is_library(b) for n in vars(b)}
-        for name, value in _members_of(cls).items():
-            if not _is_copied(cls, name, value, by_value):
+        for name, value in members_of(cls).items():
+            if not is_copied(cls, name, value, by_value):
                 continue
             member = Binding(cls, name, value, "attribute")
-            implied = name in inherited or _is_special(name) or isinstance(cls, enum.EnumMeta)
+            implied = name in inherited or is_special(name) or isinstance(cls, enum.EnumMeta)
             if name in ("__init__", "__annotations__") or not (implied or self._is_named(member)):
                 self._waiting[name].append(member)
             else:
@@ -128,8 +132,8 @@ class Reach:
     def meet_module(self, home: Home) -> list[Binding]:
         found: list[Binding] = []
         if not home.library and home not in self._modules:
-            self._modules.add(home)
-            for member in _globals_of(home):
+            self._modules.append(home)
+            for member in globals_of(home):
                 if self._is_named(member):
                     found += self._bind(member)
                 else:
@@ -140,29 +144,53 @@ class Reach:
         """More bindings, once everything so far is pickled. Call it until there are none."""
         if self._need is not Need.SPARE:
             self._need = Need.LIKELY
-            if found := self._computed_modules() + self._subclasses() + self._wake(self._is_likely):
+            found = self._computed_modules() + self._subclasses() + self._patched_methods()
+            found += self._script_classes(_UNPICKLERS) + self._wake(self._is_likely)
+            if found:
                 return found
             self._need = Need.SPARE
-            if found := self._script_classes():
-                return found
-        for home in self._homes.users():
-            if home.imported and (home.met or home is self._homes.main):
-                for member in [] if home in self._modules else _globals_of(home):
-                    self._waiting[member.name].append(member)
-                self._modules.add(home)
-        return self._wake(lambda member: member.kind != "global" or self._is_setting(member))
+        found = [] if self._homes.main.imported else self._script_classes(_LOADERS)
+        return found + self._settings() + self._wake(lambda member: member.kind != "global")
 
-    def _is_setting(self, member: Binding) -> bool:
+    def _settings(self) -> list[Binding]:
         """Code that only a library calls, such as a registered codec, may read any of these."""
-        key = id(member.owner), member.kind, member.name
-        if key not in self._bound and not is_plain(member.value, code=False):
-            self._bound[key] = []
-        return True
+        loaded = [h for h in self._homes.users() if h.imported and (h.met or h is self._homes.main)]
+        homes = [home for home in dict.fromkeys([*self._modules, *loaded]) if self._once(home)]
+        members = [member for home in homes for member in globals_of(home)]
+        return self._bind_new(each for each in members if is_plain(each.value, code=False))
+
+    def _once(self, thing: object) -> bool:
+        new = id(thing) not in self._done
+        self._done.add(id(thing))
+        return new
+
+    def _bind_new(self, members: Iterable[Binding], called: bool = True) -> list[Binding]:
+        new = [
+            each for each in members if (id(each.owner), each.kind, each.name) not in self._bound
+        ]
+        return [binding for member in new for binding in self._bind(member, called)]
 
     def _computed_modules(self) -> list[Binding]:
         """`sys.modules[name]` and `import_module(name)` can give any of them."""
         homes = self._homes.all_users() if self._seen.any_module else []
         return [binding for home in homes for binding in self.meet_module(home)]
+
+    def _patched_methods(self) -> list[Binding]:
+        classes, self._library_classes = self._library_classes.values(), {}
+        patches = [
+            Binding(cls, name, value, "attribute")
+            for cls in classes
+            for name, value in list(vars(cls).items())
+            if type(value) is FunctionType and self._is_patch(value)
+        ]
+        return self._bind_new(patches)
+
+    def _is_patch(self, value: object) -> bool:
+        """Whether this, which was found in a library, is a function of the user's."""
+        if type(value) is not FunctionType or not is_user_file(value.__code__.co_filename):
+            return False
+        home = self._homes.of_namespace(value.__globals__)
+        return not home.library and home.listed  # generated code has a namespace of its own
 
     def _subclasses(self) -> list[Binding]:
         if "__subclasses__" not in self._seen.attributes:
@@ -186,13 +214,13 @@ class Reach:
             member.kind != "global" and member.name in self._library_names
         )
 
-    def _script_classes(self) -> list[Binding]:
+    def _script_classes(self, loaders: set[str]) -> list[Binding]:
         """A pickle that the dataset reads may name any of the script's classes."""
-        if self._homes.main.imported or _LOADERS.isdisjoint(self._seen.attributes):
+        if loaders.isdisjoint(self._seen.attributes) and loaders.isdisjoint(self._seen.globals):
             return []
-        classes = [m for m in _globals_of(self._homes.main) if issubclass(type(m.value), type)]
+        classes = [m for m in globals_of(self._homes.main) if issubclass(type(m.value), type)]
         own = [member for member in classes if not self._homes.is_library(member.value)]
-        return [binding for member in own for binding in self._bind(member)]
+        return self._bind_new(own, called=False)
 
     def _wake(
         self, wanted: Callable[[Binding], bool], names: Iterable[str] | None = None
@@ -237,6 +265,7 @@ class Reach:
 
     def _note(self, code: Reads) -> list[Binding]:
         seen = self._seen
+        seen.globals |= code.globals
         seen.attributes |= code.attributes
         seen.self_attributes |= code.self_attributes
         seen.any_attribute |= code.any_attribute
@@ -252,9 +281,7 @@ class Reach:
         found = [import_of(module) for module in inner]
         for home in (self._homes.of_namespace(namespace_of(each)) for each in (package, *inner)):
             for name in sorted(names & home.namespace.keys()) if home.library else ():
-                value = home.namespace[name]
-                scope = value.__globals__ if type(value) is FunctionType else home.namespace
-                if not self._homes.of_namespace(scope).library:
+                if self._is_patch(value := home.namespace[name]):
                     found += self._bind(Binding(home, name, value, "global"))
         return found
 
@@ -275,7 +302,7 @@ class Reach:
 
     def _decide(self, binding: Binding) -> list[Binding]:
         if self._need is Need.SPARE and not is_plain(binding.value, code=True):
-            return []
+            return self._handles.in_place_of(binding)
         if issubclass(type(binding.value), ATOMS):
             return [binding]
         certain, imported = self._need is Need.CERTAIN, self._handles.is_imported(binding.owner)
@@ -284,48 +311,4 @@ class Reach:
         instead = self._handles.leave_to_worker(binding) if imported else None
         if instead is not None and certain:
             return instead + self.meet_wrapped(binding.value)
-        return [binding] if certain else []
-
-
-def _is_special(name: str) -> bool:
-    return name.startswith("__") and name.endswith("__")
-
-
-def _is_copied(cls: type, name: str, value: object, by_value: bool) -> bool:
-    if name in _NOT_COPIED or type(value) in (MemberDescriptorType, GetSetDescriptorType):
-        return False
-    if by_value:
-        return True
-    if isinstance(cls, enum.EnumMeta):
-        return name[0] != "_" and name not in cls.__members__
-    return not _is_special(name) or type(value) in (FunctionType, staticmethod, classmethod)
-
-
-def _members_of(cls: type) -> dict[str, Any]:
-    members = dict(vars(cls))
-    if sys.version_info >= (3, 14) and members.get("__annotate_func__"):
-        with contextlib.suppress(Exception):  # they are evaluated now, and may name anything
-            members["__annotations__"] = cls.__annotations__
-    return members
-
-
-def _registrations(cls: type) -> list[Binding]:
-    """What `register` has made a subclass of this class, and this class a subclass of."""
-    pairs: list[tuple[type, Any]] = [
-        (kind, cls) for kind in _COLLECTIONS if kind not in cls.__mro__ and issubclass(cls, kind)
-    ]
-    if isinstance(cls, abc.ABCMeta) and (dump := getattr(abc, "_get_dump", None)):
-        pairs += [(cls, child) for reference in dump(cls)[0] if (child := reference())]
-    pairs.sort(key=lambda pair: pair[1].__qualname__)
-    return [Binding(parent, id(child), child, "register") for parent, child in pairs]
-
-
-def _globals_of(home: Home) -> list[Binding]:
-    names = [(name, value) for name, value in home.namespace.items() if not _is_special(name)]
-    return [Binding(home, name, value, "global") for name, value in names]
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_used_by(cls: type) -> frozenset[str]:
-    methods = [value for value in vars(cls).values() if type(value) is FunctionType]
-    return frozenset(n for m in methods for code in nested_code(m.__code__) for n in code.co_names)
+        return [binding] if certain else self._handles.in_place_of(binding)

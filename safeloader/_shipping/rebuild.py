@@ -8,20 +8,23 @@ from __future__ import annotations
 import abc
 import builtins
 import contextlib
-import functools
 import importlib
 import marshal
+import pickle
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from safeloader._places import namespace_of
+from safeloader._places import is_user_module, namespace_of
+from safeloader._shipping.withheld import Withheld
 
 # The trainer knows each class and function that it sent by a token. These map ids to and from it.
 tokens: dict[int, int] = {}
 definitions: dict[int, Any] = {}
-_before: dict[int, tuple[Any, dict[str, Any]]] = {}
+_before: dict[int, tuple[Any, dict[str, Any]]] = {}  # the user's modules, classes and functions
+_replaced: list[tuple[Any, str, object]] = []  # in libraries
+_ABSENT = object()
 _assigned: dict[tuple[int, str, Any], object] = {}
 _passing_modules: list[str] = []  # blank ones, and those that the trainer has not imported
 _native = {
@@ -78,8 +81,7 @@ def layers(wrapper: Any) -> list[Any]:
 
 def found(home: types.ModuleType, qualname: str, token: int) -> Any:
     definition = find(home, qualname)
-    if isinstance(definition, type):
-        _remember(definition)
+    _remember(definition)
     if getattr(definition, "__module__", None) == "__mp_main__":
         definition.__module__ = "__main__"
     return _register(definition, token)
@@ -120,6 +122,8 @@ def function(
     own = [each for each in own if type(each) is types.FunctionType and each.__code__ == compiled]
     free = [each for each in own if tokens.get(id(each), token) == token]
     result = free[0] if free else types.FunctionType(compiled, scope, None, None, cells)
+    _remember(home)
+    _remember(result)
     for name, value in labels.items():
         setattr(result, name, value)
     return _register(result, token)
@@ -165,29 +169,6 @@ def _muted(classes: list[type]) -> Iterator[None]:
 
 def enum_member(cls: type, mixin: Any, arguments: tuple[Any, ...], token: int) -> Any:
     return definitions.setdefault(token, mixin.__new__(cls, *arguments))
-
-
-def cached(wrapped: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(wrapped)
-
-
-def cached_singleton(wrapped: Callable[[], Any], parameters: dict[str, Any]) -> Any:
-    """Like `cached`, for a function that `prime` will give its first result."""
-    given: list[object] = []
-
-    @functools.wraps(wrapped)
-    def first() -> Any:
-        return given.pop() if given else wrapped()
-
-    wrapper = cached(first, parameters)
-    wrapper.__wrapped__, wrapper._given = wrapped, given
-    return wrapper
-
-
-def prime(wrapper: Any, result: list[object]) -> None:
-    wrapper._given[:] = result
-    wrapper.cache_clear()
-    wrapper()
 
 
 def derived_property(cls: type[property], accessors: tuple[Any, ...]) -> property:
@@ -246,9 +227,10 @@ def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
     """A class that comes later, with an index, must not replace what the dataset already has."""
     if kind == "import" or (id(owner), kind, name) in _assigned:
         return
-    _assigned[id(owner), kind, name] = owner
-    if isinstance(owner, (type, types.ModuleType)):
-        _remember(owner)
+    if type(value) is not Withheld:
+        _assigned[id(owner), kind, name] = owner
+    if isinstance(owner, (type, types.ModuleType)) and not _remember(owner) and kind != "register":
+        _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
     if kind == "register":
         abc.ABCMeta.register(owner, value)
     elif kind == "closure":
@@ -265,18 +247,23 @@ def assign(owner: Any, kind: str, name: Any, value: Any) -> None:
         set_attributes(owner, {name: value})
 
 
-def expect_own(owner: Any, kind: str, name: Any, type_name: str) -> None:
+def describe(value: object) -> str:
+    """Enough to tell a handle from a placeholder, and a list of them from a shorter one."""
+    sized = type(value) in (list, set, tuple)
+    return type(value).__name__ + (f" of {len(value)}" if sized else "")  # type: ignore[arg-type]
+
+
+def expect_own(owner: Any, kind: str, name: Any, expected: tuple[str, str]) -> None:
     """Make sure that importing has given this worker its own copy of a handle."""
     try:
-        own = type(fetch(owner, kind, name)).__name__
+        own = describe(fetch(owner, kind, name))
     except (AttributeError, LookupError, ValueError):
         own = "nothing"
-    if own != type_name:
-        where = getattr(owner, "__name__", type(owner).__name__)
-        raise RuntimeError(
-            f"{where}.{name} is a {type_name} in the main process, which cannot be pickled, and "
-            f"importing its module gave this worker {own} there. Fix: open it in worker_init_fn, "
-            "or on first use in the dataset."
+    description, where = expected
+    if own != description:
+        raise pickle.PicklingError(
+            f"{where} cannot be pickled ({description}), and importing its module gave this "
+            f"worker {own} there. Fix: open it in worker_init_fn, or on first use in the dataset."
         )
 
 
@@ -291,30 +278,39 @@ def _set_on_class(cls: type, name: str, value: Any) -> None:
         setattr(cls, name, value)
 
 
-def _remember(owner: Any) -> None:
+def _remember(owner: Any) -> bool:
+    """Note how this is now, if it is the user's. A library's own changes are never undone."""
     if id(owner) not in _before:
+        is_module = isinstance(owner, types.ModuleType)
+        module = owner if is_module else sys.modules.get(str(owner.__module__))
+        if module is not None and not is_user_module(module):
+            return False
         _before[id(owner)] = owner, dict(vars(owner))
+    return True
+
+
+def _restore(owner: Any, name: str, value: object) -> None:
+    if isinstance(owner, type):
+        with contextlib.suppress(AttributeError, TypeError):  # some classes cannot be edited
+            type.__delattr__(owner, name) if value is _ABSENT else _set_on_class(owner, name, value)
+    elif value is not _ABSENT:
+        vars(owner)[name] = value
+    elif vars(owner).get(name) is not sys.modules.get(f"{owner.__name__}.{name}", _ABSENT):
+        vars(owner).pop(name, None)  # all but submodules, which are only bound once
 
 
 def forget() -> None:
-    """Put every module and class that a parcel touched back as this worker first had it."""
+    """Put everything that a parcel touched back as this worker first had it."""
     for owner, before in _before.values():
-        if not isinstance(owner, type):
-            namespace = namespace_of(owner)
-            for name in namespace.keys() - before.keys():
-                if getattr(namespace[name], "__name__", None) != f"{owner.__name__}.{name}":
-                    del namespace[name]  # all but submodules, which are only bound once
-            namespace.update(before)
-            continue
-        with contextlib.suppress(AttributeError, TypeError):  # some classes cannot be edited
-            for name in vars(owner).keys() - before.keys():
-                type.__delattr__(owner, name)
-            for name, value in before.items():
-                if vars(owner).get(name) is not value:
-                    _set_on_class(owner, name, value)
+        now = vars(owner)
+        for name in [*before, *(now.keys() - before.keys())]:
+            if now.get(name, _ABSENT) is not before.get(name, _ABSENT):
+                _restore(owner, name, before.get(name, _ABSENT))
+    for replaced in reversed(_replaced):
+        _restore(*replaced)
     for name in _passing_modules:
         parent, _, child = name.rpartition(".")
         if sys.modules.pop(name, None):
             namespace_of(sys.modules.get(parent)).pop(child, None)
-    for table in (tokens, definitions, _before, _assigned, _passing_modules):
+    for table in (tokens, definitions, _before, _replaced, _assigned, _passing_modules):
         table.clear()

@@ -36,6 +36,12 @@ def _pair(module: str, getter: str, setter: str) -> _Knob:
     return _Knob(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
 
 
+def _on_cpu(getter: str, setter: str) -> _Knob:
+    return _Knob(
+        "torch", lambda m: getattr(m, getter)("cpu"), lambda m, to: getattr(m, setter)("cpu", to)
+    )
+
+
 def _decimal_context(decimal: Any) -> tuple[int, str]:
     return decimal.getcontext().prec, decimal.getcontext().rounding
 
@@ -49,6 +55,8 @@ _KNOBS = [
     _pair("torch", "get_default_dtype", "set_default_dtype"),
     _pair("torch", "is_grad_enabled", "set_grad_enabled"),
     _Knob("torch", lambda _: _deterministic(), lambda _, flags: set_deterministic(*flags)),
+    _on_cpu("is_autocast_enabled", "set_autocast_enabled"),
+    _on_cpu("get_autocast_dtype", "set_autocast_dtype"),
     _Knob("numpy", lambda m: m.geterr(), lambda m, errors: m.seterr(**errors)),
     _Knob(
         "numpy",

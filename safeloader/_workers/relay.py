@@ -80,9 +80,7 @@ class Announcer:
         if isinstance(message, Logged):
             record = logging.makeLogRecord(message.record)
             record.levelname = logging.getLevelName(record.levelno)
-            logger = logging.getLogger(record.name)
-            if logger.isEnabledFor(record.levelno):
-                logger.handle(record)
+            logging.getLogger(record.name).handle(record)
             return
         known = (namespace_of(sys.modules.get(home)).get(name) for home, name in message.category)
         category = next(cls for cls in known if isinstance(cls, type) and issubclass(cls, Warning))

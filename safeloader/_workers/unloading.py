@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import logging
 import marshal
@@ -20,13 +19,12 @@ import torch
 from safeloader._errors import SafeLoaderWarning
 from safeloader._places import namespace_of, user_modules
 from safeloader._shipping import arrival, definitions, rebuild
+from safeloader._shipping.caches import CACHED_FUNCTION
 from safeloader._shipping.settings import answer_for_process_group
 from safeloader._workers import cuda_guard
 from safeloader._workers.messages import Delivery, ScriptCode
 from safeloader._workers.spawning import return_freed_memory, worker_environment
 from safeloader._workers.status import IMPORTING, LOADING, STAGE
-
-_CACHED_FUNCTION = type(functools.cache(len))
 
 
 def refer_to_trainers(definition: object) -> Any:
@@ -120,7 +118,7 @@ def _clear_class_caches(cls: type) -> None:
 
 def _clear_cache(function: Any) -> None:
     """Looks through other decorators."""
-    while type(function) in (_CACHED_FUNCTION, types.FunctionType, staticmethod, classmethod):
-        if type(function) is _CACHED_FUNCTION:
+    while type(function) in (CACHED_FUNCTION, types.FunctionType, staticmethod, classmethod):
+        if type(function) is CACHED_FUNCTION:
             function.cache_clear()
         function = getattr(function, "__wrapped__", None)

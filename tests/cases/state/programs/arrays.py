@@ -68,6 +68,8 @@ def every_sort_of_array():
         torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged).unbind(),
     ]
     yield lambda: tensors
+    scratch = torch.zeros(2)
+    yield lambda: scratch.resize_(3).fill_(1)
 
 
 @scenario
@@ -119,8 +121,7 @@ def mapped_files():
 
 @scenario
 def shared_memory_stays_shared():
-    context = safeloader.get_context() if hasattr(safeloader, "get_context") else None
-    context = context or torch.multiprocessing.get_context("spawn")
+    context = torch.multiprocessing.get_context("spawn")
     tensor, raw = torch.zeros(4).share_memory_(), context.RawArray("d", 2)
     value, lock, queue = context.Value("i", 0), context.Lock(), context.Queue()
     block = shared_memory.SharedMemory(create=True, size=16)

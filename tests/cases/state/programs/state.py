@@ -1,6 +1,7 @@
 """Programs that change their state after import. Workers must see it as forked ones do."""
 
 import argparse
+import ast
 import builtins
 import calendar
 import codecs
@@ -8,9 +9,10 @@ import contextlib
 import csv
 import decimal
 import functools
-import importlib
+import importlib.util
 import logging
 import os
+import pickle
 import random
 import string
 import sys
@@ -167,12 +169,18 @@ def singletons():
     for value in (1, 2):
         config.get_config().rate = config.Singleton().value = value
         yield lambda: (config.get_config().rate, config.Singleton().value)
+        config.vocabulary("en").append(value)
+        config.vocabulary("en", cased=True).append(-value)
+        yield lambda: [config.vocabulary("fr", cased=True), config.vocabulary("en", cased=True)]
+        yield lambda: config.vocabulary("en")
 
 
 @scenario
 def handles_stay_the_workers_own():
     data.connection()
     yield lambda: data.connection().execute("select 1").fetchone()
+    data.opened("a")
+    yield lambda: (data.opened("a"), config.SESSION.lock.locked())
     config.SESSION.level = config.LOCAL.split = 5
     yield lambda: (config.SESSION.level, config.SESSION.lock.locked(), config.LOCAL.split)
 
@@ -183,6 +191,12 @@ def a_handle_made_later_is_a_finding():
     late_lock = threading.Lock()
     with pytest.raises(safeloader.PicklabilityError, match=r"(?s)late_lock.*:\d+"):
         ours(lambda: late_lock.locked())
+    config.LOCKS["first"] = threading.Lock()
+    with pytest.raises(safeloader.PicklabilityError, match=r"LOCKS\['first'\]"):
+        ours(lambda: len(config.LOCKS))
+    config.HOOKS.append(threading.Lock())
+    with pytest.raises(pickle.PicklingError, match=r"config\.py:\d+: app\.config\.HOOKS"):
+        ours(lambda: len(config.HOOKS))
 
 
 @scenario
@@ -214,6 +228,10 @@ def patches_of_libraries():
     with mock.patch("codecs.encode", lambda text: "mocked"):
         yield lambda: codecs.encode("a")
     yield lambda: codecs.encode("a")
+    template = string.Template("$a")
+    with mock.patch.object(string.Template, "substitute", lambda self, **_: "mocked"):
+        yield lambda: template.substitute(a=1)
+    yield lambda: template.substitute(a=1)
 
 
 @scenario
@@ -224,6 +242,33 @@ def what_workers_do_not_read_is_not_sent():
     yield Trainer()
     assert not PICKLED
     del model
+
+
+class Names(ast.NodeVisitor):
+    def visit_Name(self, node):
+        return GAIN, late_table[0]
+
+
+@scenario
+def what_is_read_unseen_is_right_or_an_error():
+    global late_table
+    names, late_table = Names(), [1]
+    yield lambda: names.visit(ast.Name("a"))
+    late_table = list(range(10_000))
+    with pytest.raises(pickle.PicklingError, match=r":\d+: \S+late_table was not sent"):
+        ours(lambda: names.visit(ast.Name("a")))
+
+
+class Record:
+    def last(self):
+        return TABLE[-1]
+
+
+@scenario
+def samples_that_are_pickles():
+    stored = pickle.dumps(Record())
+    TABLE.append("later")
+    yield lambda: pickle.loads(stored).last()
 
 
 @scenario
@@ -238,13 +283,14 @@ def process_settings():
         return (
             (os.getcwd(), os.environ.get("SPLIT"), sys.path[-1], time.tzname),
             (torch.ones(1).dtype, torch.is_grad_enabled(), np.geterr(), str(np.ones(1) / 3)),
-            (csv.field_size_limit(), decimal.Decimal(1) / 3),
+            (csv.field_size_limit(), decimal.Decimal(1) / 3, torch.eye(1) @ torch.eye(1)),
         )
 
     with (
         tempfile.TemporaryDirectory() as folder,
         pytest.MonkeyPatch.context() as patch,
         torch.no_grad(),
+        torch.autocast("cpu"),
         np.errstate(all="raise"),
         np.printoptions(precision=2),
         decimal.localcontext(decimal.Context(prec=3)),
@@ -317,6 +363,16 @@ def a_file_that_is_edited():
         file.write_text("def read():\n    return 'newer'\n")
         with pytest.warns(safeloader.SafeLoaderWarning, match=r"edited\.py has changed"):
             assert ours(edited.read) == ["'old'"] * 2
+
+
+@scenario
+def a_module_loaded_from_its_path():
+    spec = importlib.util.spec_from_file_location("unlisted", config.__file__)
+    unlisted = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, unlisted=unlisted):
+        spec.loader.exec_module(unlisted)
+    unlisted.set_size(77)
+    yield lambda: (unlisted.SIZE, unlisted.get_config(), unlisted.set_size(1), unlisted.SIZE)
 
 
 def test_scenarios():

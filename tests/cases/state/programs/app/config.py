@@ -6,7 +6,9 @@ import types
 SIZE = 8
 COMPUTED = "as imported"
 OPTIONS = {"crop": {"side": 1}}
-CODECS = {}
+LOCKS = {"first": threading.Lock()}
+HOOKS = []
+OPENED = {}
 LOCAL = threading.local()
 SESSION = types.SimpleNamespace(lock=threading.Lock(), level=1)
 
@@ -32,6 +34,11 @@ class Singleton:
 @functools.cache
 def get_config():
     return Config()
+
+
+@functools.lru_cache(maxsize=8, typed=True)
+def vocabulary(language, *, cased=False):
+    return [language, cased]
 
 
 def set_size(size):

@@ -48,8 +48,20 @@ def cached_size(factor):
 
 
 def remembers():
+    global _made_by_workers
     SEEN.append(len(SEEN))
-    return SEEN
+    remembers.calls = getattr(remembers, "calls", 0) + 1
+    try:
+        _made_by_workers += 1
+    except NameError:
+        _made_by_workers = 0
+    return SEEN, remembers.calls, _made_by_workers
+
+
+def opened(name):
+    if name not in config.OPENED:
+        config.OPENED[name] = sqlite3.connect(":memory:")
+    return config.OPENED[name].execute("select 1").fetchone()
 
 
 class Base:

@@ -1,0 +1,35 @@
+"""Stands in a worker for a global that was not sent, in case code gets to it after all."""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, NoReturn
+
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or"
+_USES = "call getitem setitem len iter next contains bool eq ne lt le gt ge str format enter exit"
+
+
+class Withheld:
+    """Any use of it is an error: the worker's own value, if it has one, is not the trainer's."""
+
+    def __init__(self, where: str) -> None:
+        self.__where = where
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Withheld, (self.__where,)
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise pickle.PicklingError(
+            f"{self.__where} was not sent to this worker: it cannot be pickled, or no code that "
+            "workers were seen to run reads it. Fix: store it on the dataset, or name it in "
+            "__getitem__."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") and not name.startswith("__array"):
+            raise AttributeError(name)
+        self._refuse()
+
+
+for _name in (*_USES.split(), *(side + op for op in _OPERATORS.split() for side in ("", "r"))):
+    setattr(Withheld, f"__{_name}__", Withheld._refuse)
