@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import weakref
 from typing import Any
 
-from safeloader._places import namespace_of
 from safeloader._shipping.pickler import Parcel
+from safeloader._shipping.reloads import Reloads
 from safeloader._shipping.store import Depot
 from safeloader._transport.memory import uses_proc
 from safeloader._workers.worker import DESCRIPTORS, Worker, close_all
@@ -33,8 +32,7 @@ class Pool:
         self._key = id(dataset)
         self._idle: list[Worker] = []
         self._fits: weakref.WeakKeyDictionary[Worker, object] = weakref.WeakKeyDictionary()
-        self._specs: dict[str, object] = {}
-        self._reloads = 0
+        self._reloads = Reloads()
         self._claims = 0
         self._timer: threading.Timer | None = None
         self._strong: object = None
@@ -87,14 +85,8 @@ class Pool:
 
     def _fit(self, parcel: Parcel) -> object:
         """What a worker gets only as it starts, and so must have in common with this epoch."""
-        specs = {
-            n: namespace_of(module).get("__spec__") for n, module in sys.modules.copy().items()
-        }
-        self._reloads += any(
-            specs.get(name, spec) is not spec for name, spec in self._specs.items()
-        )
-        self._specs.update(specs)
-        return parcel.script, frozenset(map(id, parcel.at_start)), self._reloads, uses_proc()
+        reloads = self._reloads.count()
+        return parcel.script, frozenset(map(id, parcel.at_start)), reloads, uses_proc()
 
     def _claim(self) -> None:
         self._claims += 1
