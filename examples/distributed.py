@@ -30,22 +30,23 @@ def train(dataset, device, epochs, checkpoint):
         dataset, batch_size=8, sampler=sampler, num_workers=1, device=device
     )
 
-    first_epoch = 0
+    steps = 0
     if checkpoint and os.path.exists(checkpoint):
         saved = safeloader.load(checkpoint)  # rank 0 wrote it, and every rank reads it
         model.load_state_dict(saved["model"])
         loader.load_state_dict(saved["loader"])
-        first_epoch = saved["epoch"] + saved["loader"]["finished"]
+        steps = saved["steps"]
 
-    for epoch in range(first_epoch, epochs):
+    for epoch in range(steps // len(loader), epochs):
         sampler.set_epoch(epoch)
         for inputs, targets, numbers in loader:
             loss = nn.functional.mse_loss(model(inputs), targets)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            steps += 1
             if checkpoint and distributed.get_rank() == 0:  # a real run would save less often
-                state = {"epoch": epoch, "model": model.state_dict(), "loader": loader.state_dict()}
+                state = {"steps": steps, "model": model.state_dict(), "loader": loader.state_dict()}
                 safeloader.save(state, checkpoint)
             yield epoch, numbers.tolist(), loss.item()
 

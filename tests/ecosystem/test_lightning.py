@@ -114,7 +114,7 @@ def test_one_process_resumes_exactly(folder):
         assert [step[0] for step in resumed.steps] == [1] * 8 + [2] * 8
         assert sorted(n for step in resumed.steps[:8] for n in step[1]) == list(range(16))
 
-        whole.predict_step = lambda batch, _: batch[2].tolist()
+        whole.predict_step = lambda batch, *_: batch[2].tolist()
         trainer = lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
         assert set(sum(trainer.predict(whole, make_loader(2)), [])) == whole.pids
         wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(make_loader(2))
