@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import signal
@@ -23,7 +24,6 @@ from safeloader._transport.memory import remove_files_of
 HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _FOLLOW_OMP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OTHER_POOLS = ("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
-_HASH_SEED = str(1 + int.from_bytes(os.urandom(3), "little"))
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _start_lock = threading.RLock()
@@ -58,11 +58,18 @@ def _without_script() -> Iterator[None]:
             multiprocessing.set_start_method(None, force=True)
 
 
+@functools.cache
+def _hash_seed() -> str:
+    """One for all workers, even if the trainer assigns the variable again."""
+    chosen = os.environ.get("PYTHONHASHSEED", "")
+    return chosen if chosen.isdigit() else str(1 + int.from_bytes(os.urandom(3), "little"))
+
+
 @contextlib.contextmanager
 def _with_hash_seed() -> Iterator[None]:
     """The interpreter reads it as it starts, so it cannot be set in the child."""
     chosen = os.environ.get("PYTHONHASHSEED")
-    os.environ["PYTHONHASHSEED"] = chosen if chosen and chosen.isdigit() else _HASH_SEED
+    os.environ["PYTHONHASHSEED"] = _hash_seed()
     try:
         yield
     finally:
