@@ -19,7 +19,6 @@ from safeloader._shipping.hazards import find_hazard, guarded_lines
         ("class Run:\n def __init__(self): wandb.init()\nRun()", "starts a tracker"),
         ("import torch.distributed as d; d.init_process_group()", "starts a process group"),
         ("import multiprocessing as mp; shared = mp.Manager().dict()", "starts processes"),
-        ("os.makedirs(folder)", "makes a folder"),
         ("model = Net().cuda()", "uses CUDA"),
         ("model = Net().to(device)", "uses CUDA"),
         ("mean = torch.zeros(3, device=f'cuda:{rank}')", "uses CUDA"),
@@ -108,3 +107,56 @@ def test_top_level_that_was_written_for_one_run(tmp_path):
         """,
     )
     assert done.stderr.count(":logged on import") == done.stderr.count(": warned on import") == 1
+
+
+def test_a_trainer_that_was_itself_spawned(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import os, threading
+        import safeloader, torch.multiprocessing
+
+        GAIN, LOCK = 1, threading.Lock()
+
+        class Numbers:
+            def __len__(self): return 1
+            def __getitem__(self, index):
+                with LOCK:
+                    return GAIN, hash("word")
+
+        def train(rank):
+            global GAIN
+            loader = safeloader.DataLoader(Numbers(), None, num_workers=1, reuse_workers=False)
+            samples = []
+            for GAIN in (2, 3):
+                os.environ["PYTHONHASHSEED"] = str(GAIN)
+                samples += loader
+            assert samples == [[2, samples[0][1]], [3, samples[0][1]]], samples
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train)
+            print("OK")
+        """,
+    )
+
+
+def test_absl_flags(tmp_path):
+    pytest.importorskip("absl")
+    run_script(
+        tmp_path,
+        """
+        import safeloader
+        from absl import flags
+
+        GAIN = flags.DEFINE_integer("gain", 1, "")
+
+        class Numbers:
+            def __len__(self): return 1
+            def __getitem__(self, index): return GAIN.value, flags.FLAGS.gain
+
+        if __name__ == "__main__":
+            flags.FLAGS(["train.py", "--gain=5"])
+            assert list(safeloader.DataLoader(Numbers(), None, num_workers=1)) == [[5, 5]]
+            print("OK")
+        """,
+    )

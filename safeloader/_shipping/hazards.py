@@ -14,7 +14,7 @@ _CALLS = {
         r"|.*\.(unlink|rmdir|write_text|write_bytes|to_csv|to_parquet|tofile|savefig)"
     ),
     "runs a command": r"os\.(system|popen|spawn\w+|exec\w+)|subprocess\.\w+",
-    "starts processes": r"(torch\.)?multiprocessing\.(Pool|Manager)|.*\bProcessPoolExecutor",
+    "starts processes": r"(torch\.)?multiprocessing\.(Pool|Manager)",
     "waits for input": r"input|getpass\.getpass",
     "starts a tracker": (
         r"(wandb|trackio|swanlab|neptune)\.init(_run)?|mlflow\.start_run|clearml\.Task\.init"
@@ -30,7 +30,6 @@ _CALLS = {
     ),
 }
 _OPENERS = re.compile(r"(.*\.)?(open|File|FileHandler|ZipFile|memmap|open_memmap|basicConfig)")
-_MAKES_FOLDER = re.compile(r"os\.makedirs|.*\.mkdir")
 _OVERWRITING_MODE = re.compile(r"[wx][bt+]{0,2}(:\w+)?")
 
 
@@ -114,8 +113,6 @@ def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str |
     for action, pattern in _CALLS.items():
         if re.fullmatch(pattern, name):
             return action
-    if _MAKES_FOLDER.fullmatch(name) and "exist_ok=True" not in ast.unparse(call):
-        return "makes a folder"
     if _OPENERS.fullmatch(name) and "devnull" not in ast.unparse(call):
         arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
         if any(_OVERWRITING_MODE.fullmatch(_text(node, {})) for node in arguments):

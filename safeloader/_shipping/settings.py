@@ -46,6 +46,26 @@ def _decimal_context(decimal: Any) -> tuple[int, str]:
     return decimal.getcontext().prec, decimal.getcontext().rounding
 
 
+def _absl_values(flags: Any) -> dict[str, object]:
+    """absl's flags refuse to be pickled, and a worker's own have not been parsed."""
+    values = flags.FLAGS.flag_values_dict() if flags.FLAGS.is_parsed() else {}
+    simple = (str, int, float, bool, type(None))
+    return {
+        name: value
+        for name, value in values.items()
+        if all(type(part) in simple for part in (value if type(value) is list else [value]))
+    }
+
+
+def _set_absl_values(flags: Any, values: dict[str, object]) -> None:
+    own = {name: flags.FLAGS[name] for name in values if name in flags.FLAGS}
+    for name, flag in own.items():
+        if flag.value != values[name]:
+            flag.value = values[name]
+    if own.keys() >= set(flags.FLAGS):  # else one would silently have its default
+        flags.FLAGS.mark_as_parsed()
+
+
 _KNOBS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     _pair("csv", "field_size_limit", "field_size_limit"),
@@ -63,6 +83,7 @@ _KNOBS = [
         lambda m: {k: v for k, v in m.get_printoptions().items() if isinstance(v, (int, str))},
         lambda m, options: m.set_printoptions(**options),
     ),
+    _Knob("absl.flags", _absl_values, _set_absl_values),
     _flag("PIL.Image", "MAX_IMAGE_PIXELS"),
     _flag("PIL.Image", "WARN_POSSIBLE_FORMATS"),
     _flag("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
@@ -104,9 +125,9 @@ class Settings:
             argv=list(sys.argv),
             environment=dict(os.environ),
             knobs={
-                at: knob.get(module)
+                at: value
                 for at, knob in enumerate(_KNOBS)
-                if (module := sys.modules.get(knob.module))
+                if (module := sys.modules.get(knob.module)) and (value := knob.get(module)) != {}
             },
             log_levels={"root": logging.root.level, **{n: x for n, x in levels.items() if x}},
             log_disabled=logging.root.manager.disable,
