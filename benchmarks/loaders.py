@@ -8,9 +8,8 @@ import contextlib
 import functools
 import importlib.util
 import multiprocessing
-import os
 from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
 import torch
@@ -62,6 +61,7 @@ def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> 
     first = _fetch(dataset, collate_fn, list(range(batch_size)))
     room = 2 * sum(array.nbytes for array in large_arrays(first)) + 2**20
     arena = SharedMemorySegmentPool(room, 6, acquire_timeout=3600)
+    arena.unlink = functools.partial(_unlink, arena.__getstate__())
     stream = Stream(
         run_pipeline_in_subprocess(
             _spdl_builder(dataset, workers, batch_size, collate_fn).get_config(),
@@ -74,10 +74,13 @@ def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> 
     )
     with contextlib.closing(stream):
         yield stream
-        # SPDL's process took these off the tracker that we share, which would complain at unlink.
-        state = arena.__getstate__()
-        for name in (state["ctrl_name"], *state["seg_names"]) if os.name == "posix" else ():
-            resource_tracker.register(f"/{name}", "shared_memory")
+
+
+def _unlink(arena: dict[str, Any]) -> None:
+    """SPDL's own way makes Python's resource tracker print a traceback for each segment."""
+    for name in (arena["ctrl_name"], *arena["seg_names"]):
+        with contextlib.suppress(FileNotFoundError):
+            SharedMemory(name).unlink()
 
 
 def _as_numpy(batch: Any) -> Any:
@@ -103,8 +106,8 @@ def grain(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Itera
     batches = samples.batch(batch_size, batch_fn=Counting(collate_fn or default_collate))
     options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
     iterator = iter(batches.map(_as_numpy).mp_prefetch(options, _one_thread))
-    with contextlib.closing(iterator):
-        yield Stream(iterator)
+    with contextlib.closing(Stream(iterator)) as stream, contextlib.closing(iterator):
+        yield stream
 
 
 # Fork comes first, before the others have started threads.

@@ -159,9 +159,9 @@ def main() -> None:
         for part in () if options.earlier else options.parts:
             for row in PARTS[part](options):
                 results[part].append(row)
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=2) + "\n")
     finally:  # a long run that is cut short still shows what it has
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=2) + "\n")
         print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
         if results["throughput"]:
             display.print_throughput(results["throughput"])

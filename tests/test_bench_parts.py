@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from cudasim import needs_gpu
 from torch.utils import data
 
 import safeloader
@@ -218,7 +219,7 @@ def test_a_start_method_that_is_missing():
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_gpu
 @pytest.mark.parametrize("kind", [OurStream, TorchStream])
 def test_batches_reach_the_device(kind):
     before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
