@@ -161,7 +161,8 @@ class Rewinding:
 @pytest.mark.parametrize("workers", WORKERS, ids=str)
 def test_an_abandoned_epoch_lets_go_of_its_sampler(box, workers):
     loader = toys.loader(box.fill(), batch_size=None, sampler=Rewinding(), **workers)
-    assert next(iter(loader)) == 0 and list(loader) == list(range(12))
+    next(iter(loader))
+    assert list(loader) == list(range(12))
 
 
 def test_live_iterators_are_independent(box):

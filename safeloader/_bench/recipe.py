@@ -13,7 +13,7 @@ from safeloader._bench.streams import OUR_ARGUMENTS
 from safeloader._check.snapshot import unchanged
 from safeloader._epoch.order import generators_of
 from safeloader._loader import DataLoader
-from safeloader._torch.loading import unwrap_datapipe
+from safeloader._torch.loading import unwrapped
 
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")
 _PLAIN = ("pin_memory", "pin_memory_device", "worker_init_fn", "generator", "in_order")
@@ -31,7 +31,7 @@ class Recipe:
         self.dataset: Any = subject
         self._arguments = dict(overrides)
         if isinstance(subject, data.DataLoader):
-            self.dataset = unwrap_datapipe(subject.dataset)[0]
+            self.dataset = unwrapped(subject.dataset)
             self._arguments = _arguments_of(subject, overrides) | overrides
             if type(subject).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__):
                 self.notes.append(f"{type(subject).__name__}'s own __iter__ is not measured.")

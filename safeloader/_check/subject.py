@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._check.picklers import ATOMS, CONTAINERS, attributes, class_attribute
-from safeloader._torch.loading import unwrap_datapipe
+from safeloader._torch import loading
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,7 @@ class Subject:
 def subject_of(obj: Any) -> Subject:
     if not issubclass(type(obj), data.DataLoader):
         return Subject({_root_name(type(obj)): obj})
-    sent = {
-        "dataset": unwrap_datapipe(obj.dataset)[0],
-        "collate_fn": obj.collate_fn,
-        "worker_init_fn": obj.worker_init_fn,
-    }
+    sent = loading.roots(obj.dataset, obj.collate_fn, obj.worker_init_fn)
     return Subject(present(sent), sampler_parts(obj), attributes(obj).get("import_script"))
 
 

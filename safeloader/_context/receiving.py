@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from safeloader._context.process import Call, Job
 from safeloader._context.queues import Sealed, seal
 from safeloader._shipping import arrival
+from safeloader._torch.loading import wrapped
 from safeloader._torch.workers import worker_arguments
 from safeloader._transport.memory import Mapping
 from safeloader._workers.messages import Delivery
@@ -48,9 +49,7 @@ def _worker_job(dock: Dock, delivery: Delivery, part: WorkerPart) -> Job:
     """torch raises in the trainer what `worker_init_fn` or `collate_fn` raises in a worker."""
     try:
         roots = dock.unload(delivery)
-        dataset, init = roots["dataset"], roots["worker_init_fn"]
-        if roots["datapipe_wrapper"]:
-            dataset = roots["datapipe_wrapper"](dataset)
+        dataset, init = wrapped(roots["dataset"]), roots["worker_init_fn"]
         collate = functools.partial(_collate_and_seal, roots["collate_fn"])
     except Exception as error:
         dataset = collate = None

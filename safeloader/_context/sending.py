@@ -18,7 +18,7 @@ from safeloader._shipping.arrays import AtStart
 from safeloader._shipping.instances import is_spawn_only
 from safeloader._shipping.script import note_loader_use
 from safeloader._shipping.store import Depot
-from safeloader._torch.loading import unwrap_datapipe
+from safeloader._torch import loading
 from safeloader._torch.workers import WorkerCall, read_worker_call
 from safeloader._transport.memory import SharedFile
 from safeloader._workers.entry import AtSpawn
@@ -88,13 +88,7 @@ def _for_any_target(job: Job) -> Consignment:
 def _for_worker(job: Job, call: WorkerCall) -> Consignment:
     known = _cargo_by_queue.get(call.results)
     if not (cargo := known and known()):
-        dataset, wrapper = unwrap_datapipe(call.dataset)
-        roots = {
-            "dataset": dataset,
-            "collate_fn": call.collate_fn,
-            "worker_init_fn": call.worker_init_fn,
-            "datapipe_wrapper": wrapper,
-        }
+        roots = loading.roots(call.dataset, call.collate_fn, call.worker_init_fn)
         cargo = _Cargo(roots, terms_for(call.dataset))
         _cargo_by_queue[call.results] = weakref.ref(cargo)
     given = {name: value for name, value in call.rest.items() if is_spawn_only(type(value))}

@@ -24,6 +24,10 @@ _NO_REPLAY = (
     "It is not replaced: an iterable dataset without state_dict cannot be put back where it was, "
     "so samples would be lost or repeated. Fix: give it state_dict and load_state_dict."
 )
+_FROM_STATE = (
+    " It goes on from the dataset's state_dict. Samples that this leaves out, as in a shuffle "
+    "buffer, are lost for this epoch; max_restarts=0 raises instead."
+)
 _TWICE = "That has now killed a worker twice. Fix: run it with num_workers=0 to see why."
 
 
@@ -159,6 +163,7 @@ class Crew:
         self.notices.append(
             f"{seat.death.text}\nA new worker takes its place and makes its batches again "
             f"(restart {self.tally.restarts} of max_restarts={self._max_restarts})."
+            + (_FROM_STATE if self._role.batching.iterable and self.lanes[at].snapshot else "")
         )
         worker = self._claim.pool.replace(seat.worker)
         self._seats[at] = _Seat(worker, rewinding=seat.rewinding)

@@ -17,7 +17,7 @@ from safeloader._epoch.stats import Stats, Tally
 from safeloader._errors import warn
 from safeloader._shipping.pickler import Parcel
 from safeloader._shipping.script import note_loader_use
-from safeloader._torch.loading import unwrap_datapipe
+from safeloader._torch import loading
 from safeloader._workers.pool import Claim
 from safeloader._workers.relay import Announcer
 
@@ -44,14 +44,8 @@ class Engine:
         """Check and pickle what workers need."""
         if loader.num_workers:
             note_loader_use(running=sending)
-        dataset, wrapper = unwrap_datapipe(loader.dataset)
         parcel = self._inspector.pack(
-            {
-                "dataset": dataset,
-                "collate_fn": loader.collate_fn,
-                "worker_init_fn": loader.worker_init_fn,
-                "datapipe_wrapper": wrapper,
-            },
+            loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn),
             sampler_parts(loader),
             pickling=loader.pickling,
             import_script=loader.import_script,

@@ -33,11 +33,28 @@ def set_worker_info(**fields: Any) -> None:
     worker._worker_info = worker.WorkerInfo(**fields) if fields else None
 
 
-def unwrap_datapipe(dataset: Any) -> tuple[Any, Callable[[Any], Any] | None]:
-    """The DataPipe inside the wrapper that pickles it with plain pickle, and that wrapper."""
-    if issubclass(type(dataset), datapipe._DataPipeSerializationWrapper):
-        return dataset._datapipe, type(dataset)
-    return dataset, None
+def roots(dataset: Any, collate_fn: object, worker_init_fn: object) -> dict[str, object]:
+    """What workers need."""
+    return {
+        "dataset": unwrapped(dataset),
+        "collate_fn": collate_fn,
+        "worker_init_fn": worker_init_fn,
+    }
+
+
+def unwrapped(dataset: Any) -> Any:
+    """A loader wraps a DataPipe in an object that insists on plain pickle."""
+    is_wrapper = issubclass(type(dataset), datapipe._DataPipeSerializationWrapper)
+    return dataset._datapipe if is_wrapper else dataset
+
+
+def wrapped(dataset: Any) -> Any:
+    """The dataset as a loader holds it."""
+    if issubclass(type(dataset), datapipe.IterDataPipe):
+        return datapipe._IterDataPipeSerializationWrapper(dataset)
+    if issubclass(type(dataset), datapipe.MapDataPipe):
+        return datapipe._MapDataPipeSerializationWrapper(dataset)
+    return dataset
 
 
 def index_sampler(loader: Any) -> Any:

@@ -89,17 +89,16 @@ class _Server:
         self._send(messages.Ready(time.time(), self._dock.sound, self._replayable))
 
     def _initialise(self, contents: dict[str, Any]) -> None:
-        role, dataset, init = self.role, contents["dataset"], contents["worker_init_fn"]
+        role, init = self.role, contents["worker_init_fn"]
+        dataset = loading.wrapped(contents["dataset"])
         self._words[STAGE] = INITIALISING
-        if contents["datapipe_wrapper"]:
-            dataset = contents["datapipe_wrapper"](dataset)
         randomness.seed_worker(role.base_seed, role.worker_id)
         _seed_datapipe(dataset, role.shared_seed)
         seed = role.base_seed + role.worker_id
         loading.set_worker_info(
             id=role.worker_id, num_workers=role.num_workers, seed=seed, dataset=dataset
         )
-        if contents["datapipe_wrapper"]:
+        if dataset is not contents["dataset"]:  # a DataPipe
             rank, world_size = rank_and_world_size()
             loading.sharding_init_fn(init, world_size, rank, role.worker_id)
         elif init is not None:
