@@ -189,15 +189,21 @@ def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
             module = step.argval if steps[at - 1].argval else step.argval.partition(".")[0]
         elif step.opname == "STORE_GLOBAL" or (top_level and step.opname == "STORE_NAME"):
             yield Assignment((), step.argval, False, *where, line)
-        elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_NAME":
-            imported[step.argval] = (module,)
-        elif step.opname == "STORE_FAST" and steps[at - 1].opname == "IMPORT_FROM":
-            imported[step.argval] = (module, steps[at - 1].argval)
+        elif (local := _stored_local(step)) and steps[at - 1].opname == "IMPORT_NAME":
+            imported[local] = (module,)
+        elif local and steps[at - 1].opname == "IMPORT_FROM":
+            imported[local] = (module, steps[at - 1].argval)
         elif step.opname == "STORE_ATTR" or _stores_named_item(steps, at):
             named = at if step.opname == "STORE_ATTR" else at - 1
             root, *path = _owner(steps, named)
             owner = (*imported.get(root, (root,)), *path)
             yield Assignment(owner, steps[named].argval, root in imported, *where, line)
+
+
+def _stored_local(step: dis.Instruction) -> str | None:
+    if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+        return str(step.argval[0] if isinstance(step.argval, tuple) else step.argval)
+    return None
 
 
 def _stores_named_item(steps: list[dis.Instruction], at: int) -> bool:

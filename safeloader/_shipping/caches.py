@@ -24,23 +24,35 @@ class Entry(NamedTuple):
 
 
 def entries(wrapper: Any) -> list[Entry]:
-    """Those with plain arguments. The cache has no public view, but the wrapper refers to it."""
+    """Those with plain arguments."""
     size = wrapper.cache_info().currsize
     if not 0 < size <= _MOST_ENTRIES:
         return []
-    parts = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
-    cache = next((part for part in reversed(parts) if type(part) is dict), {})
+    cache = _table(wrapper)
     typed = wrapper.cache_parameters()["typed"]
     calls = [_arguments(key, typed) for key in cache] if len(cache) == size else []
     plain = [call for call in calls if is_plain(call, code=False)]
     return [Entry(args, kwargs, wrapper(*args, **kwargs)) for args, kwargs in plain]
 
 
+def _table(wrapper: Any) -> dict[Any, Any]:
+    """A cache has no public view, but its wrapper refers to it."""
+    parts = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
+    return next((part for part in reversed(parts) if type(part) is dict), {})
+
+
+@functools.cache
+def _keyword_mark() -> object:
+    wrapper = functools.cache(lambda name: None)
+    wrapper(name=None)
+    return next(iter(_table(wrapper)))[0]
+
+
 def _arguments(key: Any, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A key is one argument, or else: arguments, a mark, names and values, and types."""
     if type(key) is not tuple:
         return (key,), {}
-    mark = next((at for at, part in enumerate(key) if type(part) is object), None)
+    mark = next((at for at, part in enumerate(key) if part is _keyword_mark()), None)
     if mark is None:
         return key[: len(key) // 2] if typed else key, {}
     named = key[mark + 1 :]

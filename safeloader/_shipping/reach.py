@@ -145,16 +145,18 @@ class Reach:
         if self._need is not Need.SPARE:
             self._need = Need.LIKELY
             found = self._computed_modules() + self._subclasses() + self._patched_methods()
-            found += self._script_classes(_UNPICKLERS) + self._wake(self._is_likely)
+            found += self._loadable_classes(_UNPICKLERS, self._in_use())
+            found += self._wake(self._is_likely)
             if found:
                 return found
             self._need = Need.SPARE
-        found = [] if self._homes.main.imported else self._script_classes(_LOADERS)
+        main = self._homes.main
+        found = self._loadable_classes(_LOADERS, [] if main.imported else [main])
         return found + self._settings() + self._wake(lambda member: member.kind != "global")
 
     def _settings(self) -> list[Binding]:
         """Code that only a library calls, such as a registered codec, may read any of these."""
-        loaded = [h for h in self._homes.users() if h.imported and (h.met or h is self._homes.main)]
+        loaded = [home for home in self._in_use() if home.imported]
         homes = [home for home in dict.fromkeys([*self._modules, *loaded]) if self._once(home)]
         members = [member for home in homes for member in globals_of(home)]
         return self._bind_new(each for each in members if is_plain(each.value, code=False))
@@ -196,9 +198,9 @@ class Reach:
         if "__subclasses__" not in self._seen.attributes:
             return []
         parents, self._classes = self._classes, []
-        children: list[type] = [
-            child for parent in parents for child in type.__subclasses__(parent)
-        ]
+        children: list[type] = []
+        for parent in parents:
+            children += type.__subclasses__(parent)
         return [Binding(None, child.__qualname__, child, "import") for child in children]
 
     def _is_named(self, member: Binding) -> bool:
@@ -214,13 +216,16 @@ class Reach:
             member.kind != "global" and member.name in self._library_names
         )
 
-    def _script_classes(self, loaders: set[str]) -> list[Binding]:
-        """A pickle that the dataset reads may name any of the script's classes."""
+    def _loadable_classes(self, loaders: set[str], homes: list[Home]) -> list[Binding]:
+        """A pickle that the dataset reads may name any class."""
         if loaders.isdisjoint(self._seen.attributes) and loaders.isdisjoint(self._seen.globals):
             return []
-        classes = [m for m in globals_of(self._homes.main) if issubclass(type(m.value), type)]
+        classes = [m for home in homes for m in globals_of(home) if issubclass(type(m.value), type)]
         own = [member for member in classes if not self._homes.is_library(member.value)]
         return self._bind_new(own, called=False)
+
+    def _in_use(self) -> list[Home]:
+        return [home for home in self._homes.users() if home.met or home is self._homes.main]
 
     def _wake(
         self, wanted: Callable[[Binding], bool], names: Iterable[str] | None = None

@@ -89,7 +89,7 @@ def _under_guard() -> bool:
         return False
     own = [frame for frame in _top_levels() if frame.f_code.co_filename == source.path]
     if not own:  # a trainer that multiprocessing spawned has imported the script and lived
-        return main_namespace()["__name__"] == "__mp_main__"
+        return str(main_namespace()["__name__"]) == "__mp_main__"
     source.compare(own[-1].f_code)
     return source.holds(own[-1].f_code) and own[-1].f_lineno in _parse(source)[1]
 

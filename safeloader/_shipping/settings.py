@@ -58,12 +58,13 @@ def _absl_values(flags: Any) -> dict[str, object]:
 
 
 def _set_absl_values(flags: Any, values: dict[str, object]) -> None:
-    own = {name: flags.FLAGS[name] for name in values if name in flags.FLAGS}
-    for name, flag in own.items():
-        if flag.value != values[name]:
-            flag.value = values[name]
-    if own.keys() >= set(flags.FLAGS):  # else one would silently have its default
-        flags.FLAGS.mark_as_parsed()
+    if not values.keys() >= set(flags.FLAGS):
+        flags.FLAGS.unparse_flags()  # reading one is an error, rather than its default
+        return
+    for name in flags.FLAGS:
+        if flags.FLAGS[name].value != values[name]:
+            flags.FLAGS[name].value = values[name]
+    flags.FLAGS.mark_as_parsed()
 
 
 _KNOBS = [
