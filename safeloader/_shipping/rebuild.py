@@ -300,7 +300,14 @@ def _restore(owner: Any, name: str, value: object) -> None:
 
 
 def forget() -> None:
-    """Put everything that a parcel touched back as this worker first had it."""
+    """Put everything that a parcel touched back as this worker first had it.
+
+    Finalizers are taken away: the copies that now go must not delete what the trainer's own use.
+    """
+    for owner in definitions.values():
+        if isinstance(owner, type):
+            _before.get(id(owner), (None, {}))[1].pop("__del__", None)
+            _restore(owner, "__del__", _ABSENT)
     for owner, before in _before.values():
         now = vars(owner)
         for name in [*before, *(now.keys() - before.keys())]:

@@ -38,6 +38,7 @@ class Dock:
         self._words = words
         self._has_main = False
         self._modules_seen = 0
+        self._contents: Any = None
         self.sound = True  # false once the script has failed half-way
         cuda_guard.install()
         answer_for_process_group()
@@ -58,12 +59,12 @@ class Dock:
             self._words[STAGE] = LOADING
             settings.apply(environment)
             torch.set_num_threads(1)
-            contents = arrival.unpack(delivery.label)
+            self._contents = arrival.unpack(delivery.label)
             settings.apply(environment)  # the dataset's modules may have changed them on import
         finally:
             settings.apply_filters()
             gc.enable()
-        return contents
+        return self._contents
 
     def _make_main(self, script: ScriptCode | None, directory: str | None) -> None:
         self._has_main = True
@@ -82,6 +83,7 @@ class Dock:
     def clear(self) -> None:
         """Call it once nothing else refers to the dataset."""
         rebuild.forget()
+        self._contents = None
         imported_more = len(sys.modules) != self._modules_seen
         self._modules_seen = len(sys.modules)
         for module in user_modules():

@@ -318,6 +318,22 @@ def instances_that_pickle_mishandles():
     yield lambda: ([list(view) for view in views], counts.get("a"), counts.default_factory())
 
 
+class Scratch:
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp())
+
+    def __del__(self):
+        self.folder.rmdir()
+
+
+@scenario
+def only_the_trainer_finalizes():
+    scratch = Scratch()
+    for _ in range(3):
+        yield lambda: scratch.folder.exists()
+    assert scratch.folder.exists()
+
+
 @scenario
 def open_files():
     with tempfile.TemporaryDirectory() as folder:
