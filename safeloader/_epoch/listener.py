@@ -11,7 +11,8 @@ from typing import Any
 
 from safeloader._device import Stager
 from safeloader._transport.memory import explaining_shortage
-from safeloader._workers.worker import Arrival, Died, Selector, Worker
+from safeloader._transport.waiting import Waiter
+from safeloader._workers.worker import Arrival, Died, Worker
 
 Event = tuple[int, Any]  # a worker's id, and its message
 
@@ -21,14 +22,15 @@ class Listener:
 
     def __init__(self) -> None:
         self.waiting = False  # while this is true, an interrupt loses nothing
-        self._selector = Selector()
+        self._waiter = Waiter()
+        self._selector = self._waiter.selector
 
     def watch(self, worker_id: int, worker: Worker) -> None:
         self._selector.register(worker.channel.socket, selectors.EVENT_READ, (worker_id, worker))
 
     def poll(self, timeout: float) -> list[Event]:
         self.waiting = True
-        ready = self._selector.select(timeout)
+        ready = self._waiter.wait(timeout)
         self.waiting = False
         return self._read(ready)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import selectors
 import socket
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from safeloader._transport.arena import Arena
 from safeloader._transport.channel import Channel
 from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder, TokenPickler
+from safeloader._transport.waiting import Waiter
 from safeloader._workers import cuda_guard, failures, messages, randomness, relay
 from safeloader._workers.entry import flush_output
 from safeloader._workers.failures import Failure
@@ -47,8 +49,11 @@ _SCRIPT_ADVICE = (
 def serve(end: socket.socket, status: Status, given: bytes) -> None:
     channel = Channel(end)
     server = _Server(channel.send, status.words, given)
+    waiter = Waiter()
+    waiter.selector.register(end, selectors.EVENT_READ)
     while True:
         status.words[STAGE] = IDLE
+        waiter.wait(None)
         try:
             received = channel.receive()
         except EOFError:

@@ -17,6 +17,7 @@ from safeloader._transport.channel import Channel
 from safeloader._transport.inbox import Inbox
 from safeloader._transport.layouts import decode
 from safeloader._transport.memory import SharedFile, explaining_shortage, remove_files_of
+from safeloader._transport.waiting import Selector
 from safeloader._workers import entry, messages, status
 from safeloader._workers.spawning import FreshProcess, disown
 from safeloader._workers.status import CANCELLED, STAGE
@@ -24,9 +25,6 @@ from safeloader._workers.status import CANCELLED, STAGE
 DESCRIPTORS = 4  # that the trainer holds for each worker
 _GRACE = 1.0  # seconds for a worker to finish its sample when it is told to end
 _CLEANUP_GRACE = 5.0  # and for the dataset's finalizers
-
-# Unlike epoll and kqueue, these need no descriptor.
-Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 _alive: set[Worker] = set()
 
