@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
+from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
 from typing import Any
 
-_LIBRARY_ROOTS = tuple(
-    os.path.normcase(os.path.dirname(os.path.realpath(file))) + os.sep
-    for file in (os.__file__, __file__)
-)
+_SITES = {"site-packages", "dist-packages"}
 
 
 @functools.cache
@@ -21,9 +20,28 @@ def is_user_file(filename: str) -> bool:
         return not filename.startswith("<frozen")
     path = os.path.normcase(os.path.realpath(filename))
     folders = {*path.split(os.sep), *filename.split(os.sep)}
-    return not path.startswith(_LIBRARY_ROOTS) and folders.isdisjoint(
-        {"site-packages", "dist-packages"}
-    )
+    return folders.isdisjoint(_SITES) and not path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    """Those outside site-packages: torch built from source, or `pip install --target`."""
+    folders = [os.path.dirname(os.__file__), os.path.dirname(__file__)]
+    for name in ("torch", "numpy"):
+        spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        folders += (spec and spec.submodule_search_locations) or ()
+    for entry in map(str, sys.path):
+        if os.path.basename(entry) not in _SITES:
+            folders += _installed_in(entry)
+    return tuple({os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders})
+
+
+def _installed_in(folder: str) -> list[str]:
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with open(record, encoding="utf-8", errors="replace") as lines:
+            names.update(line.partition("/")[0] for line in lines)
+    return [os.path.join(folder, name) for name in names if name.isidentifier()]
 
 
 def user_frame() -> FrameType | None:

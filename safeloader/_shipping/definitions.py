@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import marshal
+import sys
 import types
 import typing
 import weakref
@@ -48,6 +50,12 @@ class Definitions:
 
     def module(self, module: types.ModuleType) -> Reduction:
         home = self._homes.of_namespace(namespace_of(module))
+        root, _, path = home.name.partition(".")
+        package = None if home.listed or not path else self._homes.named(root)
+        if package and package.library:
+            with contextlib.suppress(AttributeError):  # made on demand, as `torch.ops.aten` is
+                if rebuild.find(sys.modules[root], path) is module:
+                    return rebuild.find, (package, path)
         bindings = self._reach.meet_module(home) if self._reach else []
         return with_bindings(rebuild.same, (home,), bindings)
 
