@@ -26,8 +26,6 @@ def examples(page):
     ],
 )
 def test_example(source, tmp_path):
-    if "benchmark(" in source:
-        pytest.importorskip("rich")
     run_script(tmp_path, source + 'print("OK")\n')
 
 
