@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch.utils import data
 
-from safeloader import check_picklable
+from safeloader import DataLoader, SafeLoaderWarning, check_picklable
 from safeloader._check.compare import first_difference
 from safeloader._check.snapshot import unchanged
 
@@ -165,3 +165,15 @@ def test_a_file_is_put_back_to_its_position():
         with unchanged(data.Subset(Record(file), [0])):
             file.seek(0, os.SEEK_END)
         assert file.tell() == 0
+
+
+class MovesInWorkers(Sized):
+    def __getitem__(self, index):
+        return torch.ones(1).to("cuda" if data.get_worker_info() else "cpu")
+
+
+def test_a_move_to_cuda_is_a_finding_only_without_a_device():
+    with pytest.warns(SafeLoaderWarning, match="moves a tensor to CUDA"):
+        assert check_picklable(DataLoader(MovesInWorkers(), device="auto"), probe=1)
+    (finding,) = check_picklable(MovesInWorkers(), probe=1, raise_exception=False).findings
+    assert "safeloader.DataLoader" in finding.fix and str(finding).count("Fix:") == 1

@@ -145,3 +145,17 @@ def test_the_real_command_with_a_worker(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert json.loads(done.stdout) == {"version": 1, "ok": True, "findings": [], "notes": []}
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_line_is_in_the_target_and_never_in_the_launcher(check, tmp_path):
+    source = """
+        import threading
+        from torch.utils.data import Subset
+
+        attribute, item = Subset([1], [0]), [threading.Lock()]
+        attribute.guard = threading.Lock()
+    """
+    write(tmp_path / "locks.py", source)
+    for name, lineno in [("attribute", 5), ("item", None)]:
+        (finding,) = json.loads(check(f"locks.py:{name}", "--json")[1])["findings"]
+        assert finding["lineno"] == lineno

@@ -9,7 +9,7 @@ from typing import Any
 
 from safeloader._check import kinds
 from safeloader._check.kinds import Kind
-from safeloader._check.ownership import is_user_class, is_users
+from safeloader._check.ownership import is_librarys_own, is_user_class, is_users
 from safeloader._check.paths import Node, Step
 from safeloader._check.picklers import CONTAINERS, Refusal, Rules, as_if_spawning, is_too_deep
 from safeloader._check.walk import Fault, Walk
@@ -117,8 +117,9 @@ def _name(offender: Node, kind: Kind) -> tuple[Node, Kind]:
 
 
 def _is_private(node: Node) -> bool:
-    if node.step is Step.ATTRIBUTE:
-        return bool(node.key.startswith("_") and not node.key.endswith("__"))
+    if node.step is Step.ATTRIBUTE and node.parent is not None:
+        underscored = node.key.startswith("_") and not node.key.endswith("__")
+        return underscored or is_librarys_own(type(node.parent.obj), node.key)
     return node.step is Step.INTERNAL
 
 
@@ -135,7 +136,9 @@ def _key(kind: Kind, named: Node, offender: Node) -> Hashable:
     node = named
     while (parent := node.parent) is not None:
         if node.step is Step.BINDING:
-            return kind.name, type(named.obj), node.key.file, node.key.name, *names
+            variable = node.key
+            home = variable.file or kinds.definition_name(variable.owner)
+            return kind.name, type(named.obj), home, variable.name, *names
         if node.step is Step.ATTRIBUTE:
             names.append(node.key)
             if is_user_class(type(parent.obj)):

@@ -188,7 +188,7 @@ _TYPE_NAMES = {
     LMDB: "lmdb.Environment lmdb.Transaction lmdb.Cursor lmdb._Database "
     "builtins.Environment builtins.Transaction builtins.Cursor builtins._Database",
     SQLITE: "sqlite3.Connection sqlite3.Cursor",
-    ARCHIVE: "zipfile.ZipFile tarfile.TarFile",
+    ARCHIVE: "zipfile.ZipFile tarfile.TarFile numpy.NpzFile",
     MMAP: "mmap.mmap",
     SOCKET: "_socket.socket",
     LOCK: "_thread.lock _thread.RLock threading.Condition threading.Semaphore threading.Event "
@@ -205,6 +205,7 @@ _TYPE_NAMES = {
     WEAK_REFERENCE: "weakref.ReferenceType weakref.ProxyType weakref.CallableProxyType "
     "builtins.weakref weakref.WeakValueDictionary weakref.WeakKeyDictionary",
     MATCH: "re.Match",
+    OTHER: "ctypes.CDLL torch.ScriptModule",
 }
 _BY_TYPE_NAME = {name: kind for kind, names in _TYPE_NAMES.items() for name in names.split()}
 

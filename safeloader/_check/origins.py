@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
+import traceback
 import types
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from safeloader._check import kinds, sources
 from safeloader._check.causes import Cause
@@ -13,7 +16,7 @@ from safeloader._check.ownership import is_user_class, is_users, user_methods
 from safeloader._check.paths import Node, Step, Variable
 from safeloader._check.picklers import class_attribute
 from safeloader._check.sources import Place
-from safeloader._places import is_user_file, user_frame
+from safeloader._places import is_user_file, namespace_of, user_modules
 
 
 def locate(cause: Cause, producer: object = None) -> Place | None:
@@ -30,8 +33,7 @@ def locate(cause: Cause, producer: object = None) -> Place | None:
 
 
 def of_caller() -> Place | None:
-    frame = user_frame()
-    return sources.of_line(frame.f_code.co_filename, frame.f_lineno) if frame else None
+    return next((sources.of_line(*line) for line in _running_lines()), None)
 
 
 def of_sample(dataset: object, key: object = None) -> Place | None:
@@ -56,13 +58,13 @@ def _candidates(cause: Cause, producer: object) -> Iterator[Place | None]:
         yield sources.of_line(*cause.error.raised_at)
     for node in cause.named.upwards():
         if node.step is Step.BINDING:
-            yield _of_variable(node.key)
+            yield from _of_variable(node.key)
         elif node.step is Step.ATTRIBUTE and node.parent is not None:
             yield _of_attribute(type(node.parent.obj), node.key) or _of_outside_assignment(node)
     if producer is not None:
         keys = (node.key for node in cause.named.upwards() if node.step is Step.ITEM)
         yield of_sample(producer, next((key for key in keys if type(key) is str), None))
-    elif user_frame() is None:
+    elif not any(_running_lines()):
         yield from (sources.of_class(type(x.obj)) for x in cause.named.upwards() if is_users(x.obj))
 
 
@@ -89,31 +91,51 @@ def _of_attribute(cls: type, name: str) -> Place | None:
 
 def _of_outside_assignment(node: Node) -> Place | None:
     """For an attribute that its class does not set: look in the code that is running."""
-    if node.key.startswith("__"):
+    if node.key.startswith("__") or node.parent is None:
         return None
-    frame = user_frame()
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if is_user_file(file) and (
-            place := sources.outside_assignment(file, node.key, frame.f_lineno)
-        ):
-            return place
-        frame = frame.f_back
-    cls = type(node.parent.obj) if node.parent else object
-    home = sources.of_class(cls) if is_user_class(cls) else None
-    return home and sources.outside_assignment(home.filename, node.key, 0)
+    cls = type(node.parent.obj)
+    searched = [*_running_lines()]
+    if is_user_class(cls) and (home := sources.of_class(cls)):
+        searched.append((home.filename, 0))
+    if not any(_running_lines()):  # the command has imported its target, and that has ended
+        searched += [(file, 0) for file in _user_files()[::-1]]
+    places = (sources.outside_assignment(file, node.key, line) for file, line in searched)
+    return next(filter(None, places), None)
 
 
-def _of_variable(variable: Variable) -> Place | None:
-    owner = _of_definition(variable.owner)
+def _of_variable(variable: Variable) -> Iterator[Place | None]:
+    """An assignment from another file goes first, as it comes after the variable's own."""
+    owner, name = _of_definition(variable.owner), variable.name
     if owner is not None and variable.role == "class attribute":
-        in_class = getattr(variable.owner, "__name__", None)
-        inside = sources.of_variable(owner.filename, variable.name, in_class)
-        return inside or sources.outside_assignment(owner.filename, variable.name, 0) or owner
-    if variable.role == "global":
-        file = owner.filename if owner else variable.file
-        return (sources.of_variable(file, variable.name) if file else None) or owner
-    return owner
+        in_class = str(getattr(variable.owner, "__name__", None))
+        yield _of_member(in_class, name)
+        yield sources.of_variable(owner.filename, name, in_class)
+        yield sources.outside_assignment(owner.filename, name, 0)
+    elif variable.role == "global" and (file := owner.filename if owner else variable.file):
+        path = PurePath(file)
+        yield _of_member(path.parent.name if path.stem == "__init__" else path.stem, name)
+        yield sources.of_variable(file, name)
+        yield sources.of_filling(file, name)
+    yield owner
+
+
+def _of_member(owner: str, name: str) -> Place | None:
+    files = dict.fromkeys([*(file for file, _ in _running_lines()), *_user_files()])
+    return next(filter(None, (sources.of_member(file, owner, name) for file in files)), None)
+
+
+def _running_lines() -> Iterator[tuple[str, int]]:
+    """The user's, from the innermost. The script that launches our command is not the user's."""
+    for frame, lineno in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "safeloader._cli":
+            return
+        if is_user_file(frame.f_code.co_filename):
+            yield frame.f_code.co_filename, lineno
+
+
+def _user_files() -> list[str]:
+    files = (namespace_of(module).get("__file__") for module in user_modules())
+    return [file for file in files if isinstance(file, str)]
 
 
 def _datasets(dataset: object, depth: int = 8) -> Iterator[object]:

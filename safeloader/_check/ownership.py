@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import dis
 import functools
+import inspect
 import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeloader._check.picklers import attributes, per_class
+from safeloader._check.picklers import attributes, class_attribute, per_class
 from safeloader._places import is_user_file
 
 
@@ -27,6 +29,25 @@ def is_user_class(cls: type) -> bool:
         file = module_file(cls)
         return file is not None and is_user_file(file)
     return any(is_user_file(method.__code__.co_filename) for method in methods(cls))
+
+
+def is_librarys_own(cls: type, attribute: str) -> bool:
+    """Whether a library makes this attribute for itself, as a log handler does its lock."""
+    return attribute in _own_attributes(cls)
+
+
+@per_class
+def _own_attributes(cls: type) -> set[str]:
+    """What its methods store, less the constructor's arguments. Users look inside containers."""
+    if is_user_class(cls) or class_attribute(cls, "__getitem__"):
+        return set()
+    codes = [method.__code__ for base in cls.__mro__ for method in methods(base)]
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    first = next((code for code in codes if code.co_name == "__init__"), None)
+    if first is None or first.co_flags & inspect.CO_VARKEYWORDS:
+        return set()
+    return stored.difference(first.co_varnames[: first.co_argcount + first.co_kwonlyargcount])
 
 
 def module_file(cls: type) -> str | None:

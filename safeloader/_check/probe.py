@@ -23,7 +23,7 @@ from safeloader._check.report import Finding, Report
 from safeloader._check.snapshot import unchanged
 from safeloader._check.sources import Place
 from safeloader._check.subject import Subject, is_dataset
-from safeloader._errors import PicklabilityError
+from safeloader._errors import PicklabilityError, WorkerCudaError
 from safeloader._places import is_user_file
 
 _PATIENCE = 120  # seconds for one sample
@@ -122,7 +122,9 @@ class _Probe:
             worker_init_fn=prepare,
             timeout=_PATIENCE,
             generator=torch.Generator(),
+            device="cpu" if self._subject.has_device else None,
             pickling="quiet",
+            max_restarts=0,
             reuse_workers=False,
             import_script=self._subject.import_script,
         ) as loader:
@@ -182,7 +184,10 @@ class _Probe:
         text = f"{type(error).__name__}: {error}".strip()
         path = self._path(position) if here_too or position else self._name
         place = _last_user_frame(text) or origins.of_sample(self._dataset) or origins.of_caller()
-        kind = kind._replace(reason=kind.reason.format(_last_words(text)))
+        reason, _, own_fix = _last_words(text).partition("Fix: ")
+        if not isinstance(error, WorkerCudaError):  # other advice is about the probe's own loader
+            own_fix = ""
+        kind = kind._replace(reason=kind.reason.format(reason.strip()), fix=own_fix or kind.fix)
         self.findings.append(finding(path, kind, place))
 
     def _look_for_repeats(self) -> None:

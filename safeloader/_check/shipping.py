@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from safeloader._check.paths import Edge, Step, Variable
-from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink
+from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink, attributes, class_attribute
 from safeloader._shipping.bindings import Binding
 from safeloader._shipping.homes import Home, Homes
 from safeloader._shipping.pickler import Packer
+from safeloader._shipping.rebuild import layers
 from safeloader._shipping.script import choose_script
 
 
@@ -71,8 +72,21 @@ def _variable(obj: Any, binding: Binding) -> Variable:
     if binding.kind == "import" and name == "__bases__":
         return Variable(owner, name, "", f".__mro__[{owner.__mro__.index(binding.value)}]", start)
     if owner is None:
-        return Variable(None, name, "", name, start)
-    role = "class attribute" if issubclass(type(owner), type) else "attribute"
-    return Variable(
-        owner, name, "default" if binding.kind == "default" else role, f".{name}", start
-    )
+        return _by_name(obj, binding.value, name)
+    if not issubclass(type(owner), type):
+        role = "default" if binding.kind == "default" else "attribute"
+        return Variable(owner, name, role, f".{name}", start)
+    cls = type(binding.value)
+    is_descriptor = cls is not types.FunctionType and class_attribute(cls, "__get__") is not None
+    suffix = f".__dict__[{name!r}]" if is_descriptor else f".{name}"
+    return Variable(owner, name, "class attribute", suffix, start)
+
+
+def _by_name(obj: object, definition: Any, name: str) -> Variable:
+    """A definition that no variable holds: a subclass, or a function under its decorators."""
+    if type(definition) is not types.FunctionType:
+        return Variable(None, name, "", name, "")
+    for depth, layer in enumerate(layers(obj) if "__wrapped__" in attributes(obj) else ()):
+        if layer is definition:
+            return Variable(None, name, "", ".__wrapped__" * depth)
+    return Variable(None, name, "", f"{name}.__wrapped__", "")

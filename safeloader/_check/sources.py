@@ -79,6 +79,31 @@ def outside_assignment(filename: str, name: str, before: int) -> Place | None:
     return of_line(filename, max(earlier or lines)) if lines else None
 
 
+def of_member(filename: str, owner: str, name: str) -> Place | None:
+    """The last line that sets or fills `owner.name`, where `owner` is a module or a class."""
+    if not any(f"{owner}.{name}" in line for line in linecache.getlines(filename)):
+        return None
+    lines = [
+        target.lineno
+        for node in _nodes(filename)
+        for target, real in _changed(node)
+        if real and f".{ast.unparse(target)}".endswith(f".{owner}.{name}")
+    ]
+    return of_line(filename, max(lines)) if lines else None
+
+
+def of_filling(filename: str, name: str) -> Place | None:
+    """The last line, in any function, that puts something into this variable's container."""
+    lines = [
+        target.lineno
+        for node in _nodes(filename)
+        for target, real in _changed(node)
+        if real and isinstance(target, ast.Name) and target.id == name
+        if isinstance(target.ctx, ast.Load)
+    ]
+    return of_line(filename, max(lines)) if lines else None
+
+
 def of_variable(filename: str, name: str, in_class: str | None = None) -> Place | None:
     """The line that gives a global, or an attribute in a class body, its value."""
     nodes = _nodes(filename)
@@ -168,12 +193,18 @@ def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
             yield target, None
 
 
-def _sets_attribute(node: ast.AST, name: str) -> Iterator[tuple[bool, int]]:
+def _changed(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
+    """The targets without their subscripts, and whether each gets a real value."""
     for target, value in _targets(node):
         while isinstance(target, ast.Subscript):
             target = target.value
+        yield target, _is_real(value)
+
+
+def _sets_attribute(node: ast.AST, name: str) -> Iterator[tuple[bool, int]]:
+    for target, real in _changed(node):
         if isinstance(target, ast.Attribute) and _is_spelling(target.attr, name):
-            yield _is_real(value), target.lineno
+            yield real, target.lineno
     match node:
         case ast.Call(func=ast.Name(id=how) | ast.Attribute(attr=how), args=[*_, key, value]):
             is_name = isinstance(key, ast.Constant) and key.value == name

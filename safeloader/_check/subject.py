@@ -16,6 +16,7 @@ class Subject:
     sent: dict[str, object]  # what goes to workers
     kept: dict[str, object] = field(default_factory=dict)  # what stays in the trainer
     import_script: bool | None = None
+    has_device: bool = False  # if so, workers may ask to move tensors to CUDA
 
     @property
     def roots(self) -> dict[str, object]:
@@ -26,7 +27,9 @@ def subject_of(obj: Any) -> Subject:
     if not issubclass(type(obj), data.DataLoader):
         return Subject({_root_name(type(obj)): obj})
     sent = loading.roots(obj.dataset, obj.collate_fn, obj.worker_init_fn)
-    return Subject(present(sent), sampler_parts(obj), attributes(obj).get("import_script"))
+    own = attributes(obj)
+    has_device = "import_script" in own and own.get("device") is not None
+    return Subject(present(sent), sampler_parts(obj), own.get("import_script"), has_device)
 
 
 def sampler_parts(loader: data.DataLoader[Any]) -> dict[str, object]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from safeloader._check import edges
-from safeloader._check.paths import Edge, Node
+from safeloader._check.paths import Edge, Node, Step, Variable
 from safeloader._check.picklers import ATOMS, CONTAINERS, Reduction, Refusal, Rules
 
 # Reductions can make new objects without end. These bounds hold once pickle has hit its own.
@@ -32,6 +32,7 @@ class Walk:
     def __init__(self, rules: Rules, skipped: Iterable[object] = ()) -> None:
         self._rules = rules
         self._seen: dict[int, object] = {id(obj): obj for obj in skipped}
+        self._classes: dict[int, Node] = {}
         self._errors: dict[int, Refusal] = {}
         self._refusals: dict[tuple[type, type, str], Refusal] = {}
         self._queue: deque[tuple[Node, Reduction | None]] = deque()
@@ -50,9 +51,12 @@ class Walk:
             if bounded and (parent.depth > _DEEPEST or len(self._seen) > most_nodes):
                 self._queue.clear()
 
-    def _visit(self, parent: Node | None, children: Iterable[Edge]) -> Iterator[Fault]:
+    def _visit(self, source: Node | None, children: Iterable[Edge]) -> Iterator[Fault]:
         seen, errors = self._seen, self._errors
         for step, key, obj in children:
+            parent = source
+            if step is Step.BINDING:
+                parent, key = self._under_its_class(source, key)
             address = id(obj)
             if address not in seen:
                 seen[address] = obj
@@ -63,11 +67,18 @@ class Walk:
             elif address in errors:
                 yield Fault(Node(obj, parent, step, key, len(seen)), errors[address])
 
+    def _under_its_class(self, reader: Node | None, name: Variable) -> tuple[Node | None, Variable]:
+        """A class attribute is met with the code that reads it, but typed by way of its class."""
+        owner = self._classes.get(id(name.owner))
+        return (owner, name._replace(start=None)) if owner else (reader, name)
+
     def _open(self, node: Node) -> None:
         obj = node.obj
         if type(obj) in CONTAINERS:
             self._queue.append((node, None))
         elif type(obj) not in ATOMS:
+            if issubclass(type(obj), type):
+                self._classes[id(obj)] = node
             try:
                 if (reduction := self._rules.reduce(obj)) is not None:
                     self._queue.append((node, reduction))

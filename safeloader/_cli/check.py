@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import sys
 import warnings
 from typing import Any
 
@@ -39,8 +38,7 @@ def run(options: argparse.Namespace) -> int:
     with target.output_aside():
         report = _report(options)
     text = json.dumps(report.to_dict(), indent=2) if options.json else str(report)
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    target.print_result(text)
     return 0 if report else 1
 
 

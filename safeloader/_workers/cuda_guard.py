@@ -30,14 +30,18 @@ _NO_CUDA = re.compile(
     re.IGNORECASE,
 )
 _GIVE_A_DEVICE = (
-    'remove the move and pass device="cuda" to the DataLoader, which then copies each batch '
-    "in the main process"
+    'remove the move and pass device="cuda" to safeloader.DataLoader, which then copies each '
+    "batch in the main process. torch's own DataLoader has no such argument: with that, move "
+    "each batch in the training loop"
 )
 _STAY_ON_THE_HOST = (
-    'work on the CPU here, and pass device="cuda" to the DataLoader to get batches on the GPU. '
-    "Run what needs the GPU on those batches in the training loop, or set num_workers=0"
+    "work on the CPU here, and run what needs the GPU on the batches in the training loop "
+    '(safeloader.DataLoader puts them there with device="cuda"), or set num_workers=0'
 )
-_PIN_IN_THE_LOADER = 'remove the call and pass pin_memory=True or device="cuda" to the DataLoader'
+_PIN_IN_THE_LOADER = (
+    'remove the call, and pass pin_memory=True to the loader or device="cuda" to '
+    "safeloader.DataLoader"
+)
 
 _destination: str | None = None
 _reported: set[tuple[str, int]] = set()
