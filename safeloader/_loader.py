@@ -72,7 +72,8 @@ class DataLoader(data.DataLoader[T]):
         max_skipped: int = 0,
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each must be an argument.
-        self.device = device
+        if device is not None or "device" not in vars(self):  # a subclass may have set its own
+            self.device = device
         self.pickling = pickling
         self.reuse_workers = reuse_workers
         self.import_script = import_script

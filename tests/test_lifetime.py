@@ -1,6 +1,7 @@
 """Workers stay warm for as long as they are of use, and nothing outlives the trainer."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ import toys
 from programs import run_script, write
 
 from safeloader._workers import pool
+from safeloader._workers.worker import Worker
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals and limits")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -235,6 +237,19 @@ def test_an_interrupt_while_waiting_loses_nothing(box, tmp_path):
         next(iterator)
     (tmp_path / "go").touch()
     assert list(iterator) == [1, 2, 3]
+
+
+@posix
+def test_an_interrupt_while_a_worker_starts_leaves_no_process():
+    class Interrupting:
+        def __reduce__(self):
+            signal.raise_signal(signal.SIGINT)
+            return int, ()
+
+    before = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt):
+        Worker([Interrupting()], 0)
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_a_loader_runs_from_a_thread_that_then_ends(box):

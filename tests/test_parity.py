@@ -295,3 +295,12 @@ def test_the_profiler_sees_next():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         list(safeloader.DataLoader([1, 2]))
     assert any(event.name.startswith("enumerate(DataLoader)") for event in profile.events())
+
+
+def test_a_subclass_keeps_a_device_of_its_own():
+    class Moving(safeloader.DataLoader):
+        def __init__(self, dataset, device):
+            self.device = device
+            super().__init__(dataset)
+
+    assert Moving(range(3), "cpu").device == "cpu"

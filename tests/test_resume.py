@@ -183,13 +183,120 @@ class Cursors(data.IterableDataset):
         return Cursor()
 
 
+class EpochsCountedFirst(Epochs):
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(7), 7))
+
+
+class Place:
+    """Like torchdata's distributed sampler, it starts over unless it was just given a state."""
+
+    at = start = 0
+
+    def __len__(self):
+        return 8
+
+    def __iter__(self):
+        self.at, self.start = self.start, 0
+        while self.at < 8:
+            self.at += 1
+            yield self.at - 1
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = self.start = state["at"]
+
+
+class CountsAfterYielding(Place):
+    def __iter__(self):
+        while self.at < 8:
+            yield self.at
+            self.at += 1
+        self.at = 0
+
+
+class StartsOverEarly(Place):
+    def __iter__(self):
+        for index in range(self.at, 8):
+            self.at = (index + 1) % 8
+            yield index
+
+
+class SavesItsGenerator(Place):
+    def __init__(self):
+        self.generator = generator()
+
+    def __iter__(self):
+        return (int(torch.randint(99, (), generator=self.generator)) for _ in super().__iter__())
+
+    def state_dict(self):
+        return {"at": self.at, "generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.generator.set_state(state["generator"])
+
+
 @pytest.mark.parametrize("workers", WORKERS[:2], ids=str)
-@pytest.mark.parametrize("sampler", [Epochs, Cursors])
+@pytest.mark.parametrize(
+    "sampler",
+    [Epochs, Cursors, EpochsCountedFirst, CountsAfterYielding, StartsOverEarly, SavesItsGenerator],
+)
 def test_other_kinds_of_sampler_state(box, workers, sampler):
     box.fill(noisy)
     check_every_position(
         lambda: toys.loader(box, batch_size=2, sampler=sampler(), generator=generator(), **workers)
     )
+
+
+@each_kind
+@pytest.mark.parametrize(("earlier", "taken"), [(9, 0), (9, 1), (1, 1), (1, 2)])
+def test_where_the_epoch_before_stopped_makes_no_difference(box, workers, earlier, taken):
+    first, second = (
+        toys.loader(box.fill(), batch_size=2, sampler=Place(), **workers) for _ in range(2)
+    )
+    list(itertools.islice(first, earlier))
+    list(itertools.islice(first, taken))
+    second.load_state_dict(first.state_dict())
+    del first
+    assert toys.outcomes(second) == [[0, 1], [2, 3], [4, 5], [6, 7]][taken:]
+
+
+@pytest.mark.parametrize("kind", [toys.Map, toys.Stream, toys.StatefulStream])
+def test_an_interrupted_batch_is_not_lost_in_silence(kind):
+    interrupts = [KeyboardInterrupt()]
+
+    def read(index):
+        if index == 3 and interrupts:
+            raise interrupts.pop()
+        return index
+
+    first, second = (safeloader.DataLoader(kind().fill(read, 6), batch_size=2) for _ in range(2))
+    iterator, rest = iter(first), [[2, 3], [4, 5]]
+    with pytest.raises(KeyboardInterrupt):
+        list(iterator)
+    if kind is toys.Map:
+        second.load_state_dict(first.state_dict())
+        assert toys.outcomes(second) == toys.outcomes(iterator) == rest
+        return
+    with pytest.raises(RuntimeError, match="ended by KeyboardInterrupt"):
+        next(iterator)
+    with pytest.warns(safeloader.SafeLoaderWarning, match="middle of a batch|will replay"):
+        second.load_state_dict(first.state_dict())
+    assert kind is toys.StatefulStream or toys.outcomes(second) == rest
+
+
+def test_a_subclass_wraps_the_iterator_that_state_dict_started_once():
+    class Doubling(safeloader.DataLoader):
+        def __iter__(self):
+            yield from (2 * batch for batch in super().__iter__())
+
+    loader = Doubling(range(3))
+    assert loader.state_dict()["batches"] == 0
+    assert toys.outcomes(loader) == [[0], [2], [4]]
 
 
 def test_set_epoch_after_loading_a_finished_state_wins():

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from torch.utils import data
+
 from safeloader._check.startup import Inspector, sampler_parts
 from safeloader._epoch import resume
 from safeloader._epoch.iterator import Iterator
@@ -84,7 +86,7 @@ class Engine:
         if self._resumption:
             return copy.deepcopy(self._resumption.given)
         if self.progress is None:
-            self.started = iter(loader)
+            self.started = data.DataLoader.__iter__(loader)  # not a subclass's, which wraps it
         assert self.progress is not None
         return resume.save(loader, self.progress)
 

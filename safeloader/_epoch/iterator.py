@@ -61,6 +61,13 @@ class Iterator(loading.BaseIterator):
         )
         self._release()
 
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        if not isinstance(error, Exception):
+            self._failure = RuntimeError(
+                f"This epoch was ended by {type(error).__name__}. Fix: call iter(loader) again."
+            )
+
     def _make_stager(self, loader: DataLoader[Any]) -> Stager | None:
         device = resolve_device(loader.device)
         stays = device is None or device.type == "cpu"

@@ -14,6 +14,7 @@ from safeloader._epoch.iterator import Iterator
 from safeloader._epoch.order import END, Order, Refused
 from safeloader._epoch.progress import Progress, lane_state
 from safeloader._epoch.stats import Tally
+from safeloader._errors import warn
 from safeloader._workers.failures import noted, summarise
 from safeloader._workers.fetching import NO_BATCH, Fetcher, describe, index_at
 from safeloader._workers.status import POSITION, STAGE, private_words
@@ -44,7 +45,7 @@ class LocalIterator(Iterator):
         self._finalizer = weakref.finalize(self, self._lane.freeze, order)
         self._finalizer.atexit = False
         self._stager = self._make_stager(loader)
-        self._late: list[Any] = []  # indices that workers had not yet delivered
+        self._owed: dict[int, Any] = {}  # the indices of the batches in `progress.missing`
         if saved:
             self._carry_on(saved)
         else:
@@ -58,7 +59,7 @@ class LocalIterator(Iterator):
         self._num_yielded, self._lane.streamed = saved["batches"], lane["streamed"]
         order = self.progress.order
         with order.catching_up(saved["position"], saved["missing"]) as found:
-            self._late = sorted(found.items(), reverse=True)
+            self._owed = found
             for _ in range(lane["streamed"]):
                 try:
                     self._fetcher.fetch(order.draw())
@@ -66,34 +67,52 @@ class LocalIterator(Iterator):
                     continue
 
     def _next_batch(self) -> Any:
+        """A batch is owed until it is made, so an interrupt, or its handler's state, keeps it."""
         batch = NO_BATCH
         while batch is NO_BATCH:
-            indices = self._draw()
-            if indices is END:
+            if not (self._owed or self._draw()):
                 self.progress.ended = True
                 self._release()
                 raise StopIteration
-            if type(indices) is Refused:
-                raise indices.error
-            batch = self._fetch(indices)
+            number = min(self._owed)
+            try:
+                batch = self._fetch(self._owed[number])
+                if self._stager and batch is not NO_BATCH:
+                    batch = self._stager.move(batch)
+            except Exception:
+                self._settle(number)
+                raise
+            except BaseException as error:
+                if self._batching.iterable:  # what it had read of the stream is gone
+                    self._fail(error)
+                raise
+            self._settle(number)
         self.tally.samples += self._fetcher.count
-        return self._stager.move(batch) if self._stager else batch
+        return batch
 
-    def _draw(self) -> Any:
+    def _draw(self) -> bool:
         progress = self.progress
-        if self._late:
-            number, indices = self._late.pop()
-            progress.missing.discard(number)
-            return indices
-        indices = END if self._fetcher.ended else progress.order.draw()
-        if indices is not END:
-            progress.position += 1
-            progress.order.marks.forget_before(min([progress.position, *progress.missing]))
-        return indices
+        if self._fetcher.ended or (indices := progress.order.draw()) is END:
+            return False
+        progress.order.marks.forget_before(progress.position)
+        self._owed[progress.position] = indices
+        if self._batching.iterable:
+            self._lane.reading = True
+        else:
+            progress.missing.add(progress.position)
+        progress.position += 1
+        return True
+
+    def _settle(self, number: int) -> None:
+        del self._owed[number]
+        self.progress.missing.discard(number)
+        self._lane.streamed += self._lane.reading
+        self._lane.reading = False
 
     def _fetch(self, indices: Any) -> Any:
+        if type(indices) is Refused:
+            raise indices.error
         fetcher, batching = self._fetcher, self._batching
-        self._lane.streamed += batching.iterable
         try:
             batch = fetcher.fetch(indices)
         except Exception as error:
@@ -121,11 +140,18 @@ class _LocalLane:
 
     def __init__(self, fetcher: Fetcher) -> None:
         self.streamed = 0
+        self.reading = False  # whether the stream is in the middle of a batch
         self._fetcher = fetcher
         self._frozen: tuple[dict[str, Any] | None] | None = None
 
     def state(self) -> dict[str, Any]:
         snapshot = self._frozen[0] if self._frozen else self._snapshot()
+        if snapshot and self.reading:
+            warn(
+                "state_dict() was called in the middle of a batch, so resuming will leave out the "
+                "samples that the dataset had read for it. Fix: save between batches; a signal "
+                "handler can set a flag for the loop."
+            )
         return lane_state(snapshot, [], 0 if snapshot else self.streamed, False)
 
     def _snapshot(self) -> dict[str, Any] | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,28 +23,39 @@ class Mark(NamedTuple):
 class Marks:
     """The sampler runs ahead of the training loop, so its state is saved as it goes.
 
-    A state that stays the same from one batch to the next holds no position. Such a sampler is
-    resumed from where this epoch began, and fast-forwarded.
+    A state holds a position only if it changes with every index or batch. One that counts epochs
+    changes once, and one that counts after its `yield` is a step behind. Such a sampler is resumed
+    from where this epoch began, and fast-forwarded.
     """
 
     def __init__(self, holders: dict[str, Any], origin: Mark | None) -> None:
         self.holders = holders
         self.active = True
+        self._watched = False
         self._error: str | None = None
         self._pace = Pace(eager=True)
         self._origin = origin or self._capture(0)
         self._later: deque[Mark] = deque()
 
+    def watching(self, indices: Iterator[Any]) -> Iterator[Any]:
+        """Look at the state after the first two indices, which a batch would hide."""
+        self._watched, before = True, self._capture(0)
+        for count, index in enumerate(indices, 1):
+            if count <= 2:
+                last, before = before, self._capture(0)
+                self.active &= not _same(before.states, last.states)
+            yield index
+
     def note(self, drawn: int) -> None:
         if self._pace.due() or not self._later:
             with self._pace.taking():
                 mark = self._capture(drawn)
-                last = self._later[-1] if self._later else self._origin
-                self.active = not _same(mark.states, last.states)
+                if self._later:
+                    self.active = not _same(mark.states, self._later[-1].states)
+                elif not self._watched:  # an abandoned epoch may have stopped at this very place
+                    self.active = not _same(mark.states, self._origin.states)
             if self.active:
                 self._later.append(mark)
-            else:
-                self._later.clear()
 
     def forget_before(self, drawn: int) -> None:
         while len(self._later) > 1 and self._later[1].drawn <= drawn:
@@ -53,7 +65,8 @@ class Marks:
         """The last mark from which batch number `drawn` can be reached."""
         if self._error:
             raise RuntimeError(f"The sampler's state could not be saved: {self._error}")
-        return next((mark for mark in reversed(self._later) if mark.drawn <= drawn), self._origin)
+        trusted = self._later if self.active else ()
+        return next((mark for mark in reversed(trusted) if mark.drawn <= drawn), self._origin)
 
     def _capture(self, drawn: int) -> Mark:
         """A sampler whose `state_dict` fails can still be iterated, only not resumed."""

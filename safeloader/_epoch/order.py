@@ -50,27 +50,40 @@ class Order:
         self._ahead: deque[Any] = deque()
         self._last: Any = None
         holders = _samplers(self._sampler)
-        self._generators = generators_of(loader)
+        self._generator = loader.generator
         origin = Mark(*saved["mark"]) if saved else None
         self._states = origin.states if origin else {}
         set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
         self._epochs = {"at_start": epochs_of(self._sampler)}
-        for name, holder in holders.items():
-            _load(holder, self._states, name)
         self._set_random(self._saved.get("at_start"))
         self._at_start = self._get_random()
+        self._restored: dict[str, Any] = {}  # generators that are part of the sampler's own state
+        self._restore(holders)
         self._at_first: dict[str, Any] | None = None
         self.marks = Marks(holders, origin)
         self.is_stateful = any(map(is_stateful, holders.values()))
 
     def attach(self, iterator: Iterator[Any]) -> None:
         if type(self._sampler) is BatchSampler:  # it would hide its sampler's own iterator
-            watched = _Watched(self._sampler.sampler, self.marks.holders, self._states)
+            watched = _Watched(self._sampler.sampler, self.marks, self._states)
             iterator = iter(
                 BatchSampler(watched, self._sampler.batch_size, self._sampler.drop_last)
             )
         self._iterator = self.marks.holders["iterator"] = iterator
-        _load(iterator, self._states, "iterator")
+        self._restore({"iterator": iterator})
+
+    def _restore(self, holders: dict[str, Any]) -> None:
+        """A generator that a state from mid-epoch sets is not put back to the epoch's start."""
+        if self._states.keys().isdisjoint(holders):
+            return
+        before = self._get_random()
+        for name, holder in holders.items():
+            _load(holder, self._states, name)
+        if self._saved["mark"][0]:
+            after = self._get_random().items()
+            self._restored.update((name, now) for name, now in after if now != before.get(name))
+        else:
+            self._set_random(before)
 
     def draw(self) -> Any:
         """The next indices, `Refused` or END."""
@@ -86,6 +99,10 @@ class Order:
         try:
             indices = self._last = next(self._iterator)
         except StopIteration:
+            if self._states and not self.drawn:  # that state was the end of the epoch before
+                self._states = {}
+                self.attach(iter(self._sampler))
+                return self._draw()
             self.exhausted = True
             return END
         except Exception as error:
@@ -127,7 +144,7 @@ class Order:
         where they stood when the state was saved.
         """
         saved, found, after_first = self._saved, {}, None
-        self._set_random(saved.get("at_first"))
+        self._set_random({**(saved.get("at_first") or {}), **self._restored})
         self._at_first = saved.get("at_first")
         set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
         self.drawn = start = saved["mark"][0]
@@ -146,27 +163,39 @@ class Order:
         yield found
         self._set_random(saved.get("now"))
 
+    def wind_up(self) -> None:
+        """After catching up with a finished epoch, take its last step, at which a sampler ends."""
+        saved = self._saved
+        if self.draw() is not END and saved["mark"][0] == saved["drawn"]:
+            # It had started over before its last index, and has now been drawn from too early.
+            self.close()
+            self._restore(_samplers(self._sampler))
+            self._set_random(saved["now"])
+
     def _get_random(self) -> dict[str, Any]:
-        states = randomness.get_states(list(self._generators.values()))
-        return dict(zip(self._generators, states, strict=True), globals=randomness.get_states())
+        generators = _generators(self._generator, self._sampler)
+        states = randomness.get_states(list(generators.values()))
+        return dict(zip(generators, states, strict=True), globals=randomness.get_states())
 
     def _set_random(self, states: dict[str, Any] | None) -> None:
+        generators = _generators(self._generator, self._sampler) if states else {}
         for name, state in (states or {}).items():
             if name == "globals":
                 randomness.set_states(state)
-            elif name in self._generators:
-                randomness.set_states([state], [self._generators[name]])
+            elif name in generators:
+                randomness.set_states([state], [generators[name]])
 
 
 class _Watched:
-    def __init__(self, sampler: Any, holders: dict[str, Any], states: dict[str, Any]) -> None:
-        self._sampler, self._holders, self._states = sampler, holders, states
+    def __init__(self, sampler: Any, marks: Marks, states: dict[str, Any]) -> None:
+        self._sampler, self._marks, self._states = sampler, marks, states
 
     def __iter__(self) -> Iterator[Any]:
         iterator: Iterator[Any] = iter(self._sampler)
-        self._holders["inner iterator"] = iterator
+        self._marks.holders["inner iterator"] = iterator
         _load(iterator, self._states, "inner iterator")
-        return iterator
+        stateful = any(map(is_stateful, self._marks.holders.values()))
+        return self._marks.watching(iterator) if stateful else iterator
 
 
 def _load(holder: Any, states: dict[str, Any], name: str) -> None:
@@ -200,10 +229,15 @@ def set_epochs(outermost: object, epochs: dict[str, int]) -> None:
             _samplers(outermost)[path].set_epoch(epochs[path])
 
 
-def generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    """The random generators that the loader and its samplers hold, by path."""
-    held = {"generator": loader.generator}
-    for path, sampler in _samplers(index_sampler(loader)).items():
+def generators_of(loader: DataLoader[Any]) -> list[Any]:
+    """The random generators that the loader and its samplers hold."""
+    return list(_generators(loader.generator, index_sampler(loader)).values())
+
+
+def _generators(loaders_own: object, outermost: object) -> dict[str, Any]:
+    """By path. They are looked up each time, since a sampler may replace its own."""
+    held = {"generator": loaders_own}
+    for path, sampler in _samplers(outermost).items():
         held.update({f"{path}.{name}": value for name, value in namespace_of(sampler).items()})
     return {
         path: value

@@ -53,7 +53,7 @@ class ParallelIterator(Iterator):
             super().__init__(loader)
             self._start(loader, None)
             return
-        with randomness.undisturbed(), randomness.undisturbed([*generators_of(loader).values()]):
+        with randomness.undisturbed(), randomness.undisturbed(generators_of(loader)):
             super().__init__(loader)
         self._base_seed = resumption.state["base_seed"]
         if resumption.state["finished"]:
@@ -297,11 +297,7 @@ class ParallelIterator(Iterator):
             raise
 
     def _abort(self, error: BaseException) -> None:
-        self._failure = error
-        if not isinstance(error, Exception):
-            self._failure = RuntimeError(
-                f"This epoch was ended by {type(error).__name__}. Fix: call iter(loader) again."
-            )
+        self._fail(error)
         self._crew.close(keep_warm=False)
         self._release()
 

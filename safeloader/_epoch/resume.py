@@ -93,7 +93,8 @@ class Resumption:
         order.attach(iter(sampler))
         with order.catching_up(state["position"], wanted_batches(state)) as self.found:
             pass
-        order.draw()  # the loop's last step, at which a sampler ends
+        order.wind_up()
+        order.close()
         set_epochs(sampler, chosen)
         if loader.num_workers:
             randomness.set_states(callers)

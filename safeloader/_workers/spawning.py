@@ -33,7 +33,13 @@ class FreshProcess(SpawnProcess):
     """A spawned process that does not import the main script, nor fix the global start method."""
 
     def start(self) -> None:
-        with _start_lock, _without_script(), _with_hash_seed(), _interrupts_blocked():
+        with (
+            _start_lock,
+            _interrupts_deferred(),
+            _without_script(),
+            _with_hash_seed(),
+            _interrupts_blocked(),
+        ):
             super().start()
 
 
@@ -77,6 +83,23 @@ def _with_hash_seed() -> Iterator[None]:
             del os.environ["PYTHONHASHSEED"]
         else:
             os.environ["PYTHONHASHSEED"] = chosen
+
+
+@contextlib.contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    """A half-started child could not be ended. A mask is not enough: any thread takes a signal."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    came: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: came.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if came:
+            handler(signal.SIGINT, sys._getframe())
 
 
 @contextlib.contextmanager

@@ -57,6 +57,7 @@ class Worker:
             given = entry.AtSpawn({id(obj): obj for obj in at_start})
             arguments = theirs, self._status_file.path, given
             self.process = FreshProcess(target=entry.main, args=arguments, daemon=True)
+            undo.callback(_kill, self.process)  # before the path of its status page is reused
             with theirs:
                 self.process.start()
             undo.pop_all()
@@ -166,6 +167,12 @@ class Worker:
         self._dropping.clear()
         del self.status
         remove_files_of(self.pid)
+
+
+def _kill(process: FreshProcess) -> None:
+    if process.is_alive():
+        process.kill()
+        process.join()
 
 
 def close_all(workers: Iterable[Worker]) -> None:
