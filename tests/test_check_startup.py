@@ -1,6 +1,7 @@
 """The check that a loader makes before it sends a dataset, and the one for a batch."""
 
 import copy
+import functools
 import inspect
 import pickle
 import re
@@ -184,6 +185,15 @@ def test_a_batch_is_explained_by_its_sample():
 def test_what_collation_made_is_named_in_the_batch():
     with open(inspect.getfile(Rows)) as file:
         assert explained([1, file], [1], [0]) == [("batch[1]", "open-file")]
+
+
+def test_what_collation_made_is_located_in_collate_fn():
+    def collate(samples, size):
+        return {"samples": samples, "guard": threading.Lock()}
+
+    collate_fn = functools.partial(collate, size=1)
+    (finding,) = explain_batch(collate_fn([1]), [1], [0], TypeError(), collate_fn).report.findings
+    assert (finding.path, finding.lineno) == ("batch['guard']", collate.__code__.co_firstlineno + 1)
 
 
 def test_a_batch_with_no_visible_fault_keeps_its_error():

@@ -146,3 +146,11 @@ def test_a_library_object_is_named_whole(pickler, tmp_path):
     assert [each.path for each in found] == ["dataset.arrays", "dataset.handler", "dataset.native"]
     assert all(is_at(each, each.path.removeprefix("dataset.")) for each in found)
     assert found[0].kind == "zip"
+
+
+def test_of_two_assignments_the_one_that_has_run():
+    first, second = Rows(), Rows()
+    first.latch = threading.Lock()  # first
+    assert is_at(findings(first)[0], "first")
+    second.latch = threading.Lock()  # second
+    assert is_at(findings(second)[0], "second")

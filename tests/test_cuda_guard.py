@@ -140,7 +140,7 @@ def test_other_errors_are_left_as_they_are(worker):
         ("pickle4", "pickle.loads(data)"),
         ("zip", "torch.load(io.BytesIO(data))"),
         ("zip", 'torch.load(io.BytesIO(data), map_location="cuda")'),
-        ("legacy", 'torch.load(io.BytesIO(data), map_location=torch.device("cuda:0"))'),
+        ("legacy", 'torch.load(io.BytesIO(data), torch.device("cuda:0"), weights_only=False)'),
     ],
 )
 def test_gpu_files_load_onto_the_host(worker, name, read, location):

@@ -99,7 +99,7 @@ def test_arrays(write):
         np.zeros(1, "i2,f4")[0],
         np.dtype("c8"),
     ]
-    if hasattr(np.dtypes, "StringDType"):
+    if hasattr(getattr(np, "dtypes", None), "StringDType"):
         saved.append(np.array(["a", None], np.dtypes.StringDType(na_object=None)))
     data = write(saved)
     assert repr(loads(data)) == repr(loads(data, trusted=True))

@@ -35,7 +35,8 @@ class Image(torch.Tensor):
 @pytest.mark.parametrize("name", tensors())
 def test_every_tensor(name):
     tensor = tensors()[name]
-    assert describe(round_trip(tensor)) == describe(tensor)
+    weights_only = not tensor.is_nested  # torch 2.16 asks for trust to build a nested tensor
+    assert describe(round_trip(tensor, weights_only=weights_only)) == describe(tensor)
 
 
 def test_a_jagged_tensor():

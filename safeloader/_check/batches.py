@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from safeloader._check import kinds
+from safeloader._check import kinds, origins
 from safeloader._check.causes import Cause, Causes, find_causes, unexplained
 from safeloader._check.describe import describe
 from safeloader._check.paths import Node, can_be_typed
@@ -56,7 +56,11 @@ def can_travel(sample: object) -> bool:
 
 
 def explain_batch(
-    batch: object, samples: list[Any] | None, indices: list[Any] | None, error: Exception
+    batch: object,
+    samples: list[Any] | None,
+    indices: list[Any] | None,
+    error: Exception,
+    collate_fn: object = None,
 ) -> PicklabilityError:
     """The error to raise for a batch that could not be pickled.
 
@@ -64,8 +68,10 @@ def explain_batch(
     """
     causes = _in_samples(batch, samples if isinstance(samples, list | tuple) else [], indices)
     info = torch.utils.data.get_worker_info()
+    dataset = info.dataset if info else None
+    collator = collate_fn if origins.of_sample(collate_fn) else dataset
     findings = tuple(
-        describe_in_sample(cause, info.dataset if info else None)
+        describe_in_sample(cause, collator if cause.root == "batch" else dataset)
         for cause in causes or [unexplained("batch", batch, Refusal.of(error))]
     )
     title = f"{count_objects(findings)} cannot be pickled, so a batch cannot leave its worker"
@@ -75,8 +81,8 @@ def explain_batch(
     return PicklabilityError(str(report), report)
 
 
-def describe_in_sample(cause: Cause, dataset: object) -> Finding:
-    finding = describe(cause, dataset)
+def describe_in_sample(cause: Cause, producer: object) -> Finding:
+    finding = describe(cause, producer)
     return finding if cause.kind in _KEEP_FIX else replace(finding, fix=_FIX)
 
 

@@ -169,7 +169,8 @@ def _visible(obj: Any) -> Iterator[Edge]:
         for name in _FIELDS.get(base, slots):
             field = vars(base).get(name)
             if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType):
-                with contextlib.suppress(AttributeError):  # an empty slot
+                # The slot may be empty, or left over from the class that `dataclass` replaced.
+                with contextlib.suppress(AttributeError, TypeError):
                     yield Step.ATTRIBUTE, name, field.__get__(obj)
     for name, value in attributes(obj).items():
         if type(name) is str:

@@ -134,7 +134,7 @@ CUDA_TENSOR = Kind(
     "cuda-tensor",
     "a tensor on {}",
     "Workers do not use the device: safeloader gives them a copy on the host.",
-    "store tensor.cpu(), and move batches with DataLoader(device=...).",
+    "store tensor.cpu(), and move batches with safeloader.DataLoader(device=...).",
 )
 MODULE = Kind(
     "module",

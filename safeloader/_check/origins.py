@@ -9,6 +9,7 @@ import traceback
 import types
 from collections.abc import Iterator
 from pathlib import PurePath
+from typing import Any
 
 from safeloader._check import kinds, sources
 from safeloader._check.causes import Cause
@@ -18,11 +19,13 @@ from safeloader._check.picklers import class_attribute
 from safeloader._check.sources import Place
 from safeloader._places import is_user_file, namespace_of, user_modules
 
+_MAKERS = ("__getitems__", "__getitem__", "__iter__", "__call__")
+
 
 def locate(cause: Cause, producer: object = None) -> Place | None:
     """The best of the candidates that is in the user's code, or else the best of them all.
 
-    `producer` is the dataset, when the cause is in one of its samples.
+    `producer` is the dataset or `collate_fn`, when the cause is in something that it returned.
     """
     fallback = None
     for place in filter(None, _candidates(cause, producer)):
@@ -36,17 +39,21 @@ def of_caller() -> Place | None:
     return next((sources.of_line(*line) for line in _running_lines()), None)
 
 
-def of_sample(dataset: object, key: object = None) -> Place | None:
-    """The line that puts `key` into a sample, or else the user's method that makes samples."""
-    classes = [type(each) for each in _datasets(dataset)]
-    for method in (method for cls in classes for method in user_methods(cls)):
-        if type(key) is str and (place := sources.of_key(method, key)):
-            return place
-    for cls in classes:
-        for name in ("__getitems__", "__getitem__", "__iter__"):
-            if (method := class_attribute(cls, name)) and is_users(method):
-                return _of_definition(method)
-    return None
+def of_sample(producer: Any, key: object = None) -> Place | None:
+    """The line that puts `key` into a sample or a batch, or else the function that makes them."""
+    while type(producer) is functools.partial:
+        producer = producer.func
+    if type(producer) is types.MethodType:
+        producer = producer.__func__
+    if type(producer) is types.FunctionType:
+        helpers = makers = [producer] if is_users(producer) else []
+    else:
+        classes = [type(each) for each in _datasets(producer)]
+        helpers = [method for cls in classes for method in user_methods(cls)]
+        found = (class_attribute(cls, name) for cls in classes for name in _MAKERS)
+        makers = [method for method in found if method and is_users(method)]
+    keyed = (sources.of_key(helper, key) for helper in helpers) if type(key) is str else ()
+    return next(filter(None, keyed), None) or next(map(_of_definition, makers), None)
 
 
 def _candidates(cause: Cause, producer: object) -> Iterator[Place | None]:
@@ -99,8 +106,13 @@ def _of_outside_assignment(node: Node) -> Place | None:
         searched.append((home.filename, 0))
     if not any(_running_lines()):  # the command has imported its target, and that has ended
         searched += [(file, 0) for file in _user_files()[::-1]]
-    places = (sources.outside_assignment(file, node.key, line) for file, line in searched)
-    return next(filter(None, places), None)
+    fallback = None
+    for file, running in searched:
+        place = sources.outside_assignment(file, node.key, running)
+        if place and place.lineno <= running:
+            return place
+        fallback = fallback or place  # a later line, which an outer frame may have passed
+    return fallback
 
 
 def _of_variable(variable: Variable) -> Iterator[Place | None]:
