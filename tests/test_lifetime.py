@@ -252,6 +252,39 @@ def test_an_interrupt_while_a_worker_starts_leaves_no_process():
     assert set(multiprocessing.active_children()) <= before
 
 
+def test_a_thread_that_waits_for_a_batch_is_told_of_close_and_ends_quietly_at_exit(tmp_path):
+    source = """
+    import threading, time
+    from safeloader import DataLoader
+
+    class Stuck:
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            time.sleep(600 * index)
+            return index
+
+    def prefetch(batches):
+        try:
+            list(batches)
+        except Exception as error:
+            print(error, flush=True)
+
+    loaders = [DataLoader(Stuck(), num_workers=1, pickling="quiet") for _ in range(2)]
+    threads = []
+    for batches in [*map(iter, loaders)]:
+        next(batches)
+        threads.append(threading.Thread(target=prefetch, args=[batches], daemon=True))
+        threads[-1].start()
+    loaders[0].close()
+    threads[0].join()
+    print("OK")
+    """
+    done = run_script(tmp_path, source)
+    assert "DataLoader was closed" in done.stdout and not done.stderr
+
+
 def test_a_loader_runs_from_a_thread_that_then_ends(box):
     found = []
     loader = toys.loader(box.fill(pid), persistent_workers=True)

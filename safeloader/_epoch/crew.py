@@ -118,6 +118,10 @@ class Crew:
     def is_inherited(self) -> bool:
         return self._pid != os.getpid()
 
+    @property
+    def was_ended_at_exit(self) -> bool:
+        return not self.closed and any(seat.worker.ended_at_exit for seat in self._seats)
+
     def listen(self, timeout: float) -> bool:
         """Wait for messages. Returns whether any of them was a step forward."""
         advanced = False
@@ -145,6 +149,8 @@ class Crew:
             seat.rewinding = False
             self.lanes[at] = Lane(message.snapshot)
         elif isinstance(message, Died):
+            if seat.worker.closed:
+                raise EOFError("The worker was ended by this process.")
             tasks = self.schedule.unfinished(at)
             seat.death = reports.death_of(seat.worker, at, self._role.batching, tasks)
             if tasks or seat.rewinding:

@@ -36,8 +36,7 @@ class Iterator(loading.BaseIterator):
     def _next_data(self) -> Any:
         if self.progress.ended:
             raise StopIteration
-        if self._failure is not None:
-            raise self._failure.with_traceback(None)
+        self._raise_if_failed()
         tally, began = self.tally, time.perf_counter()
         try:
             batch = self._next_batch()
@@ -60,6 +59,10 @@ class Iterator(loading.BaseIterator):
             "This iterator's DataLoader was closed. Fix: call iter(loader) to start a new epoch."
         )
         self._release()
+
+    def _raise_if_failed(self) -> None:
+        if self._failure is not None:
+            raise self._failure.with_traceback(None) from self._failure.__cause__
 
     def _fail(self, error: BaseException) -> None:
         self._failure = error

@@ -229,13 +229,13 @@ def set_epochs(outermost: object, epochs: dict[str, int]) -> None:
             _samplers(outermost)[path].set_epoch(epochs[path])
 
 
-def generators_of(loader: DataLoader[Any]) -> list[Any]:
-    """The random generators that the loader and its samplers hold."""
-    return list(_generators(loader.generator, index_sampler(loader)).values())
+def generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The random generators that the loader and its samplers hold, by path."""
+    return _generators(loader.generator, index_sampler(loader))
 
 
 def _generators(loaders_own: object, outermost: object) -> dict[str, Any]:
-    """By path. They are looked up each time, since a sampler may replace its own."""
+    """They are looked up each time, since a sampler may replace its own."""
     held = {"generator": loaders_own}
     for path, sampler in _samplers(outermost).items():
         held.update({f"{path}.{name}": value for name, value in namespace_of(sampler).items()})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import threading
 import time
 import weakref
 from collections import deque
@@ -53,7 +54,7 @@ class ParallelIterator(Iterator):
             super().__init__(loader)
             self._start(loader, None)
             return
-        with randomness.undisturbed(), randomness.undisturbed(generators_of(loader)):
+        with randomness.undisturbed(), randomness.undisturbed([*generators_of(loader).values()]):
             super().__init__(loader)
         self._base_seed = resumption.state["base_seed"]
         if resumption.state["finished"]:
@@ -210,6 +211,7 @@ class ParallelIterator(Iterator):
             self._guarded(self._fill)
         while batch is NO_BATCH:
             if not crew.schedule.open:
+                self._raise_if_failed()  # closing empties the schedule too
                 self.progress.ended = True
                 self._release_if_spent()
                 raise StopIteration
@@ -262,6 +264,7 @@ class ParallelIterator(Iterator):
             if self._guarded(crew.listen, min(_TICK, self._timeout / 4 or _TICK)):
                 heard = counted = time.monotonic()
                 continue
+            self._raise_if_failed()
             now = time.monotonic()
             if crew.lost and now - heard > _LAST_BATCHES_SECONDS:
                 self._abort(crew.lost.error)
@@ -291,10 +294,25 @@ class ParallelIterator(Iterator):
         try:
             return step(*arguments)
         except BaseException as error:
+            if isinstance(error, Exception):
+                self._raise_if_ended_from_outside()
             if not self._crew.listener.waiting:
                 self._abort(error)
             self._crew.listener.waiting = False
             raise
+
+    def _raise_if_ended_from_outside(self) -> None:
+        """A step breaks in any way when another thread, or a signal handler, ends the workers."""
+        if self._crew.was_ended_at_exit:
+            if threading.current_thread().daemon:
+                raise SystemExit  # a thread that prefetches ends without a traceback
+            self._fail(
+                RuntimeError(
+                    "This iterator's workers have ended, because the program is exiting. "
+                    "Fix: call iter(loader) to start a new epoch."
+                )
+            )
+        self._raise_if_failed()
 
     def _abort(self, error: BaseException) -> None:
         self._fail(error)

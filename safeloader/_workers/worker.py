@@ -46,6 +46,7 @@ class Worker:
         self.inbox = Inbox()
         self.reusable = True
         self.closed = False
+        self.ended_at_exit = False
         self.at_start = at_start  # their ids stay theirs for as long as this worker lives
         self._dropping: list[object] = []  # for each Drop on its way, what the worker may open
         with explaining_shortage(descriptors=needed_descriptors), contextlib.ExitStack() as undo:
@@ -197,6 +198,13 @@ def _disown_all() -> None:
     _alive.clear()
 
 
-atexit.register(lambda: close_all(list(_alive)))
+@atexit.register
+def _close_at_exit() -> None:
+    workers = list(_alive)
+    for worker in workers:
+        worker.ended_at_exit = True
+    close_all(workers)
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_disown_all)
