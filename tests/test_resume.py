@@ -153,6 +153,19 @@ def test_an_interrupted_batch_is_not_lost_in_silence(kind):
     assert kind is toys.StatefulStream or toys.outcomes(second) == rest
 
 
+def test_an_interrupted_sampler_does_not_end_the_epoch_in_silence():
+    class Interrupted:
+        def __iter__(self):
+            raise KeyboardInterrupt
+            yield
+
+    iterator = iter(safeloader.DataLoader(range(3), sampler=Interrupted()))
+    with pytest.raises(KeyboardInterrupt):
+        next(iterator)
+    with pytest.raises(RuntimeError, match="ended by KeyboardInterrupt"):
+        next(iterator)
+
+
 def test_a_subclass_wraps_the_iterator_that_state_dict_started_once():
     class Doubling(safeloader.DataLoader):
         def __iter__(self):

@@ -92,7 +92,12 @@ class LocalIterator(Iterator):
 
     def _draw(self) -> bool:
         progress = self.progress
-        if self._fetcher.ended or (indices := progress.order.draw()) is END:
+        try:
+            indices = END if self._fetcher.ended else progress.order.draw()
+        except BaseException as error:  # an interrupted generator would seem to have ended
+            self._fail(error)
+            raise
+        if indices is END:
             return False
         progress.order.marks.forget_before(progress.position)
         self._owed[progress.position] = indices
