@@ -52,11 +52,11 @@ def user_frame() -> FrameType | None:
     return frame
 
 
-def namespace_of(module: object) -> dict[str, Any]:
-    """A module's globals, read without waking a lazy module."""
+def namespace_of(obj: object) -> dict[Any, Any]:
+    """Its own `__dict__`, read without running its `__getattr__` or waking a lazy module."""
     try:
-        namespace = object.__getattribute__(module, "__dict__")
-    except AttributeError:
+        namespace = object.__getattribute__(obj, "__dict__")
+    except Exception:
         return {}
     return namespace if isinstance(namespace, dict) else {}
 

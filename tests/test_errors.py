@@ -103,6 +103,15 @@ def test_a_batch_that_cannot_be_pickled_is_an_error(box):
     assert [finding.path for finding in error.report.findings] == ["dataset[1]['lock']"]
 
 
+def test_what_collate_fn_made_is_shown_there(box):
+    def collate(samples):
+        return {"lock": threading.Lock()}
+
+    (error,) = outcomes(toys.loader(box.fill(length=1), collate_fn=collate))
+    (finding,) = error.report.findings
+    assert (finding.path, finding.filename) == ("batch['lock']", __file__)
+
+
 class Unloadable:
     def __reduce__(self):
         return int, ("not a number",)

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._check.picklers import ATOMS, attributes
+from safeloader._check.picklers import ATOMS
+from safeloader._places import namespace_of
 
 # A worker computes on one thread, which changes the order of floating-point sums.
 _TOLERANCE = 1e-5
@@ -54,7 +55,7 @@ def _parts(value: Any) -> dict[str, Any]:
     if isinstance(reduction, str):
         return {}
     _, arguments, state, items, *_ = tuple(reduction) + (None,) * 2
-    if type(state) is dict and state.keys() <= attributes(value).keys():
+    if type(state) is dict and state.keys() <= namespace_of(value).keys():
         parts = {f".{name}": item for name, item in state.items()}
     else:
         parts = {".__reduce_ex__(4)[2]": state}

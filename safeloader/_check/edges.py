@@ -20,10 +20,10 @@ from safeloader._check.picklers import (
     CONTAINERS,
     MAKE_BLANKS,
     Reduction,
-    attributes,
     class_attribute,
 )
 from safeloader._check.plain import holds_objects, pickles_itself
+from safeloader._places import namespace_of
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
@@ -109,7 +109,7 @@ class _Labels:
         if type(state) is not dict:
             yield from self.find(state, ".__reduce_ex__(5)[2]")
             return
-        own = attributes(self._obj)
+        own = namespace_of(self._obj)
         for name, value in [*state.items()]:
             if type(value) in ATOMS and type(name) is str:
                 continue
@@ -172,6 +172,6 @@ def _visible(obj: Any) -> Iterator[Edge]:
                 # The slot may be empty, or left over from the class that `dataclass` replaced.
                 with contextlib.suppress(AttributeError, TypeError):
                     yield Step.ATTRIBUTE, name, field.__get__(obj)
-    for name, value in attributes(obj).items():
+    for name, value in namespace_of(obj).items():
         if type(name) is str:
             yield Step.ATTRIBUTE, name, value

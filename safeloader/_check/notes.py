@@ -17,11 +17,11 @@ from safeloader._check.picklers import (
     ATOMS,
     Refusal,
     as_if_spawning,
-    attributes,
     class_attribute,
     skip,
 )
 from safeloader._check.plain import RANDOM_GENERATORS, PlainPickler
+from safeloader._places import namespace_of
 
 _MOST_PARTS = 300
 _DEEPEST_PART = 6
@@ -143,7 +143,7 @@ def _split(obj: Any) -> list[Edge]:
         return [*edges.of_container(obj)] if len(obj) <= _LONGEST_SPLIT else []
     if cls in ATOMS or cls in copyreg.dispatch_table or issubclass(cls, (type, *RANDOM_GENERATORS)):
         return []
-    own = attributes(obj)
+    own = namespace_of(obj)
     if len(own) > _MOST_PARTS or not _is_plain_instance(cls) or own.keys() & _HOOKS:
         return []
     return [(Step.ATTRIBUTE, name, value) for name, value in own.items() if type(name) is str]

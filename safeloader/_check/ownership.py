@@ -10,8 +10,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeloader._check.picklers import attributes, class_attribute, per_class
-from safeloader._places import is_user_file
+from safeloader._check.picklers import class_attribute, per_class
+from safeloader._places import is_user_file, namespace_of
 
 
 def is_users(obj: Any) -> bool:
@@ -51,7 +51,7 @@ def _own_attributes(cls: type) -> set[str]:
 
 
 def module_file(cls: type) -> str | None:
-    file = attributes(sys.modules.get(cls.__module__)).get("__file__")
+    file = namespace_of(sys.modules.get(cls.__module__)).get("__file__")
     return file if isinstance(file, str) else None
 
 
@@ -72,7 +72,7 @@ def methods(cls: type) -> Iterator[types.FunctionType]:
                 pending.append(layer.func)
             elif type(layer) in (staticmethod, classmethod):
                 pending.append(layer.__func__)
-            pending.append(attributes(layer).get("__wrapped__"))
+            pending.append(namespace_of(layer).get("__wrapped__"))
 
 
 def _is_generated(method: types.FunctionType, cls: type) -> bool:

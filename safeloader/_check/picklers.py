@@ -178,15 +178,6 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
     return cached
 
 
-def attributes(obj: object) -> dict[Any, Any]:
-    """The instance's own `__dict__`, without running its `__getattr__`."""
-    try:
-        own = object.__getattribute__(obj, "__dict__")
-    except Exception:
-        return {}
-    return own if isinstance(own, dict) else {}
-
-
 def class_attribute(cls: type, name: str) -> Any:
     """What instances inherit under this name, unbound, or None."""
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from safeloader._check.paths import Edge, Step, Variable
-from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink, attributes, class_attribute
+from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink, class_attribute
+from safeloader._places import namespace_of
 from safeloader._shipping.bindings import Binding
 from safeloader._shipping.homes import Home, Homes
 from safeloader._shipping.pickler import Packer
@@ -86,7 +87,7 @@ def _by_name(obj: object, definition: Any, name: str) -> Variable:
     """A definition that no variable holds: a subclass, or a function under its decorators."""
     if type(definition) is not types.FunctionType:
         return Variable(None, name, "", name, "")
-    for depth, layer in enumerate(layers(obj) if "__wrapped__" in attributes(obj) else ()):
+    for depth, layer in enumerate(layers(obj) if "__wrapped__" in namespace_of(obj) else ()):
         if layer is definition:
             return Variable(None, name, "", ".__wrapped__" * depth)
     return Variable(None, name, "", f"{name}.__wrapped__", "")

@@ -18,7 +18,8 @@ import numpy as np
 import torch
 
 from safeloader._check.ownership import is_user_class
-from safeloader._check.picklers import ATOMS, attributes
+from safeloader._check.picklers import ATOMS
+from safeloader._places import namespace_of
 
 _Undo = Callable[[], object]
 
@@ -53,7 +54,7 @@ def _undos(root: object) -> Iterator[_Undo]:
         elif cls is types.MethodType:
             pending.append(obj.__self__)
         if _is_data(cls):
-            pending.append(attributes(obj))
+            pending.append(namespace_of(obj))
 
 
 def _is_flat_tuple(item: Any) -> bool:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils import data
 
-from safeloader._check.picklers import ATOMS, CONTAINERS, attributes, class_attribute
+from safeloader._check.picklers import ATOMS, CONTAINERS, class_attribute
+from safeloader._places import namespace_of
 from safeloader._torch import loading
 
 
@@ -27,7 +28,7 @@ def subject_of(obj: Any) -> Subject:
     if not issubclass(type(obj), data.DataLoader):
         return Subject({_root_name(type(obj)): obj})
     sent = loading.roots(obj.dataset, obj.collate_fn, obj.worker_init_fn)
-    own = attributes(obj)
+    own = namespace_of(obj)
     has_device = "import_script" in own and own.get("device") is not None
     return Subject(present(sent), sampler_parts(obj), own.get("import_script"), has_device)
 

@@ -75,4 +75,4 @@ def _collate_and_seal(collate_fn: Callable[[Any], Any], samples: Any) -> Sealed:
     except Exception as error:
         from safeloader._check.batches import explain_batch
 
-        raise explain_batch(batch, samples, None, error) from None
+        raise explain_batch(batch, samples, None, error, collate_fn) from None

@@ -22,7 +22,7 @@ from typing import Any
 PREFIX = "safeloader-"
 # Windows deletes such a file with its last handle, and only lets others open it the same way.
 _OPEN_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
-_MAP_NORESERVE = 0x4000
+_MAP_NORESERVE, _MFD_CLOEXEC = 0x4000, 1
 _EXHAUSTED = {errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
 
 
@@ -33,7 +33,9 @@ def uses_proc() -> bool:
     else:
         if os.environ.get("SAFELOADER_MEMORY") == "files" or not os.path.isdir("/proc/self/fd"):
             return False
-        return hasattr(os, "memfd_create") and libc().prctl(3, 0, 0, 0, 0) == 1  # PR_GET_DUMPABLE
+        return (
+            hasattr(libc(), "memfd_create") and libc().prctl(3, 0, 0, 0, 0) == 1
+        )  # PR_GET_DUMPABLE
 
 
 def descriptor_path(descriptor: int) -> str:
@@ -106,7 +108,7 @@ class SharedFile:
         self.size = size
         with explaining_shortage(size):
             if sys.platform == "linux" and uses_proc():
-                self._descriptor = os.memfd_create(PREFIX + "memory")
+                self._descriptor = _new_memfd()
                 self.path, leftover = descriptor_path(self._descriptor), None
             else:
                 name = f"{PREFIX}{os.getpid()}-{os.urandom(8).hex()}"
@@ -130,6 +132,14 @@ class SharedFile:
                 except OSError as error:
                     if error.errno in _EXHAUSTED:
                         raise
+
+
+def _new_memfd() -> int:
+    """conda's Python is built for an old C library, and so lacks `os.memfd_create`."""
+    descriptor: int = libc().memfd_create(f"{PREFIX}memory".encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _close(descriptor: int, path: str | None, owner: int) -> None:

@@ -67,7 +67,7 @@ class Fetcher:
         self.skipped: list[tuple[int, Exception]] = []
         self.ended = False
         self.just_loaded = False  # the dataset has been given a state, and not been read since
-        self._collate_fn = collate_fn
+        self.collate_fn = collate_fn
         self._words = words
         self._iterator: Any = None
         self._drawn = 0
@@ -122,7 +122,7 @@ class Fetcher:
                 return NO_BATCH
             self._words[STAGE] = COLLATING
             self.samples = samples
-            return self._collate_fn(samples if auto else samples[0])
+            return self.collate_fn(samples if auto else samples[0])
         except StopIteration as error:
             raise RuntimeError(
                 "StopIteration was raised by the dataset or collate_fn, and would have ended the "

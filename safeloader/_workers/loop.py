@@ -241,4 +241,4 @@ def _explain(batch: object, fetcher: Fetcher, indices: Any, error: Exception) ->
         every = indices if fetcher.batching.auto_collation else [indices]
         kept = [index for at, index in enumerate(every) if at not in dropped]
     samples = fetcher.samples if isinstance(fetcher.samples, list) else None
-    return explain_batch(batch, samples, kept, error)
+    return explain_batch(batch, samples, kept, error, fetcher.collate_fn)

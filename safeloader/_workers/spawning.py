@@ -19,7 +19,7 @@ from multiprocessing import spawn
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
-from safeloader._transport.memory import remove_files_of
+from safeloader._transport.memory import remove_files_of, uses_proc
 
 HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 _FOLLOW_OMP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -160,7 +160,7 @@ def _keep_cuda_hidden() -> None:
 def _die_with_trainer() -> None:
     trainer = multiprocessing.parent_process()
     assert trainer is not None and trainer.pid is not None
-    if sys.platform == "linux" and os.environ.get("SAFELOADER_MEMORY") != "files":
+    if sys.platform == "linux" and uses_proc():
         # The kernel kills us when the trainer's end of this pipe closes, even if a sample holds
         # the GIL. PR_SET_PDEATHSIG would also fire when the thread that started us ends.
         import fcntl

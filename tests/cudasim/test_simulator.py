@@ -40,7 +40,7 @@ def unregister(pointer):
 
 
 def shared_memory(size):
-    fd = os.memfd_create("selftest")
+    fd = ctypes.CDLL(None).memfd_create(b"selftest", 1)
     os.ftruncate(fd, size)
     memory = mmap.mmap(fd, size)
     os.close(fd)
@@ -198,7 +198,7 @@ def test_host_memory_released_under_a_copy():
 
 def test_kernels_fail_loudly():
     data = torch.arange(4.0).to("cuda")
-    for kernel in (lambda: data + 1, data.sum, data.half, data[::2].contiguous, data.zero_):
+    for kernel in (lambda: data + 1, data.sum, data.half, data[::2].contiguous, data.neg_):
         raises("cudasim cannot run kernels", kernel)
     assert data.tolist() == [0, 1, 2, 3]
 
