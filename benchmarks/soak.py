@@ -86,8 +86,8 @@ def run_soak(options: argparse.Namespace) -> None:
     if sums != expected:
         sys.exit("The kills changed the data.")
     print(
-        f"{total} batches in {options.epochs} epochs, {len(kills)} kills, {restarts} restarts within "
-        f"an epoch: nothing lost, repeated or changed ({time.perf_counter() - began:.0f} s)"
+        f"{total} batches in {options.epochs} epochs, {len(kills)} kills, {restarts} restarts: "
+        f"nothing lost, repeated or changed ({time.perf_counter() - began:.0f} s)"
     )
     tenth = max(1, options.epochs // 10)
     for name, part in (("First", footprints[:tenth]), ("Last", footprints[-tenth:])):

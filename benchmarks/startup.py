@@ -51,6 +51,8 @@ CASES = {
         0.5,
     ),
     "cold": Case("Cold start", COLD, SPAWN, 0.8),
+    # torch starts its workers one by one once a dataset's pickle outgrows a pipe's buffer.
+    "cold-small": Case("Cold start, 1 MiB array", COLD._replace(array_bytes=2**20), SPAWN, 0.8),
     "cold-array": Case("Cold start, 1 GiB array", COLD_ARRAY, SPAWN, 0.35),
     "memory": Case("Memory added, 1 GiB array", COLD_ARRAY, SPAWN, 0.45, "bytes"),
     "cold-fork": Case("Cold start", COLD, BASELINE),

@@ -22,7 +22,7 @@ from typing import Any
 PREFIX = "safeloader-"
 # Windows deletes such a file with its last handle, and only lets others open it the same way.
 _OPEN_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
-_MAP_NORESERVE, _MFD_CLOEXEC = 0x4000, 1
+_MAP_NORESERVE, _MFD_CLOEXEC, _PR_GET_DUMPABLE = 0x4000, 1, 3
 _EXHAUSTED = {errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
 
 

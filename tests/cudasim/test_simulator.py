@@ -1,6 +1,7 @@
 """The simulator tells right from wrong: each planted bug shows, and correct code passes."""
 
 import contextlib
+import ctypes
 import io
 import mmap
 import os
