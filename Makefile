@@ -16,7 +16,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit 1; done
 
-bench: $(VENV)/.has-bench $(VENV)/.has-peers
+bench: $(VENV)/.has-test $(VENV)/.has-peers
 	$(BIN)/python benchmarks/run.py
 
 versions:

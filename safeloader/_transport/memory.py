@@ -33,9 +33,7 @@ def uses_proc() -> bool:
     else:
         if os.environ.get("SAFELOADER_MEMORY") == "files" or not os.path.isdir("/proc/self/fd"):
             return False
-        return (
-            hasattr(libc(), "memfd_create") and libc().prctl(3, 0, 0, 0, 0) == 1
-        )  # PR_GET_DUMPABLE
+        return hasattr(libc(), "memfd_create") and libc().prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
 
 
 def descriptor_path(descriptor: int) -> str:
