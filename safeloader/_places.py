@@ -85,4 +85,8 @@ def is_user_module(module: object) -> bool:
         return is_user_file(file)
     if spec is None:
         return type(module) is ModuleType
-    return any(is_user_file(os.path.join(f, "_")) for f in spec.submodule_search_locations or ())
+    try:
+        folders = list(spec.submodule_search_locations or ())
+    except (KeyError, AttributeError):  # a namespace package whose parent failed to import
+        return False
+    return any(is_user_file(os.path.join(folder, "_")) for folder in folders)

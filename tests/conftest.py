@@ -1,6 +1,11 @@
+import signal
+
 import pytest
 import toys
 from hypothesis import settings
+
+# A shell starts a background job with Ctrl-C ignored, and child processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -119,7 +119,7 @@ class Stuck:
 
     def __getitem__(self, index):
         if index > 1:
-            print(os.getpid(), flush=True)
+            os.write(1, b"%d\\n" % os.getpid())  # in one piece
             HOLD
         return torch.ones(50_000)
 

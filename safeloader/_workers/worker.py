@@ -88,6 +88,8 @@ class Worker:
         try:
             received = self.channel.receive()
         except EOFError:
+            if self.closed:  # by another thread, or at exit: it must not be replaced
+                raise RuntimeError("This worker has been closed.") from None
             self.reusable = False
             return [Died()]
         events: list[Any] = []
