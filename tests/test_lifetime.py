@@ -74,9 +74,18 @@ def test_an_epoch_that_is_never_asked_for_its_end_frees_its_workers(box):
     assert {int(next(unfinished)), int(next(unfinished))} == pids(loader)
 
 
-def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced(box):
-    loader = toys.loader(box.fill(lambda i: time.sleep(600 * i) or os.getpid()), num_workers=1)
-    first = int(next(iter(loader)))
+def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced(box, tmp_path):
+    def read(index):
+        (tmp_path / str(index)).touch()
+        time.sleep(600 * index)
+        return os.getpid()
+
+    loader = toys.loader(box.fill(read), num_workers=1)
+    iterator = iter(loader)
+    first = int(next(iterator))
+    while not (tmp_path / "1").exists():
+        time.sleep(0.01)
+    del iterator
     box.fill(pid)
     assert first not in pids(loader) and gone([first])
 
