@@ -80,7 +80,7 @@ def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
 
 def _stack(dumped: str) -> list[str]:
     """The last stack that faulthandler wrote, from the user's outermost frame inward."""
-    last = dumped.rpartition("most recent call first")[2]
+    last = dumped.rpartition("Stack (most recent call first)")[2]  # 3.14 adds a "C stack trace"
     plain = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), last)
     frames = [frame for frame in _FRAME.findall(plain) if frame[0] != "<string>"]
     own = [at for at, (path, _, _) in enumerate(frames) if is_user_file(path)]
