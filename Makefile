@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench versions
+.PHONY: demo test test-libraries lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/ecosystem
+
+test-libraries: $(VENV)/.has-test-libraries
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/ecosystem
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -8,7 +8,7 @@ import warnings
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 
 if TYPE_CHECKING:
     from safeloader._check import Report

@@ -15,7 +15,17 @@ import safeloader
 from safeloader._torch import loading
 
 PACKAGE = Path(safeloader.__file__).parent
-LAYERS = ["_cli", "_bench", "_loader", "_epoch", "_workers", "_shipping", "_transport", "_torch"]
+LAYERS = [
+    "_cli",
+    "_bench",
+    "_loader",
+    "_epoch",
+    "_workers",
+    "_payload",
+    "_state",
+    "_transport",
+    "_torch",
+]
 
 
 def test_the_export_list():

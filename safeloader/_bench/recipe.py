@@ -11,7 +11,7 @@ from torch.utils import data
 
 from safeloader._bench.streams import OUR_ARGUMENTS
 from safeloader._check.snapshot import unchanged
-from safeloader._epoch.order import generators_of
+from safeloader._epoch.cursor import generators_of
 from safeloader._loader import DataLoader
 from safeloader._torch.loading import unwrapped
 

@@ -11,8 +11,8 @@ from multiprocessing.connection import wait
 from typing import Any
 
 from safeloader._check import check_picklable
-from safeloader._places import is_user_file
-from safeloader._shipping.script import MAIN_NAMES, choose_script, frames, main_namespace
+from safeloader._inspect.places import is_user_file
+from safeloader._state.script import MAIN_NAMES, choose_script, frames, main_namespace
 from safeloader._workers.entry import AtSpawn
 
 

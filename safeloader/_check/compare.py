@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from safeloader._check.picklers import ATOMS
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 
 # A worker computes on one thread, which changes the order of floating-point sums.
 _TOLERANCE = 1e-5

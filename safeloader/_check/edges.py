@@ -23,7 +23,7 @@ from safeloader._check.picklers import (
     class_attribute,
 )
 from safeloader._check.plain import holds_objects, pickles_itself
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 
 _FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),

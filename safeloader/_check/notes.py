@@ -21,7 +21,7 @@ from safeloader._check.picklers import (
     skip,
 )
 from safeloader._check.plain import RANDOM_GENERATORS, PlainPickler
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 
 _MOST_PARTS = 300
 _DEEPEST_PART = 6
@@ -95,7 +95,7 @@ def script_notes(found: Survey) -> Iterator[str]:
     """Advice on definitions of the main script that a process spawned by torch would not find."""
     if not found.pickler.definitions:
         return
-    from safeloader._shipping.script import choose_script
+    from safeloader._state.script import choose_script
 
     script, refusal = choose_script(None)
     if refusal:

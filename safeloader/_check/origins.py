@@ -17,7 +17,7 @@ from safeloader._check.ownership import is_user_class, is_users, user_methods
 from safeloader._check.paths import Node, Step, Variable
 from safeloader._check.picklers import class_attribute
 from safeloader._check.sources import Place
-from safeloader._places import is_user_file, namespace_of, user_modules
+from safeloader._inspect.places import is_user_file, namespace_of, user_modules
 
 _MAKERS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 

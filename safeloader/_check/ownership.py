@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from safeloader._check.picklers import class_attribute, per_class
-from safeloader._places import is_user_file, namespace_of
+from safeloader._inspect.places import is_user_file, namespace_of
 
 
 def is_users(obj: Any) -> bool:

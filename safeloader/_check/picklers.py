@@ -14,7 +14,7 @@ from multiprocessing import context
 from typing import Any, NamedTuple, TypeVar
 
 from safeloader._check.paths import Edge
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 
 PROTOCOL = 5
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray, pickle.PickleBuffer})

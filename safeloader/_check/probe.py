@@ -24,7 +24,7 @@ from safeloader._check.snapshot import unchanged
 from safeloader._check.sources import Place
 from safeloader._check.subject import Subject, is_dataset
 from safeloader._errors import PicklabilityError, WorkerCudaError
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 
 _PATIENCE = 120  # seconds for one sample
 _TO_SEE_REPEATS = 4

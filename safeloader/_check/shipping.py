@@ -10,12 +10,12 @@ import torch
 
 from safeloader._check.paths import Edge, Step, Variable
 from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink, class_attribute
-from safeloader._places import namespace_of
-from safeloader._shipping.bindings import Binding
-from safeloader._shipping.homes import Home, Homes
-from safeloader._shipping.pickler import Packer
-from safeloader._shipping.rebuild import layers
-from safeloader._shipping.script import choose_script
+from safeloader._inspect.places import namespace_of
+from safeloader._payload.pickler import Packer
+from safeloader._state.bindings import Binding
+from safeloader._state.modules import ModuleIndex, ModuleInfo
+from safeloader._state.rebuild import layers
+from safeloader._state.script import choose_script
 
 
 class ShippingRules(Rules):
@@ -28,7 +28,7 @@ class ShippingRules(Rules):
         return ShippingRules(self._import_script, refuse_devices=self._refuse_devices)
 
     def pickler(self) -> pickle.Pickler:
-        packer: pickle.Pickler = Packer(Sink(), Homes(choose_script(self._import_script)[0]))
+        packer: pickle.Pickler = Packer(Sink(), ModuleIndex(choose_script(self._import_script)[0]))
         return packer
 
     def object_to(self, obj: Any, reduction: Reduction) -> None:
@@ -49,7 +49,7 @@ class ShippingRules(Rules):
 
 
 def _belongs_to(obj: Any, binding: Binding) -> bool:
-    if not isinstance(binding.owner, Home):
+    if not isinstance(binding.owner, ModuleInfo):
         return binding.owner is obj
     if type(obj) is types.FunctionType:
         return obj.__globals__ is binding.owner.namespace
@@ -60,7 +60,7 @@ def _variable(obj: Any, binding: Binding) -> Variable:
     """One definition can bring along the members of another, which get a path of their own."""
     owner, name = binding.owner, str(binding.name)
     own = _belongs_to(obj, binding)
-    if isinstance(owner, Home):
+    if isinstance(owner, ModuleInfo):
         reader = obj if own and type(obj) is types.FunctionType else None
         suffix = f".__globals__[{name!r}]" if reader else f".{name}"
         start = None if own else owner.name

@@ -19,7 +19,7 @@ import torch
 
 from safeloader._check.ownership import is_user_class
 from safeloader._check.picklers import ATOMS
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 
 _Undo = Callable[[], object]
 

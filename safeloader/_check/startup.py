@@ -9,7 +9,7 @@ from safeloader._check import verdicts
 from safeloader._check.report import Report
 from safeloader._check.subject import present, sampler_parts
 from safeloader._errors import PicklabilityError, warn
-from safeloader._shipping.pickler import Parcel, pack
+from safeloader._payload.pickler import Payload, pack
 
 if TYPE_CHECKING:
     from safeloader._check.causes import Cause
@@ -39,19 +39,19 @@ class Inspector:
         pickling: str,
         import_script: bool | None,
         copy_devices: bool = True,
-    ) -> Parcel:
+    ) -> Payload:
         """Pack `sent`, and raise or warn as `pickling` asks. `kept` stays in the trainer."""
         if pickling != self._pickling:
             self._forget(pickling)
         roots = {**present(sent), **kept}
         try:
-            parcel = pack(sent, import_script=import_script, copy_devices=copy_devices)
+            payload = pack(sent, import_script=import_script, copy_devices=copy_devices)
         except Exception as error:
             fatal = verdicts.explain_pack(present(sent), import_script, error)
         else:
             if pickling != "quiet":
-                self._review(parcel, present(sent), kept, import_script)
-            return parcel
+                self._review(payload, present(sent), kept, import_script)
+            return payload
         if pickling == "strict":
             raise _error(verdicts.merged(fatal, verdicts.plain_causes(roots)), roots)
         raise _error(fatal, present(sent))
@@ -64,18 +64,18 @@ class Inspector:
 
     def _review(
         self,
-        parcel: Parcel,
+        payload: Payload,
         sent: dict[str, object],
         kept: dict[str, object],
         import_script: bool | None,
     ) -> None:
         """Report what only safeloader can carry, unless nothing is new since the last time."""
         new = {name: part for name, part in kept.items() if id(part) not in self._kept}
-        if parcel.carried <= self._carried:
+        if payload.carried <= self._carried:
             causes = verdicts.plain_causes(new, skipped=sent.values()) if new else []
         else:
             causes = verdicts.plain_causes({**sent, **new})
-            if parcel.arrays.met_device:
+            if payload.arrays.met_device:
                 causes = verdicts.merged(causes, _device_causes(sent, import_script))
         if causes and self._pickling == "strict":
             raise _error(causes, {**sent, **kept})
@@ -84,7 +84,7 @@ class Inspector:
             checked = [name for name in (*sent, *new) if name not in faulty]
             warn(str(_report(unheard, checked, _CARRIED)))
         self._warned.update(cause.key for cause in causes)
-        self._carried |= parcel.carried
+        self._carried |= payload.carried
         self._kept.update(map(id, new.values()))
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 
 from safeloader._errors import PicklabilityError
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 
 HELP = (
     "file.py:name or module:name, naming a dataset, a loader, or a function without arguments "

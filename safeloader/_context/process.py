@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from safeloader._workers.spawning import FreshProcess, prepare_interpreter
 
 if TYPE_CHECKING:
-    from safeloader._context.sending import Consignment
+    from safeloader._context.sending import SpawnPayload
 
 
 class Call(NamedTuple):
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 class Process(FreshProcess):
     """Its job travels through shared memory, so a child that dies early cannot block `start`."""
 
-    _consignment: Consignment | None = None
+    _consignment: SpawnPayload | None = None
 
     def __init__(
         self,

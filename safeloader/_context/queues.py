@@ -18,10 +18,11 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from safeloader._check.startup import Inspector
-from safeloader._shipping import arrival, definitions, rebuild
-from safeloader._shipping.homes import Homes
-from safeloader._shipping.script import choose_script
-from safeloader._shipping.store import Depot
+from safeloader._payload import definitions, unpacking
+from safeloader._payload.store import PayloadCache
+from safeloader._state import rebuild
+from safeloader._state.modules import ModuleIndex
+from safeloader._state.script import choose_script
 from safeloader._transport.encoding import TokenPickler
 
 Refer = Callable[[Any], Any]  # gives a definition's reduction, or None
@@ -42,7 +43,7 @@ def _refer_by_token(definition: object) -> Any:
     return None if token is None else (_definition, (token,))
 
 
-def _definition(token: int, label: arrival.Label | None = None) -> Any:
+def _definition(token: int, label: unpacking.PayloadRef | None = None) -> Any:
     """This process's own copy of the class or function that has this token."""
     if token in rebuild.definitions:
         return rebuild.definitions[token]
@@ -54,7 +55,7 @@ def _definition(token: int, label: arrival.Label | None = None) -> Any:
     main = vars(sys.modules["__main__"])
     before = dict(main)  # a pool's initializer may have set globals that the definition reads
     try:
-        arrival.unpack(label)
+        unpacking.unpack(label)
     finally:
         main.update(before)
     return rebuild.definitions[token]
@@ -96,20 +97,20 @@ class _Library:
         return self._known[id(definition)][0]
 
     def _store(self, definition: Any) -> tuple[Any, ...]:
-        homes = Homes(choose_script(self.import_script)[0])
+        homes = ModuleIndex(choose_script(self.import_script)[0])
         if homes.is_library(definition) or homes.finds(definition):
             return (None,)
         name = definition.__name__
-        parcel = Inspector().pack(
+        payload = Inspector().pack(
             {name: definition}, {}, pickling="quiet", import_script=self.import_script
         )
-        if not self.given.issuperset(map(id, parcel.at_start)):
+        if not self.given.issuperset(map(id, payload.at_start)):
             raise pickle.PicklingError(
                 f"{name} uses a multiprocessing object, and those reach a process only as it "
                 "starts. Fix: pass that object in the process's args, or the pool's initargs."
             )
-        shipment = Depot().store(parcel)
-        return (_definition, (id(definition), shipment.label)), shipment
+        stored = PayloadCache().store(payload)
+        return (_definition, (id(definition), stored.label)), stored
 
 
 class Sealing:

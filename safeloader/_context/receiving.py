@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, NoReturn
 
 from safeloader._context.process import Call, Job
 from safeloader._context.queues import Sealed, seal
-from safeloader._shipping import arrival
+from safeloader._payload import unpacking
 from safeloader._torch.loading import wrapped
 from safeloader._torch.workers import worker_arguments
 from safeloader._transport.memory import Mapping
 from safeloader._workers.messages import Delivery
 from safeloader._workers.status import private_words
-from safeloader._workers.unloading import Dock
+from safeloader._workers.unloading import PayloadLoader
 
 _SCRIPT_FAILED = (
     "A worker could not import the main script: see the error above. Workers import its top level, "
@@ -37,25 +37,25 @@ class Manifest(NamedTuple):
 
 def receive(path: str, size: int, given: bytes) -> Job:
     delivery, part = pickle.loads(Mapping(path, size, private=True).buffer)
-    dock = Dock(given, private_words())
+    loader = PayloadLoader(given, private_words())
     if part is not None:
-        return _worker_job(dock, delivery, part)
-    roots = dock.unload(delivery)
+        return _worker_job(loader, delivery, part)
+    roots = loader.load(delivery)
     call = Call(roots["target"], roots["args"], roots["kwargs"])
     return Job(roots["type(process)"], roots["vars(process)"], call)
 
 
-def _worker_job(dock: Dock, delivery: Delivery, part: WorkerPart) -> Job:
+def _worker_job(loader: PayloadLoader, delivery: Delivery, part: WorkerPart) -> Job:
     """torch raises in the trainer what `worker_init_fn` or `collate_fn` raises in a worker."""
     try:
-        roots = dock.unload(delivery)
+        roots = loader.load(delivery)
         dataset, init = wrapped(roots["dataset"]), roots["worker_init_fn"]
         collate = functools.partial(_collate_and_seal, roots["collate_fn"])
     except Exception as error:
         dataset = collate = None
-        init = functools.partial(_fail, error, dock.sound)
+        init = functools.partial(_fail, error, loader.sound)
     cls, target, rest = pickle.loads(part.pickle)
-    rest.update({name: arrival.given_at_start(key) for name, key in part.given.items()})
+    rest.update({name: unpacking.given_at_start(key) for name, key in part.given.items()})
     return Job(cls, {}, Call(target, (), worker_arguments(target, dataset, collate, init, rest)))
 
 

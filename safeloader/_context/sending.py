@@ -12,17 +12,17 @@ from safeloader._context.process import Job
 from safeloader._context.queues import Sealing
 from safeloader._context.receiving import Manifest, WorkerPart
 from safeloader._context.terms import Terms, terms_for
-from safeloader._epoch.courier import Courier
 from safeloader._errors import warn
-from safeloader._shipping.arrays import AtStart
-from safeloader._shipping.instances import is_spawn_only
-from safeloader._shipping.script import note_loader_use
-from safeloader._shipping.store import Depot
+from safeloader._payload.arrays import AtStart
+from safeloader._payload.instances import is_spawn_only
+from safeloader._payload.store import PayloadCache
+from safeloader._state.script import note_loader_use
 from safeloader._torch import loading
 from safeloader._torch.workers import WorkerCall, read_worker_call
 from safeloader._transport.memory import SharedFile
 from safeloader._workers.entry import AtSpawn
 from safeloader._workers.relay import Announcer
+from safeloader._workers.sender import PayloadSender
 
 _inspectors: defaultdict[str, Inspector] = defaultdict(Inspector)  # by `pickling`
 _announcer = Announcer()
@@ -37,24 +37,24 @@ class _Cargo:
 
     def __init__(self, roots: dict[str, object], terms: Terms) -> None:
         note_loader_use(running=True)
-        parcel = _inspectors[terms.pickling].pack(
+        payload = _inspectors[terms.pickling].pack(
             roots, {}, pickling=terms.pickling, import_script=terms.import_script
         )
-        for text in filter(_announcer.is_new, parcel.warnings):
+        for text in filter(_announcer.is_new, payload.warnings):
             warn(text)
-        self.courier = Courier(parcel, Depot(), None)
-        self.at_start, self.definitions = parcel.at_start, parcel.definitions
-        for block in self.courier.shipments[0].blocks:
+        self.sender = PayloadSender(payload, PayloadCache(), None)
+        self.at_start, self.definitions = payload.at_start, payload.definitions
+        for block in self.sender.shared[0].blocks:
             _keep_through_exit(block.file)
 
 
-class Consignment:
+class SpawnPayload:
     """The child can redeem `ticket` until `free_memory` is called, or this object is dropped."""
 
     def __init__(
         self, cargo: _Cargo, part: WorkerPart | None = None, own: list[object] | None = None
     ) -> None:
-        delivery, at_start = cargo.courier.delivery, [*cargo.at_start, *(own or ())]
+        delivery, at_start = cargo.sender.delivery, [*cargo.at_start, *(own or ())]
         manifest = pickle.dumps(Manifest(delivery, part))
         file = SharedFile(len(manifest))
         file.write(0, memoryview(manifest))
@@ -70,22 +70,22 @@ class Consignment:
         self._memory = self.ticket = None
 
 
-def consign(job: Job) -> Consignment:
+def consign(job: Job) -> SpawnPayload:
     """It raises `PicklabilityError` if the job cannot be sent."""
     worker = None if job.attributes else read_worker_call(*job.call)
     return _for_worker(job, worker) if worker else _for_any_target(job)
 
 
-def _for_any_target(job: Job) -> Consignment:
+def _for_any_target(job: Job) -> SpawnPayload:
     target, args, kwargs = job.call
     keys = process.AuthenticationString  # type: ignore[attr-defined]
     args = tuple(AtStart(arg) if type(arg) is keys else arg for arg in args)  # a manager has one
     roots: dict[str, object] = {"target": target, "args": args, "kwargs": kwargs}
     roots |= {"type(process)": job.cls, "vars(process)": job.attributes}
-    return Consignment(_Cargo(roots, Terms("quiet")))
+    return SpawnPayload(_Cargo(roots, Terms("quiet")))
 
 
-def _for_worker(job: Job, call: WorkerCall) -> Consignment:
+def _for_worker(job: Job, call: WorkerCall) -> SpawnPayload:
     known = _cargo_by_queue.get(call.results)
     if not (cargo := known and known()):
         roots = loading.roots(call.dataset, call.collate_fn, call.worker_init_fn)
@@ -94,10 +94,10 @@ def _for_worker(job: Job, call: WorkerCall) -> Consignment:
     given = {name: value for name, value in call.rest.items() if is_spawn_only(type(value))}
     values = {name: value for name, value in call.rest.items() if name not in given}
     part = WorkerPart(
-        cargo.courier.dumps((job.cls, job.call.target, values)),
+        cargo.sender.dumps((job.cls, job.call.target, values)),
         {name: id(value) for name, value in given.items()},
     )
-    return Consignment(cargo, part, [*given.values()])
+    return SpawnPayload(cargo, part, [*given.values()])
 
 
 def _keep_through_exit(file: SharedFile) -> None:

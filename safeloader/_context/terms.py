@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from typing import NamedTuple
 
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 
 _MOST_WRAPPERS = 8
 

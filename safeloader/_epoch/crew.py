@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safeloader._epoch import reports
-from safeloader._epoch.courier import Courier
+from safeloader._epoch.cursor import SamplerCursor
 from safeloader._epoch.listener import Listener
-from safeloader._epoch.order import Order
-from safeloader._epoch.progress import Lane, Progress
+from safeloader._epoch.progress import Progress, ReplayLog
 from safeloader._epoch.schedule import Schedule, Task
-from safeloader._epoch.stats import Tally
+from safeloader._epoch.stats import EpochCounters
 from safeloader._workers import messages
 from safeloader._workers.pool import Claim
+from safeloader._workers.sender import PayloadSender
 from safeloader._workers.status import BATCH, INITIALISING, STAGE
 from safeloader._workers.worker import Arrival, Died, Worker, close_all
 
@@ -49,15 +49,15 @@ class _Seat:
 class Crew:
     """Call `begin` for each epoch. `notices` collects what the caller is to be told."""
 
-    lanes: list[Lane]
-    tally: Tally
-    _order: Order | None = None
+    lanes: list[ReplayLog]
+    counters: EpochCounters
+    _order: SamplerCursor | None = None
 
     def __init__(
-        self, claim: Claim, workers: list[Worker], courier: Courier, stream_message: bytes
+        self, claim: Claim, workers: list[Worker], sender: PayloadSender, stream_message: bytes
     ) -> None:
         self.notices: deque[Any] = deque()
-        self.courier = courier
+        self.sender = sender
         self.lost: Lost | None = None
         self.closed = False
         self._claim = claim
@@ -69,25 +69,25 @@ class Crew:
 
     def begin(
         self,
-        role: messages.Role,
+        role: messages.WorkerConfig,
         schedule: Schedule,
         progress: Progress,
         listener: Listener,
-        tally: Tally,
+        counters: EpochCounters,
         max_restarts: int,
     ) -> None:
         self.listener.close()
         self._role, self.schedule, self.listener = role, schedule, listener
         self.lanes, self._order = progress.lanes, progress.order
-        self.count_in(tally, max_restarts)
+        self.count_in(counters, max_restarts)
         for at, seat in enumerate(self._seats):
             if seat.death is None:
                 listener.watch(at, seat.worker)
 
-    def count_in(self, tally: Tally, max_restarts: int) -> None:
-        self.tally, self._max_restarts = tally, max_restarts
+    def count_in(self, counters: EpochCounters, max_restarts: int) -> None:
+        self.counters, self._max_restarts = counters, max_restarts
         self._causes: set[object] = set()
-        tally.dataset_bytes = self.courier.shipments[0].size
+        counters.dataset_bytes = self.sender.shared[0].size
 
     def load(self) -> None:
         for at in range(len(self._seats)):
@@ -127,8 +127,8 @@ class Crew:
         advanced = False
         for at, message in self.listener.poll(timeout):
             if type(message) is Arrival:
-                self.tally.busy += message.done.busy_seconds
-                self.tally.worker_bytes[at] = message.done.shared_bytes
+                self.counters.busy += message.done.busy_seconds
+                self.counters.worker_bytes[at] = message.done.shared_bytes
                 self.schedule.finish(message.done.number, message)
             elif isinstance(message, (messages.Logged, messages.Warned)):
                 self.notices.append(message)
@@ -142,12 +142,14 @@ class Crew:
         seat = self._seats[at]
         if isinstance(message, messages.Ready):
             seat.ready, seat.replayable = True, message.replayable
-            if not self.tally.restarts:
+            if not self.counters.restarts:
                 now = time.perf_counter()
-                self.tally.ready = max(self.tally.ready, min(now, now + message.time - time.time()))
+                self.counters.ready = max(
+                    self.counters.ready, min(now, now + message.time - time.time())
+                )
         elif isinstance(message, messages.Rewound):
             seat.rewinding = False
-            self.lanes[at] = Lane(message.snapshot)
+            self.lanes[at] = ReplayLog(message.snapshot)
         elif isinstance(message, Died):
             if seat.worker.closed:
                 raise EOFError("The worker was ended by this process.")
@@ -165,10 +167,10 @@ class Crew:
                 self.schedule.finish(task.number, self.lost)
             return
         self._causes.add(seat.death.cause)
-        self.tally.restarts += 1
+        self.counters.restarts += 1
         self.notices.append(
             f"{seat.death.text}\nA new worker takes its place and makes its batches again "
-            f"(restart {self.tally.restarts} of max_restarts={self._max_restarts})."
+            f"(restart {self.counters.restarts} of max_restarts={self._max_restarts})."
             + (_FROM_STATE if self._role.batching.iterable and self.lanes[at].snapshot else "")
         )
         worker = self._claim.pool.replace(seat.worker)
@@ -183,7 +185,7 @@ class Crew:
             return _TWICE
         if not (seat.replayable or seat.rewinding):
             return _NO_REPLAY
-        if self.tally.restarts >= self._max_restarts:
+        if self.counters.restarts >= self._max_restarts:
             return (
                 f"It is not replaced: max_restarts={self._max_restarts} allows no more in this "
                 "epoch. Fix: remove the cause, or raise max_restarts."
@@ -194,7 +196,7 @@ class Crew:
         """Take a worker from nothing to where its lane and its open tasks stand."""
         seat, lane = self._seats[at], self.lanes[at]
         role = self._role._replace(worker_id=at)
-        seat.worker.send(messages.Load(self.courier.delivery, role, lane.snapshot))
+        seat.worker.send(messages.Load(self.sender.delivery, role, lane.snapshot))
         if replay:
             for message in lane.replays(self._stream_message):
                 seat.worker.send_task(messages.REPLAY, message)
@@ -233,10 +235,10 @@ class Crew:
         self.listener.close()
         workers = [seat.worker for seat in self._seats]
         if keep_warm:
-            self._claim.pool.release(workers, self.courier.shipments)
+            self._claim.pool.release(workers, self.sender.shared)
         else:
             close_all(workers)
         if self._order:
             self._order.close()
         self.schedule.open.clear()
-        del self.courier, self._claim, self._seats
+        del self.sender, self._claim, self._seats

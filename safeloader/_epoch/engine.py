@@ -15,10 +15,10 @@ from safeloader._epoch.iterator import Iterator
 from safeloader._epoch.local import LocalIterator
 from safeloader._epoch.parallel import ParallelIterator
 from safeloader._epoch.progress import Progress
-from safeloader._epoch.stats import Stats, Tally
+from safeloader._epoch.stats import EpochCounters, Stats
 from safeloader._errors import warn
-from safeloader._shipping.pickler import Parcel
-from safeloader._shipping.script import note_loader_use
+from safeloader._payload.pickler import Payload
+from safeloader._state.script import note_loader_use
 from safeloader._torch import loading
 from safeloader._workers.pool import Claim
 from safeloader._workers.relay import Announcer
@@ -32,7 +32,7 @@ class Engine:
         self.announcer = Announcer()
         self.started: Any = None  # by `state_dict`, for the next `iter()` to return
         self.progress: Progress | None = None
-        self.tally: Tally | None = None
+        self.counters: EpochCounters | None = None
         self._inspector = Inspector()
         self._claim: Claim | None = None
         self._resumption: resume.Resumption | None = None
@@ -42,21 +42,21 @@ class Engine:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engine, ()
 
-    def pack(self, loader: DataLoader[Any], sending: bool = True) -> Parcel:
+    def pack(self, loader: DataLoader[Any], sending: bool = True) -> Payload:
         """Check and pickle what workers need."""
         if loader.num_workers:
             note_loader_use(running=sending)
-        parcel = self._inspector.pack(
+        payload = self._inspector.pack(
             loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn),
             sampler_parts(loader),
             pickling=loader.pickling,
             import_script=loader.import_script,
             copy_devices=sending,
         )
-        for text in parcel.warnings if sending else ():
+        for text in payload.warnings if sending else ():
             if self.announcer.is_new(text):
                 warn(text)
-        return parcel
+        return payload
 
     def claim(self, loader: DataLoader[Any]) -> Claim:
         if self._claim is None or not self._claim.is_current:
@@ -77,10 +77,10 @@ class Engine:
         return iterator
 
     def follow(self, iterator: Iterator) -> None:
-        self.progress, self.tally = iterator.progress, iterator.tally
+        self.progress, self.counters = iterator.progress, iterator.counters
 
     def stats(self) -> Stats:
-        return self.tally.stats() if self.tally else Stats()
+        return self.counters.stats() if self.counters else Stats()
 
     def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
         if self._resumption:

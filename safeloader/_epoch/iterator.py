@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from safeloader._device import Stager, resolve_device
 from safeloader._epoch.progress import Progress
-from safeloader._epoch.stats import Tally
+from safeloader._epoch.stats import EpochCounters
 from safeloader._errors import warn
 from safeloader._torch import loading
 from safeloader._workers.fetching import Batching, show
@@ -23,7 +23,7 @@ class Iterator(loading.BaseIterator):
     """torch's base class makes the random draws that start an epoch."""
 
     progress: Progress
-    tally: Tally
+    counters: EpochCounters
     _num_yielded: int
     _failure: BaseException | None = None  # why no more batches can come
     _stager: Stager | None = None
@@ -37,13 +37,13 @@ class Iterator(loading.BaseIterator):
         if self.progress.ended:
             raise StopIteration
         self._raise_if_failed()
-        tally, began = self.tally, time.perf_counter()
+        counters, began = self.counters, time.perf_counter()
         try:
             batch = self._next_batch()
         finally:
-            tally.latest = time.perf_counter()
-            tally.waited += tally.latest - max(began, tally.ready)
-        tally.batches += 1
+            counters.latest = time.perf_counter()
+            counters.waited += counters.latest - max(began, counters.ready)
+        counters.batches += 1
         self.progress.batches += 1
         return batch
 
@@ -82,7 +82,7 @@ class Iterator(loading.BaseIterator):
         if self.progress.skipped >= limit:
             raise error(self._over_limit())
         self.progress.skipped += 1
-        self.tally.skipped.append(index)
+        self.counters.skipped.append(index)
         what = "item at position" if self._batching.iterable else "sample at index"
         warn(
             f"Skipped the {what} {show(index)} ({self.progress.skipped} of max_skipped={limit}): "
@@ -94,7 +94,7 @@ class Iterator(loading.BaseIterator):
         if not limit or self.progress.skipped < limit:
             return ""
         return (
-            f"\nmax_skipped={limit} is used up for this epoch, by {show(self.tally.skipped)}. "
+            f"\nmax_skipped={limit} is used up for this epoch, by {show(self.counters.skipped)}. "
             "Fix: repair these samples, or raise max_skipped."
         )
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
 
+from safeloader._epoch.cursor import END, Refused, SamplerCursor
 from safeloader._epoch.iterator import Iterator
-from safeloader._epoch.order import END, Order, Refused
 from safeloader._epoch.progress import Progress, lane_state
-from safeloader._epoch.stats import Tally
+from safeloader._epoch.stats import EpochCounters
 from safeloader._errors import warn
 from safeloader._workers.failures import noted, summarise
 from safeloader._workers.fetching import NO_BATCH, Fetcher, describe, index_at
@@ -27,8 +27,8 @@ class LocalIterator(Iterator):
     def __init__(
         self, loader: DataLoader[Any], saved: dict[str, Any] | None, just_loaded: bool
     ) -> None:
-        self.tally = Tally(workers=0)
-        order = Order(loader, saved["order"] if saved else None)
+        self.counters = EpochCounters(workers=0)
+        order = SamplerCursor(loader, saved["order"] if saved else None)
         super().__init__(loader)
         if self._timeout != 0:
             raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
@@ -50,7 +50,7 @@ class LocalIterator(Iterator):
             self._carry_on(saved)
         else:
             self._fetcher.start()
-        self.tally.ready = time.perf_counter()
+        self.counters.ready = time.perf_counter()
 
     def _carry_on(self, saved: dict[str, Any]) -> None:
         lane = saved["lanes"][0] if saved["lanes"] else lane_state(None, [], 0, False)
@@ -87,7 +87,7 @@ class LocalIterator(Iterator):
                     self._fail(error)
                 raise
             self._settle(number)
-        self.tally.samples += self._fetcher.count
+        self.counters.samples += self._fetcher.count
         return batch
 
     def _draw(self) -> bool:
@@ -169,7 +169,7 @@ class _LocalLane:
         except Exception as error:
             return {"error": summarise(error)}
 
-    def freeze(self, order: Order) -> None:
+    def freeze(self, order: SamplerCursor) -> None:
         """Let go of the dataset's iterator, which may reset the dataset as it ends."""
         if self._fetcher.batching.iterable:
             self._frozen = (self._snapshot(),)

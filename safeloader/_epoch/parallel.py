@@ -11,19 +11,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from safeloader._device import resolve_device
-from safeloader._epoch.courier import Courier
 from safeloader._epoch.crew import Crew, Lost
+from safeloader._epoch.cursor import END, Refused, SamplerCursor, generators_of
 from safeloader._epoch.iterator import Iterator
 from safeloader._epoch.listener import Listener, StagingListener
-from safeloader._epoch.order import END, Order, Refused, generators_of
-from safeloader._epoch.progress import Lane, Progress
+from safeloader._epoch.progress import Progress, ReplayLog
 from safeloader._epoch.resume import Resumption, wanted_batches
 from safeloader._epoch.schedule import Schedule, Task
-from safeloader._epoch.stats import Tally
+from safeloader._epoch.stats import EpochCounters
 from safeloader._errors import warn
 from safeloader._workers import messages, randomness
 from safeloader._workers.failures import noted
 from safeloader._workers.fetching import NO_BATCH, index_at, show
+from safeloader._workers.sender import PayloadSender
 from safeloader._workers.worker import Arrival, close_all
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class ParallelIterator(Iterator):
         self._engine = weakref.ref(engine)
         self._announcer = engine.announcer
         self._read_batching(loader)
-        self.tally = Tally(loader.num_workers)
+        self.counters = EpochCounters(loader.num_workers)
         # After a load, Lightning calls `iter` first and `set_epoch` second.
         self._held_back = resumption is not None and resumption.given["finished"]
         if resumption is None or resumption.state is None:
@@ -59,7 +59,7 @@ class ParallelIterator(Iterator):
         self._base_seed = resumption.state["base_seed"]
         if resumption.state["finished"]:
             self._launch(loader)
-            self._begin(loader, Order(loader), resumption.state, resumption.found)
+            self._begin(loader, SamplerCursor(loader), resumption.state, resumption.found)
             self._reset(loader)
         else:
             self._start(loader, resumption.state)
@@ -78,8 +78,10 @@ class ParallelIterator(Iterator):
         self._begin(loader, order, saved, found)
         self._guarded(self._fill)
 
-    def _new_order(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None) -> Order:
-        order = Order(loader, saved["order"] if saved else None)
+    def _new_order(
+        self, loader: DataLoader[Any], saved: dict[str, Any] | None = None
+    ) -> SamplerCursor:
+        order = SamplerCursor(loader, saved["order"] if saved else None)
         super()._reset(loader)
         order.attach(self._sampler_iter)
         return order
@@ -87,19 +89,19 @@ class ParallelIterator(Iterator):
     def _launch(self, loader: DataLoader[Any]) -> None:
         engine = self._engine()
         assert engine is not None
-        parcel = engine.pack(loader)
-        self.tally.pickling = time.perf_counter() - self.tally.began
+        payload = engine.pack(loader)
+        self.counters.pickling = time.perf_counter() - self.counters.began
         claim = engine.claim(loader)
-        workers = claim.pool.acquire(self._num_workers, parcel, warm=loader.reuse_workers)
+        workers = claim.pool.acquire(self._num_workers, payload, warm=loader.reuse_workers)
         try:
-            courier = Courier(parcel, claim.pool.depot, resolve_device(loader.device))
+            sender = PayloadSender(payload, claim.pool.cache, resolve_device(loader.device))
         except BaseException:
             close_all(workers)
             raise
         blank = (
             [None] * loader.batch_size if loader.batch_size and self._batching.iterable else None
         )
-        self._crew = Crew(claim, workers, courier, pickle.dumps(blank))
+        self._crew = Crew(claim, workers, sender, pickle.dumps(blank))
         self._failure, self._loaded = None, False
         self._finalizer = weakref.finalize(self, self._crew.close, loader.reuse_workers)
         self._finalizer.atexit = False
@@ -107,13 +109,13 @@ class ParallelIterator(Iterator):
     def _begin(
         self,
         loader: DataLoader[Any],
-        order: Order,
+        order: SamplerCursor,
         saved: dict[str, Any] | None = None,
         found: dict[int, Any] | None = None,
     ) -> None:
         """Lay out an epoch, for new workers or for persistent ones that have been rewound."""
         crew, batching, base_seed = self._crew, self._batching, int(self._base_seed)
-        lanes = crew.lanes if self._loaded else [Lane() for _ in range(self._num_workers)]
+        lanes = crew.lanes if self._loaded else [ReplayLog() for _ in range(self._num_workers)]
         shared_seed = saved["shared_seed"] if saved else self._shared_seed
         progress = self.progress = Progress(order, batching.iterable, base_seed, shared_seed, lanes)
         self._late: deque[tuple[int, Any]] = deque()
@@ -126,8 +128,10 @@ class ParallelIterator(Iterator):
                 schedule.retire(at)
         self._stager = self._make_stager(loader)
         listener = StagingListener(self._stager) if self._stager else Listener()
-        role = messages.Role(0, len(lanes), base_seed, shared_seed, batching, order.is_stateful)
-        crew.begin(role, schedule, progress, listener, self.tally, loader.max_restarts)
+        role = messages.WorkerConfig(
+            0, len(lanes), base_seed, shared_seed, batching, order.is_stateful
+        )
+        crew.begin(role, schedule, progress, listener, self.counters, loader.max_restarts)
         if not self._loaded:
             self._loaded = True
             self._guarded(crew.load)
@@ -136,7 +140,7 @@ class ParallelIterator(Iterator):
         self.progress.carry_on(saved)
         self._num_yielded = saved["batches"]
         self._late.extend((number, found[number]) for number in saved["missing"] if number in found)
-        dumps = self._crew.courier.dumps
+        dumps = self._crew.sender.dumps
         for lane, state in zip(self.progress.lanes, saved["lanes"], strict=False):
             lane.snapshot = state["snapshot"] and dumps(state["snapshot"])
             lane.since = {n: dumps(found[n]) for n in state["since"] if n in found}
@@ -144,7 +148,7 @@ class ParallelIterator(Iterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start the next epoch of persistent workers."""
-        self.tally = Tally(self._num_workers)
+        self.counters = EpochCounters(self._num_workers)
         crew = self._crew
         if crew.closed or crew.lost or crew.is_inherited:
             self._release()
@@ -158,7 +162,7 @@ class ParallelIterator(Iterator):
     def _rewind(self, loader: DataLoader[Any]) -> None:
         self.progress.order.close()
         crew, order = self._crew, self._new_order(loader)
-        crew.count_in(self.tally, loader.max_restarts)
+        crew.count_in(self.counters, loader.max_restarts)
         try:
             crew.rewind(self._shared_seed)
             self._wait_until(lambda: not crew.rewinding or crew.lost)
@@ -168,7 +172,7 @@ class ParallelIterator(Iterator):
         except BaseException as error:
             self._abort(error)
             raise
-        self.tally.ready = time.perf_counter()
+        self.counters.ready = time.perf_counter()
         self._guarded(self._fill)
 
     def _fill(self) -> None:
@@ -190,7 +194,7 @@ class ParallelIterator(Iterator):
 
     def _pickle(self, indices: Any) -> bytes | Refused:
         try:
-            return self._crew.courier.dumps(indices)
+            return self._crew.sender.dumps(indices)
         except Exception as error:
             refusal = pickle.PicklingError(
                 f"The sampler gave {show(indices)}, which cannot be sent to a worker: {error}. "
@@ -249,7 +253,7 @@ class ParallelIterator(Iterator):
             raise done.failure.exception(self._over_limit())
         if error:
             raise noted(error, f"The DataLoader was receiving indices {show(task.indices)}.")
-        self.tally.samples += done.samples
+        self.counters.samples += done.samples
         return batch
 
     def _wait_until(self, condition: Callable[[], Any]) -> Any:

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from itertools import repeat
 from typing import Any
 
-from safeloader._epoch.order import Order
+from safeloader._epoch.cursor import SamplerCursor
 from safeloader._epoch.schedule import Task
 from safeloader._workers.messages import Done
 
 
 @dataclass
-class Lane:
+class ReplayLog:
     """The way to bring a new worker to where one stands: a snapshot, then batches to replay."""
 
     snapshot: bytes | None = None  # None: as the worker was seeded
@@ -41,11 +41,11 @@ def lane_state(
 
 @dataclass
 class Progress:
-    order: Order
+    order: SamplerCursor
     streaming: bool
     base_seed: int
     shared_seed: int | None
-    lanes: list[Lane]
+    lanes: list[ReplayLog]
     local_lane: Callable[[], dict[str, Any]] | None = None  # stands in for them with no workers
     position: int = 0  # every batch below this number is handed out, but for those in `missing`
     missing: set[int] = field(default_factory=set)

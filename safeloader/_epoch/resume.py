@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeloader._epoch.order import Order, epochs_of, set_epochs
+from safeloader._epoch.cursor import SamplerCursor, epochs_of, set_epochs
 from safeloader._epoch.progress import Progress
 from safeloader._errors import warn
-from safeloader._shipping.settings import rank_and_world_size
+from safeloader._state.settings import rank_and_world_size
 from safeloader._torch import loading
 from safeloader._workers import randomness
 
@@ -89,7 +89,7 @@ class Resumption:
         callers = randomness.get_states()
         sampler = loading.index_sampler(loader)
         chosen = {path: epoch for path, epoch in epochs_of(sampler).items() if epoch}
-        order = Order(loader, state["order"])
+        order = SamplerCursor(loader, state["order"])
         order.attach(iter(sampler))
         with order.catching_up(state["position"], wanted_batches(state)) as self.found:
             pass

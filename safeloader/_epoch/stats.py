@@ -70,7 +70,7 @@ class Stats:
         return "Loading is the bottleneck: add workers, or make each sample cheaper."
 
 
-class Tally:
+class EpochCounters:
     """Counts while an epoch runs. Times are by `perf_counter`."""
 
     def __init__(self, workers: int) -> None:

@@ -13,7 +13,7 @@ from safeloader._files import streams
 from safeloader._files.formats import Reader
 from safeloader._files.kinds import identify
 from safeloader._files.problems import Foreign, Problem
-from safeloader._places import user_frame
+from safeloader._inspect.places import user_frame
 
 _MAX_LAYERS = 4  # an archive can be made to unpack to itself
 

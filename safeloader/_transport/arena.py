@@ -38,7 +38,7 @@ class Abandoned(NamedTuple):
     """Tells the trainer that the segments so far will not be used again."""
 
 
-class Loan(NamedTuple):
+class SlotRef(NamedTuple):
     """Bytes that now belong to the trainer, until it gives `slot` back."""
 
     slot: int
@@ -113,9 +113,9 @@ class Arena:
         if slot.number not in self._lent:
             self._release(slot)
 
-    def lend(self, slot: Slot, start: int = 0, size: int | None = None) -> Loan:
+    def lend(self, slot: Slot, start: int = 0, size: int | None = None) -> SlotRef:
         self._lent[slot.number] = slot
-        return Loan(slot.number, slot.segment.number, slot.offset + start, size or slot.size)
+        return SlotRef(slot.number, slot.segment.number, slot.offset + start, size or slot.size)
 
     def recall(self, number: int) -> None:
         """Take back a slot. A negative number says that the trainer has discarded its pages."""

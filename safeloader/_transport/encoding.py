@@ -15,7 +15,7 @@ import torch
 
 from safeloader._torch.loading import reduce_tensor_subclass
 from safeloader._transport import layouts
-from safeloader._transport.arena import SMALL, Arena, Array, Loan, Slot
+from safeloader._transport.arena import SMALL, Arena, Array, Slot, SlotRef
 from safeloader._transport.layouts import NUMPY_DTYPES, Part, View
 
 _GAP = pickle.PickleBuffer(bytearray())
@@ -117,7 +117,7 @@ class Encoder:
         finally:
             arrays.clear()
 
-    def finish(self) -> bytes | Loan:
+    def finish(self) -> bytes | SlotRef:
         try:
             for slot, at in self._in_place.items():
                 if slot.lease is not None:  # the worker has kept it, so the trainer gets a copy
@@ -138,7 +138,7 @@ class Encoder:
 
     def _abort(self) -> None:
         for memory, *_ in self._parts:
-            if type(memory) is Loan:
+            if type(memory) is SlotRef:
                 self._arena.recall(memory.slot)
 
     def _add_group(self, group: list[tuple[int, int, int]], arrays: list[Any]) -> None:
@@ -195,7 +195,7 @@ class Encoder:
             self._gaps[at] = View(len(self._parts), tensor.dtype, offset, shape, tensor.stride())
         self._parts.append((memory, True, "u1", (end - start,), None))
 
-    def _memory(self, tensor: torch.Tensor, start: int, size: int) -> bytearray | Loan:
+    def _memory(self, tensor: torch.Tensor, start: int, size: int) -> bytearray | SlotRef:
         """The memory for the part that is about to be added."""
         if size < SMALL:
             return bytearray(ctypes.string_at(start, size))
@@ -205,12 +205,12 @@ class Encoder:
         self._in_place[slot] = len(self._parts)
         return self._arena.lend(slot, start - slot.address, size)
 
-    def _copy(self, start: int, size: int) -> Loan:
+    def _copy(self, start: int, size: int) -> SlotRef:
         slot = self._arena.take(size)
         ctypes.memmove(slot.address, start, size)
         return self._arena.lend(slot)
 
-    def _copy_array(self, array: Array, order: str) -> Loan:
+    def _copy_array(self, array: Array, order: str) -> SlotRef:
         slot = self._arena.take(array.nbytes)
         np.copyto(slot.view(array.shape, array.dtype, order), array)
         return self._arena.lend(slot)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from safeloader._transport.arena import Array, Loan, NewSegment
+from safeloader._transport.arena import Array, NewSegment, SlotRef
 from safeloader._transport.memory import Mapping
 
 _SPARE_BATCHES = 6
@@ -31,7 +31,7 @@ class _Lease(weakref.ref[Array]):
 
     __slots__ = ("forks", "loan", "mapping")
     forks: int
-    loan: Loan
+    loan: SlotRef
     mapping: Mapping
 
 
@@ -53,7 +53,7 @@ class Inbox:
             return False
         return True
 
-    def borrow(self, loan: Loan, shape: Any, dtype: Any, strides: Any = None) -> Array:
+    def borrow(self, loan: SlotRef, shape: Any, dtype: Any, strides: Any = None) -> Array:
         mapping = self._segments[loan.segment]
         if isinstance(mapping, OSError):
             raise mapping

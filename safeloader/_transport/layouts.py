@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._transport.arena import Array, Loan
+from safeloader._transport.arena import Array, SlotRef
 from safeloader._transport.inbox import Inbox
 
 NUMPY_DTYPES = {
@@ -19,7 +19,7 @@ NUMPY_DTYPES = {
     )
 }
 
-# One for each stretch of memory: (its bytes or a Loan, is a tensor, dtype, shape, strides or None).
+# One for each stretch of memory: (bytes or a SlotRef, is a tensor, dtype, shape, strides or None).
 # They are plain tuples because a batch may hold thousands.
 Part = tuple[Any, bool, Any, tuple[int, ...], Any]
 
@@ -34,13 +34,13 @@ class View(NamedTuple):
     strides: tuple[int, ...]
 
 
-def decode(payload: bytes | Loan, inbox: Inbox) -> Any:
+def decode(payload: bytes | SlotRef, inbox: Inbox) -> Any:
     """The payload holds the pickled batch, its parts, and the part or view for each gap in it."""
     data: Any = payload if type(payload) is bytes else _borrow_bytes(payload, inbox)
     body, parts, gaps = pickle.loads(data)
     made, borrowed = [], len(data)
     for memory, is_tensor, dtype, shape, strides in parts:
-        if type(memory) is Loan:
+        if type(memory) is SlotRef:
             array = inbox.borrow(memory, shape, dtype, strides)
             borrowed += memory.size
         else:

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from safeloader._errors import SafeLoaderWarning, WorkerCudaError
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 from safeloader._torch import cuda as internals
 
 _BEFORE_TORCHS_OWN = 7  # a priority among the deserializers, of which torch's start at 10

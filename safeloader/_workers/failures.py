@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safeloader._errors import PicklabilityError
-from safeloader._places import is_user_file
+from safeloader._inspect.places import is_user_file
 
 
 class _Verbatim(str):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
-from safeloader._shipping.settings import rank_and_world_size
+from safeloader._state.settings import rank_and_world_size
 from safeloader._torch import loading
 from safeloader._transport.arena import Arena
 from safeloader._transport.channel import Channel
@@ -38,7 +38,7 @@ from safeloader._workers.status import (
     STAGE,
     Status,
 )
-from safeloader._workers.unloading import Dock, refer_to_trainers
+from safeloader._workers.unloading import PayloadLoader, refer_to_trainers
 
 _SCRIPT_ADVICE = (
     "\nWorkers import the script's top level, as spawn does. Fix: move that line under "
@@ -66,12 +66,12 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
 
 
 class _Server:
-    role: messages.Role
+    role: messages.WorkerConfig
 
     def __init__(self, send: Callable[[object], None], words: memoryview, given: bytes) -> None:
         self._send = send
         self._words = words
-        self._dock = Dock(given, words)
+        self._loader = PayloadLoader(given, words)
         self._arena = Arena(send)
         self._encoder = Encoder(self._arena, refer_to_trainers)
         self._dumps = TokenPickler(refer_to_trainers).dumps
@@ -85,13 +85,13 @@ class _Server:
     def load(self, message: messages.Load) -> None:
         self.role, self._broken = message.role, None
         try:
-            contents = self._dock.unload(message.delivery)
+            contents = self._loader.load(message.delivery)
             relay.forward_to(self._send)
             self._initialise(contents)
             self._start(message.snapshot)
         except Exception as error:
             self._break(error)
-        self._send(messages.Ready(time.time(), self._dock.sound, self._replayable))
+        self._send(messages.Ready(time.time(), self._loader.sound, self._replayable))
 
     def _initialise(self, contents: dict[str, Any]) -> None:
         role, init = self.role, contents["worker_init_fn"]
@@ -211,7 +211,7 @@ class _Server:
         loading.set_worker_info()
         loading.collate_fn_map.clear()
         loading.collate_fn_map.update(self._collate_fn_map)
-        self._dock.clear()
+        self._loader.clear()
         if message is not None:
             self.recall(message.returned)
             if message.new_memory:

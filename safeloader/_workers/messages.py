@@ -18,9 +18,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from safeloader._shipping.arrival import Label
-    from safeloader._shipping.settings import Settings
-    from safeloader._transport.arena import Loan
+    from safeloader._payload.unpacking import PayloadRef
+    from safeloader._state.settings import Settings
+    from safeloader._transport.arena import SlotRef
     from safeloader._workers.failures import Failure
     from safeloader._workers.fetching import Batching
 
@@ -36,11 +36,11 @@ class Delivery(NamedTuple):
 
     settings: Settings
     script: ScriptCode | None
-    label: Label
+    label: PayloadRef
     device: str | None
 
 
-class Role(NamedTuple):
+class WorkerConfig(NamedTuple):
     """One worker's part in an epoch."""
 
     worker_id: int
@@ -53,7 +53,7 @@ class Role(NamedTuple):
 
 class Load(NamedTuple):
     delivery: Delivery
-    role: Role
+    role: WorkerConfig
     snapshot: bytes | None  # to carry on from
 
 
@@ -84,7 +84,7 @@ class Ready(NamedTuple):
 
 class Done(NamedTuple):
     number: int
-    payload: bytes | Loan | None  # None if there is no batch
+    payload: bytes | SlotRef | None  # None if there is no batch
     failure: Failure | None
     exhausted: bool
     samples: int

@@ -13,9 +13,9 @@ import time
 import weakref
 from typing import Any
 
-from safeloader._shipping.pickler import Parcel
-from safeloader._shipping.reloads import Reloads
-from safeloader._shipping.store import Depot
+from safeloader._payload.pickler import Payload
+from safeloader._payload.store import PayloadCache
+from safeloader._state.reloads import Reloads
 from safeloader._transport.memory import uses_proc
 from safeloader._workers.worker import DESCRIPTORS, Worker, close_all
 
@@ -28,7 +28,7 @@ _pools: dict[int, Pool] = {}
 
 class Pool:
     def __init__(self, dataset: object) -> None:
-        self.depot = Depot()
+        self.cache = PayloadCache()
         self._key = id(dataset)
         self._idle: list[Worker] = []
         self._fits: weakref.WeakKeyDictionary[Worker, object] = weakref.WeakKeyDictionary()
@@ -43,9 +43,9 @@ class Pool:
         except TypeError:  # a list: hold it, so that its id is not reused
             self._strong = dataset
 
-    def acquire(self, count: int, parcel: Parcel, warm: bool) -> list[Worker]:
-        """Warm workers that can take this parcel, and new ones for the rest."""
-        fit = self._fit(parcel)
+    def acquire(self, count: int, payload: Payload, warm: bool) -> list[Worker]:
+        """Warm workers that can take this payload, and new ones for the rest."""
+        fit = self._fit(payload)
         with _lock:
             idle, self._idle = self._idle, []
         chosen: list[Worker] = []
@@ -56,7 +56,7 @@ class Pool:
             chosen += usable[: count if warm else 0]
             self._idle += usable[len(chosen) :]
             while len(chosen) < count:
-                chosen.append(Worker(parcel.at_start, DESCRIPTORS * (count - len(chosen) + 2)))
+                chosen.append(Worker(payload.at_start, DESCRIPTORS * (count - len(chosen) + 2)))
                 self._fits[chosen[-1]] = fit
         except BaseException:
             close_all([*chosen, *idle])
@@ -81,12 +81,12 @@ class Pool:
         with _lock:
             idle, self._idle = self._idle, []
         close_all(idle)
-        self.depot.clear()
+        self.cache.clear()
 
-    def _fit(self, parcel: Parcel) -> object:
+    def _fit(self, payload: Payload) -> object:
         """What a worker gets only as it starts, and so must have in common with this epoch."""
         reloads = self._reloads.count()
-        return parcel.script, frozenset(map(id, parcel.at_start)), reloads, uses_proc()
+        return payload.script, frozenset(map(id, payload.at_start)), reloads, uses_proc()
 
     def _claim(self) -> None:
         self._claims += 1

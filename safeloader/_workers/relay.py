@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._places import namespace_of
+from safeloader._inspect.places import namespace_of
 from safeloader._workers.messages import Logged, Warned
 
 _PLAIN = (str, int, float, bool, type(None))

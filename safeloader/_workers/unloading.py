@@ -17,10 +17,11 @@ from typing import Any
 import torch
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._places import namespace_of, user_modules
-from safeloader._shipping import arrival, definitions, rebuild
-from safeloader._shipping.caches import CACHED_FUNCTION
-from safeloader._shipping.settings import answer_for_process_group
+from safeloader._inspect.places import namespace_of, user_modules
+from safeloader._payload import definitions, unpacking
+from safeloader._state import rebuild
+from safeloader._state.caches import CACHED_FUNCTION
+from safeloader._state.settings import answer_for_process_group
 from safeloader._workers import cuda_guard
 from safeloader._workers.messages import Delivery, ScriptCode
 from safeloader._workers.spawning import return_freed_memory, worker_environment
@@ -33,7 +34,7 @@ def refer_to_trainers(definition: object) -> Any:
     return None if token is None else (definitions.sent_definition, (token,))
 
 
-class Dock:
+class PayloadLoader:
     def __init__(self, given: bytes, words: memoryview) -> None:
         self._words = words
         self._has_main = False
@@ -42,9 +43,9 @@ class Dock:
         self.sound = True  # false once the script has failed half-way
         cuda_guard.install()
         answer_for_process_group()
-        arrival.started_with.update(pickle.loads(given))
+        unpacking.started_with.update(pickle.loads(given))
 
-    def unload(self, delivery: Delivery) -> Any:
+    def load(self, delivery: Delivery) -> Any:
         settings = delivery.settings
         environment = worker_environment(settings.environment)
         cuda_guard.set_destination(delivery.device)
@@ -59,7 +60,7 @@ class Dock:
             self._words[STAGE] = LOADING
             settings.apply(environment)
             torch.set_num_threads(1)
-            self._contents = arrival.unpack(delivery.label)
+            self._contents = unpacking.unpack(delivery.label)
             settings.apply(environment)  # the dataset's modules may have changed them on import
         finally:
             settings.apply_filters()

@@ -1,0 +1,1 @@
+"""Looks at the user's program: its files, frames and objects."""

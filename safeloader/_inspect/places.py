@@ -1,0 +1,92 @@
+"""Tells the user's own files from those of installed libraries."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+import sys
+from importlib.machinery import PathFinder
+from types import FrameType, ModuleType
+from typing import Any
+
+_SITES = {"site-packages", "dist-packages"}
+
+
+@functools.cache
+def is_user_file(filename: str) -> bool:
+    """Whether this is a script, a cell or a module that is not part of an installed package."""
+    if filename.startswith("<"):
+        return not filename.startswith("<frozen")
+    path = os.path.normcase(os.path.realpath(filename))
+    folders = {*path.split(os.sep), *filename.split(os.sep)}
+    return folders.isdisjoint(_SITES) and not path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    """Those outside site-packages: torch built from source, or `pip install --target`."""
+    folders = [os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__))]
+    for name in ("torch", "numpy"):
+        spec = getattr(sys.modules.get(name), "__spec__", None) or PathFinder.find_spec(name)
+        folders += (spec and spec.submodule_search_locations) or ()
+    for entry in map(str, sys.path):
+        if os.path.basename(entry) not in _SITES:
+            folders += _installed_in(entry)
+    return tuple({os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders})
+
+
+def _installed_in(folder: str) -> list[str]:
+    names: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with open(record, encoding="utf-8", errors="replace") as lines:
+            names.update(line.partition("/")[0] for line in lines)
+    return [os.path.join(folder, name) for name in names if name.isidentifier()]
+
+
+def user_frame() -> FrameType | None:
+    """The innermost running frame of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def namespace_of(obj: object) -> dict[Any, Any]:
+    """Its own `__dict__`, read without running its `__getattr__` or waking a lazy module."""
+    try:
+        namespace = object.__getattribute__(obj, "__dict__")
+    except Exception:
+        return {}
+    return namespace if isinstance(namespace, dict) else {}
+
+
+def user_modules() -> list[ModuleType]:
+    """The user's modules among those that are imported."""
+    names = _user_module_names(len(sys.modules), list(sys.modules)[-1])
+    return [module for name in names if (module := sys.modules.get(name)) is not None]
+
+
+@functools.lru_cache(maxsize=1)
+def _user_module_names(_count: int, _newest: str) -> list[str]:
+    modules = sys.modules.copy()
+    return [
+        name
+        for name, module in modules.items()
+        if is_user_module(modules.get(name.partition(".")[0], module)) and is_user_module(module)
+    ]
+
+
+def is_user_module(module: object) -> bool:
+    """Whether the module is from the user's own files, or was made at run time."""
+    namespace = namespace_of(module)
+    spec, file = namespace.get("__spec__"), namespace.get("__file__")
+    if isinstance(file, str):
+        return is_user_file(file)
+    if spec is None:
+        return type(module) is ModuleType
+    try:
+        folders = list(spec.submodule_search_locations or ())
+    except (KeyError, AttributeError):  # a namespace package whose parent failed to import
+        return False
+    return any(is_user_file(os.path.join(folder, "_")) for folder in folders)

@@ -1,0 +1,5 @@
+"""Trainer to worker: one pickle, and the memory behind its arrays.
+
+`pickler.pack` makes a `Payload` and copies no array. `store.PayloadCache` puts a payload into
+shared memory. `unpacking.unpack` rebuilds it in a worker.
+"""

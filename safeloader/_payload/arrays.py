@@ -1,0 +1,192 @@
+"""Keeps the bytes of arrays and tensors out of the pickle.
+
+Private memory is listed as spans, which `store` copies into shared memory. Memory that is already
+shared, or maps a file, is referred to.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import mmap
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.shared_memory import SharedMemory
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from safeloader._payload.origins import MappedFile, Origins
+from safeloader._state import rebuild
+from safeloader._state.bindings import Reduction
+from safeloader._torch.loading import typed_storage, untyped_storage
+from safeloader._transport.memory import bytes_at, format_bytes, uses_proc
+
+_COPIED_BY_WORKERS = 1024  # bytes: so small a tensor gains nothing from sharing, and can be resized
+
+# While a worker unpickles: span number -> (buffer, offset in it).
+locate_span: contextvars.ContextVar[Callable[[int], tuple[Any, int]]] = contextvars.ContextVar(
+    "locate_span"
+)
+
+
+class Span(NamedTuple):
+    address: int
+    size: int
+
+
+@dataclass
+class AtStart:
+    """Marks an object that can only reach a worker as the worker is started."""
+
+    value: object
+
+
+class Arrays:
+    def __init__(self, copy_devices: bool) -> None:
+        self._copy_devices = copy_devices  # not worth it for a pickle that nobody will load
+        self.spans: list[Span] = []
+        self.buffer_spans: list[int] = []  # those that pickle itself asked to keep out of band
+        self.owners: list[object] = []  # keep the spans alive
+        self.shared_owners: list[object] = []  # keep alive the descriptors that workers open
+        self.lost_sharing: list[int] = []
+        self.met_device = False
+        self._origins = Origins()
+
+    def ndarray(self, array: np.ndarray[Any, Any]) -> Reduction | None:
+        cls = type(array)
+        if array.dtype.hasobject or not array.size or not array.itemsize or not _is_plain(cls):
+            return None
+        steps = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+        before = -sum(step for step in steps if step < 0)
+        size = sum(map(abs, steps)) + array.itemsize
+        root: Any = array
+        while isinstance(root.base, np.ndarray):
+            root = root.base
+        private = type(root.base) in (type(None), bytes, bytearray)
+        address = array.__array_interface__["data"][0] - before
+        source, offset = self._memory(array, address, size, None if private else root)
+        if source is None and not uses_proc() and _is_writable_mapping(root):
+            self.lost_sharing.append(size)
+        layout = array.shape, array.dtype, array.strides, array.flags.writeable
+        state = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"} or None
+        arguments = cls, source, offset, before, *layout
+        return _array, arguments, state, None, None, rebuild.set_attributes
+
+    def typed_storage(self, storage: Any) -> Reduction:
+        return typed_storage, (untyped_storage(storage), storage.dtype)
+
+    def storage(self, storage: torch.UntypedStorage) -> Reduction:
+        if storage.device.type != "cpu":
+            self.met_device = True
+            return rebuild.same, (storage.cpu() if self._copy_devices else None,)
+        if not storage.nbytes():
+            return torch.UntypedStorage, ()
+        size = storage.nbytes()
+        holder = None if storage.resizable() and not storage.is_shared() else storage
+        make = _own_storage if holder is None and size <= _COPIED_BY_WORKERS else _storage
+        return make, (*self._memory(storage, storage.data_ptr(), size, holder), size)
+
+    def out_of_band(self, buffer: pickle.PickleBuffer) -> bool:
+        """pickle's `buffer_callback`, for libraries such as Arrow."""
+        view = np.frombuffer(buffer.raw(), np.uint8)
+        if view.size:
+            self.buffer_spans.append(self._copy(view, view.ctypes.data, view.size))
+        return not view.size
+
+    def _memory(self, owner: object, address: int, size: int, holder: Any) -> tuple[Any, int]:
+        """`holder` is the array or storage at the root of `owner`, unless it is plainly private."""
+        is_array = isinstance(holder, np.ndarray)
+        start = holder.__array_interface__["data"][0] if is_array else address
+        origin = None if holder is None else self._origins.find(holder, start)
+        if origin is not None:
+            source, offset = origin
+            if source is not None:
+                self.shared_owners.append(owner)
+                by_name = isinstance(source, (MappedFile, SharedMemory))
+                return source if by_name else AtStart(source), offset + address - start
+            self.lost_sharing.append(size)
+        return None, self._copy(owner, address, size)
+
+    def _copy(self, owner: object, address: int, size: int) -> int:
+        self.owners.append(owner)
+        self.spans.append(Span(address, size))
+        return len(self.spans) - 1
+
+    def warnings(self) -> list[str]:
+        return [
+            f"An array of {format_bytes(size)} in the dataset is in shared memory that workers "
+            "cannot open, such as mmap.mmap(-1, ...). Workers get a copy: they and the main "
+            "process will not see each other's writes. Fix: use tensor.share_memory_(), "
+            "multiprocessing.shared_memory or a np.memmap."
+            for size in self.lost_sharing[:1]
+        ]
+
+
+def _is_plain(cls: type) -> bool:
+    """Whether an array of this class is its memory and its attributes, and nothing more."""
+    hooks = "__reduce__", "__reduce_ex__", "__setstate__"
+    return cls is np.ma.MaskedArray or all(
+        getattr(cls, hook) is getattr(np.ndarray, hook) for hook in hooks
+    )
+
+
+def _is_writable_mapping(root: Any) -> bool:
+    owner = root.base.obj if type(root.base) is memoryview else root.base
+    return type(owner) is mmap.mmap and root.flags.writeable and not isinstance(root, np.memmap)
+
+
+def _locate(source: Any, offset: int) -> tuple[Any, int]:
+    if source is None:
+        return locate_span.get()(offset)
+    if isinstance(source, SharedMemory):
+        return np.asarray(_Held(source, np.frombuffer(source.buf or b"", np.uint8))), offset
+    if isinstance(source, torch.UntypedStorage):
+        view = np.frombuffer(bytes_at(source.data_ptr(), source.nbytes()), np.uint8)
+        return np.asarray(_Held(source, view)), offset
+    return source, offset
+
+
+class _Held:
+    """Exposes the memory of `view` as writable, and keeps its owner alive for as long."""
+
+    def __init__(self, owner: object, view: np.ndarray[Any, Any]) -> None:
+        self.owner = owner
+        self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
+
+
+def _array(
+    cls: Any,
+    source: Any,
+    offset: int,
+    before: int,
+    shape: tuple[int, ...],
+    dtype: np.dtype[Any],
+    strides: tuple[int, ...],
+    writeable: bool,
+) -> Any:
+    buffer, start = _locate(source, offset)
+    array = np.ndarray.__new__(cls, shape, dtype, buffer, start + before, strides)
+    if not writeable:
+        array.flags.writeable = False
+    if isinstance(array, np.memmap) and isinstance(buffer, mmap.mmap):
+        vars(array)["_mmap"] = buffer
+    return array
+
+
+def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:
+    buffer, start = locate_span.get()(span)
+    return (
+        torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=start)
+        .clone()
+        .untyped_storage()
+    )
+
+
+def _storage(source: Any, offset: int, size: int) -> torch.UntypedStorage:
+    if isinstance(source, torch.UntypedStorage) and (offset, size) == (0, source.nbytes()):
+        return source
+    buffer, start = _locate(source, offset)
+    view = np.frombuffer(buffer, np.uint8, size, start)
+    return torch.from_numpy(np.asarray(_Held(view, view))).untyped_storage()

@@ -1,0 +1,136 @@
+"""Decides whether workers import the main script, or get its definitions by value."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any
+
+from safeloader._state.bytecode import assignments
+from safeloader._state.hazards import find_hazard, guarded_lines
+from safeloader._state.sources import Source, source_of
+
+MAIN_NAMES = ("__main__", "__mp_main__")
+
+# Modules whose top level uses a loader. Importing one in a worker would use the loader again.
+_never_import: set[str] = set()
+
+
+@dataclass(frozen=True)
+class Script:
+    """The main script, as a worker is to import it."""
+
+    source: Source
+    package: str | None
+
+    @property
+    def guarded(self) -> set[int]:
+        return _parse(self.source)[1]
+
+    def defines(self, name: str) -> bool:
+        """Whether an import of the script binds `name` just as the trainer's run of it did."""
+        return name in _bound_once(self.source)
+
+
+def main_namespace() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def main_source() -> Source | None:
+    path = main_namespace().get("__file__")
+    source = source_of(path, None) if isinstance(path, str) else None
+    return source if source and source.code else None
+
+
+def frames() -> Iterator[FrameType]:
+    """The running frames of this thread and of the main one, innermost first."""
+    running = sys._current_frames()
+    for thread in {threading.get_ident(), threading.main_thread().ident or 0}:
+        frame = running.get(thread)
+        while frame is not None:
+            yield frame
+            frame = frame.f_back
+
+
+def running_main_code() -> list[CodeType]:
+    return [frame.f_code for frame in _top_levels() if frame.f_globals["__name__"] in MAIN_NAMES]
+
+
+def _top_levels() -> list[FrameType]:
+    return [f for f in frames() if f.f_code.co_name == "<module>" and "__name__" in f.f_globals]
+
+
+def note_loader_use(running: bool) -> None:
+    """Record that a loader is being built, or run, from the current lines."""
+    if not _under_guard():
+        _never_import.add("__main__")
+    if running:
+        for frame in _top_levels():
+            name = frame.f_globals["__name__"]
+            if name not in MAIN_NAMES and frame.f_code.co_filename == frame.f_globals.get(
+                "__file__"
+            ):
+                _never_import.add(name)
+
+
+def may_import(module_name: str) -> bool:
+    return module_name not in _never_import
+
+
+def _under_guard() -> bool:
+    source = main_source()
+    if source is None:
+        return False
+    own = [frame for frame in _top_levels() if frame.f_code.co_filename == source.path]
+    if not own:  # a trainer that multiprocessing spawned has imported the script and lived
+        return str(main_namespace()["__name__"]) == "__mp_main__"
+    source.compare(own[-1].f_code)
+    return source.holds(own[-1].f_code) and own[-1].f_lineno in _parse(source)[1]
+
+
+@functools.cache
+def _parse(source: Source) -> tuple[ast.Module, set[int]]:
+    tree = ast.parse(source.text or "", source.path)
+    return tree, guarded_lines(tree)
+
+
+@functools.cache
+def _bound_once(source: Source) -> set[str]:
+    bound = [each for each in assignments(source.code) if not each.owner] if source.code else []
+    counts, guarded = Counter(each.name for each in bound), _parse(source)[1]
+    return {
+        each.name
+        for each in bound
+        if counts[each.name] == 1 and each.function is None and each.line not in guarded
+    }
+
+
+@functools.cache
+def _hazard_warning(source: Source) -> str | None:
+    hazard = find_hazard(_parse(source)[0], main_namespace())
+    if hazard is None:
+        return None
+    return (
+        f"{source.path}:{hazard.line} {hazard.action} outside the `__main__` guard, so workers "
+        "will not import this script, and get its definitions by value. Fix: move that line "
+        "under the guard, or decide with import_script=True or import_script=False."
+    )
+
+
+def choose_script(import_script: bool | None) -> tuple[Script | None, str | None]:
+    """The script that workers import, if any, and a warning if its top level was refused."""
+    source = main_source()
+    if source is None or import_script is False:
+        return None, None
+    if import_script is None:
+        if not (may_import("__main__") and _under_guard()):
+            return None, None
+        if warning := _hazard_warning(source):
+            return None, warning
+    return Script(source, main_namespace().get("__package__")), None

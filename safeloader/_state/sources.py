@@ -1,0 +1,99 @@
+"""The user's source files as the trainer first saw them, and whether they have changed since."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Callable
+from types import CodeType
+
+from safeloader._state.bytecode import nested_code, per_code
+
+_SETS_ATTRIBUTE = re.compile(rb"(?m)^[ \t]*(?!self\.)\w+(\.\w+)+ *[-+*/|]?=(?!=)")
+_seen: dict[tuple[str, int], Source] = {}
+
+
+class Source:
+    """One file. `code` is None if it cannot be read or compiled."""
+
+    def __init__(self, path: str, spec: object) -> None:
+        self.path = path
+        self._spec = spec  # keeps the id that identifies this import of the file
+        self._stamp = _stamp(path)
+        self.text = _read(path)
+        self._differs = False
+        self.holds: Callable[[CodeType], bool] = per_code(lambda code: code in self._all_code)
+
+    @functools.cached_property
+    def code(self) -> CodeType | None:
+        return None if self.text is None else compile_quietly(self.text, self.path)
+
+    @functools.cached_property
+    def may_set_attributes(self) -> bool:
+        """Judged by its text, which is much quicker than compiling it."""
+        return bool(_SETS_ATTRIBUTE.search(self.text or b""))
+
+    @functools.cached_property
+    def _all_code(self) -> set[CodeType]:
+        return set(nested_code(self.code)) if self.code else set()
+
+    @functools.cached_property
+    def _decorated_lines(self) -> set[int]:
+        lines = enumerate((self.text or b"").splitlines(), 1)
+        return {number for number, line in lines if line.lstrip().startswith(b"@")}
+
+    def decorates(self, code: CodeType) -> bool:
+        return code.co_filename == self.path and code.co_firstlineno in self._decorated_lines
+
+    def compare(self, running: CodeType) -> None:
+        """Notice an edit made before the first look: the running code is not in the file."""
+        if running.co_filename == self.path and self.text is not None:
+            self._differs |= not self.holds(running)
+
+    def changed(self) -> bool:
+        if (stamp := _stamp(self.path)) != self._stamp:
+            self._stamp = stamp
+            self._differs |= _read(self.path) != self.text
+        return self._differs
+
+
+def source_of(path: str, spec: object) -> Source:
+    """A module has a new spec after `importlib.reload`, and then its file is read again."""
+    key = path, id(spec)
+    if key not in _seen:
+        _seen[key] = Source(path, spec)
+    return _seen[key]
+
+
+def current_code(path: str) -> CodeType | None:
+    """What importing this file would run."""
+    text = _read(path)
+    return None if text is None else compile_quietly(text, path)
+
+
+@functools.lru_cache(maxsize=4096)
+def compile_quietly(text: str | bytes, filename: str) -> CodeType | None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return compile(text, filename, "exec", dont_inherit=True)
+        except (SyntaxError, ValueError):
+            return None
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def _read(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return None

@@ -1,0 +1,51 @@
+"""Sends an epoch's dataset to workers, and then indices that may refer to the same classes."""
+
+from __future__ import annotations
+
+import marshal
+from typing import TYPE_CHECKING, Any
+
+from safeloader._payload import unpacking
+from safeloader._payload.pickler import Payload, pack
+from safeloader._payload.store import PayloadCache, SharedPayload
+from safeloader._state import rebuild
+from safeloader._state.modules import ModuleIndex
+from safeloader._state.settings import Settings
+from safeloader._transport.encoding import TokenPickler
+from safeloader._workers.messages import Delivery, ScriptCode
+
+if TYPE_CHECKING:
+    import torch
+
+
+class PayloadSender:
+    """Workers can load what it has sent for as long as `shared` lives."""
+
+    def __init__(self, payload: Payload, cache: PayloadCache, device: torch.device | None) -> None:
+        self.shared = [cache.store(payload)]
+        script = None
+        if payload.script:
+            source = payload.script.source
+            script = ScriptCode(marshal.dumps(source.code), source.path, payload.script.package)
+        destination = None if device is None else str(device)
+        self.delivery = Delivery(Settings.capture(), script, self.shared[0].label, destination)
+        self.dumps = TokenPickler(_References(payload, self.shared)).dumps
+
+
+class _References:
+    """Gives the reduction by which a worker finds its copy of a class or function."""
+
+    def __init__(self, payload: Payload, shared: list[SharedPayload]) -> None:
+        self._known = {id(x): (rebuild.arrived, (id(x),)) for x in payload.definitions}
+        self._homes = ModuleIndex(payload.script)
+        self._shared = shared
+
+    def __call__(self, definition: Any) -> Any:
+        key = id(definition)
+        if key not in self._known:
+            if self._homes.is_library(definition):
+                return None
+            stored = PayloadCache().store(pack(definition, import_script=bool(self._homes.script)))
+            self._shared.append(stored)
+            self._known[key] = unpacking.definition, (key, stored.label)  # type: ignore[assignment]
+        return self._known[key]
