@@ -2,5 +2,6 @@
 
 from safeloader._device.choice import resolve_device
 from safeloader._device.stager import Stager, Ticket
+from safeloader._device.transfer import Transfer, release_unused
 
-__all__ = ["Stager", "Ticket", "resolve_device"]
+__all__ = ["Stager", "Ticket", "Transfer", "release_unused", "resolve_device"]
