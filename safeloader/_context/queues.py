@@ -18,6 +18,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from safeloader._check.startup import Inspector
+from safeloader._inspect import tokens
 from safeloader._payload import definitions, unpacking
 from safeloader._payload.store import PayloadCache
 from safeloader._state import rebuild
@@ -110,7 +111,7 @@ class _Library:
                 "starts. Fix: pass that object in the process's args, or the pool's initargs."
             )
         stored = PayloadCache().store(payload)
-        return (_definition, (id(definition), stored.label)), stored
+        return (_definition, (tokens.issue(definition), stored.label)), stored
 
 
 class Sealing:

@@ -9,9 +9,9 @@ import marshal
 import sys
 import types
 import typing
-import weakref
 from typing import Any
 
+from safeloader._inspect import tokens
 from safeloader._inspect.places import namespace_of
 from safeloader._payload.instances import written_in_python
 from safeloader._state import caches, rebuild
@@ -22,13 +22,8 @@ from safeloader._state.modules import ModuleIndex, ModuleInfo
 
 _DISPATCHER_CODE = typing.cast(Any, functools.singledispatch(len)).__code__
 _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
-_sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _marshalled = per_code(marshal.dumps)
-
-
-def sent_definition(token: int) -> Any:
-    """In the trainer, the class or function that a worker's copy stands for."""
-    return _sent[token]
+sent_definition = tokens.resolve
 
 
 class _Cell:
@@ -142,8 +137,7 @@ class Definitions:
 
     def _token(self, definition: object) -> int:
         self.sent.append(definition)
-        _sent[id(definition)] = definition
-        return id(definition)
+        return tokens.issue(definition)
 
 
 def _wrapped_later(wrapper: Any, home: ModuleInfo) -> bool:

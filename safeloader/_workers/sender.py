@@ -5,6 +5,7 @@ from __future__ import annotations
 import marshal
 from typing import TYPE_CHECKING, Any
 
+from safeloader._inspect import tokens
 from safeloader._payload import unpacking
 from safeloader._payload.pickler import Payload, pack
 from safeloader._payload.store import PayloadCache, SharedPayload
@@ -36,7 +37,7 @@ class _References:
     """Gives the reduction by which a worker finds its copy of a class or function."""
 
     def __init__(self, payload: Payload, shared: list[SharedPayload]) -> None:
-        self._known = {id(x): (rebuild.arrived, (id(x),)) for x in payload.definitions}
+        self._known = {id(x): (rebuild.arrived, (tokens.issue(x),)) for x in payload.definitions}
         self._homes = ModuleIndex(payload.script)
         self._shared = shared
 
@@ -47,5 +48,5 @@ class _References:
                 return None
             stored = PayloadCache().store(pack(definition, import_script=bool(self._homes.script)))
             self._shared.append(stored)
-            self._known[key] = unpacking.definition, (key, stored.label)  # type: ignore[assignment]
+            self._known[key] = unpacking.definition, (tokens.issue(definition), stored.label)  # type: ignore[assignment]
         return self._known[key]

@@ -1,0 +1,52 @@
+"""Lets a class or function keep its identity between processes.
+
+The process that has the original issues a token for it. A process that rebuilds the definition
+adopts its copy under that token. Either can then pickle the token in place of the definition.
+"""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+copies: dict[int, Any] = {}  # by token
+by_copy: dict[int, int] = {}  # the id of a copy: its token
+_originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def issue(original: object) -> int:
+    """The token of this process's own definition. It holds for as long as that lives."""
+    token = os.getpid() << 64 | id(original)
+    _originals[token] = original
+    return token
+
+
+def adopt(copy: Any, token: int) -> Any:
+    """Record `copy` under `token`, unless it has one already, and return the one that it has."""
+    copy = copies.setdefault(token, copy)
+    by_copy[id(copy)] = token
+    return copy
+
+
+def resolve(token: int, load: Callable[..., object] | None = None, *arguments: object) -> Any:
+    """This process's definition for `token`. If it has none, `load(*arguments)` must bring it."""
+    if token in copies:
+        return copies[token]
+    if load is None or token in _originals:
+        return _originals[token]
+    load(*arguments)
+    return copies[token]
+
+
+def reduce_copy(definition: object) -> tuple[Any, ...] | None:
+    """The reduction that turns a copy into the receiver's own definition, or None for no copy."""
+    token = by_copy.get(id(definition))
+    return None if token is None else (resolve, (token,))
+
+
+def forget_copies() -> None:
+    """Drop every copy that this process has adopted."""
+    copies.clear()
+    by_copy.clear()
