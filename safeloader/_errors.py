@@ -3,51 +3,70 @@
 from __future__ import annotations
 
 import pickle
-import sys
 import warnings
-from types import FrameType
-from typing import TYPE_CHECKING
+from typing import Any
 
-from safeloader._inspect.places import is_user_file
-
-if TYPE_CHECKING:
-    from safeloader._check import Report
+from safeloader._inspect.places import frames, user_frame
 
 
 class PicklabilityError(pickle.PicklingError):
-    """Something cannot travel between processes. `report` lists each offender."""
+    """Something cannot travel between processes.
+
+    Attributes:
+        report: A `Report`, with one `Finding` for each offender.
+
+    Example:
+        try:
+            safeloader.check_picklable(dataset)
+        except safeloader.PicklabilityError as error:
+            print([finding.path for finding in error.report.findings])
+    """
 
     __module__ = "safeloader"
-    report: Report
+    report: Any
 
-    def __init__(self, message: str, report: Report | None = None) -> None:
+    def __init__(self, message: str, report: object = None) -> None:
         super().__init__(message)
         if report is not None:  # when unpickled, it arrives later with the other attributes
             self.report = report
 
 
 class WorkerCudaError(RuntimeError):
-    """Code in a worker tried to use CUDA."""
+    """Code in a worker tried to use CUDA. The message gives its line.
+
+    Example:
+        def collate(rows):
+            return torch.tensor(rows, device="cuda")  # raises it in a worker
+    """
 
     __module__ = "safeloader"
 
 
 class CorruptFileError(OSError):
-    """A file is damaged, truncated or empty."""
+    """A file is damaged, truncated or empty.
+
+    Example:
+        try:
+            state = safeloader.load("last.pt")
+        except safeloader.CorruptFileError:
+            state = safeloader.load("previous.pt")
+    """
 
     __module__ = "safeloader"
 
 
 class SafeLoaderWarning(UserWarning):
-    """The category of every warning that safeloader gives."""
+    """The category of every warning that safeloader gives.
+
+    Example:
+        warnings.simplefilter("error", safeloader.SafeLoaderWarning)
+    """
 
     __module__ = "safeloader"
 
 
 def warn(message: str) -> None:
     """Warn at the innermost line of the user's own code."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, SafeLoaderWarning, stacklevel=level if frame else 2)
+    own = user_frame()
+    levels = (level for level, (frame, _) in enumerate(frames(), 1) if frame is own)
+    warnings.warn(message, SafeLoaderWarning, stacklevel=next(levels, 2))

@@ -15,12 +15,12 @@ import torch
 from safeloader._check import kinds, origins
 from safeloader._check.causes import Cause, Causes, find_causes, unexplained
 from safeloader._check.describe import describe
-from safeloader._check.paths import Node, can_be_typed
 from safeloader._check.picklers import LEFT_OUT, PROTOCOL, Refusal, Rules, Sink
 from safeloader._check.plain import pickles_itself, reduce_array
 from safeloader._check.report import Finding, Report, count_objects
 from safeloader._check.walk import Walk
 from safeloader._errors import PicklabilityError
+from safeloader._inspect.paths import Node, can_be_typed
 from safeloader._state.rebuild import tokens
 
 _KEEP_FIX = (kinds.MATCH, kinds.DICT_VIEW, kinds.TOO_DEEP, *kinds.DEFINITIONS)
@@ -31,11 +31,11 @@ class BatchRules(Rules):
     """Batches go by cloudpickle. It carries any tensor on the host, and no open file."""
 
     def pickler(self) -> pickle.Pickler:
-        pickler: pickle.Pickler = _BatchPickler(Sink(), PROTOCOL)
+        pickler: pickle.Pickler = _DryRunPickler(Sink(), PROTOCOL)
         return pickler
 
 
-class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _DryRunPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         if id(obj) in tokens or cls in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):

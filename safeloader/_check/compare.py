@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._check.picklers import ATOMS
+from safeloader._inspect.graph import ATOMS
 from safeloader._inspect.places import namespace_of
 
 # A worker computes on one thread, which changes the order of floating-point sums.

@@ -10,9 +10,9 @@ from safeloader._check import kinds
 from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
 from safeloader._check.origins import locate
-from safeloader._check.paths import Node, Step
 from safeloader._check.report import Finding, Layout, Report
 from safeloader._check.sources import Place
+from safeloader._inspect.paths import Node, Step
 
 _LONGEST_LINE = 200
 

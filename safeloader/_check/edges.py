@@ -5,46 +5,19 @@ The reduction alone decides what is followed. The object's attributes only suppl
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import functools
-import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from safeloader._check.paths import Edge, Step, can_be_typed
-from safeloader._check.picklers import (
-    ATOMS,
-    CONTAINERS,
-    MAKE_BLANKS,
-    Reduction,
-    class_attribute,
-)
+from safeloader._check.picklers import MAKE_BLANKS, Reduction
 from safeloader._check.plain import holds_objects, pickles_itself
+from safeloader._inspect.graph import ATOMS, CONTAINERS, attributes, contents, items, pairs
+from safeloader._inspect.paths import Edge, Step
 from safeloader._inspect.places import namespace_of
 
-_FIELDS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinMethodType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    collections.defaultdict: ("default_factory",),
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
 _SMALL = 64
 _WRAPPING_DEPTH = 3
-
-
-def of_container(container: Any) -> Iterator[Edge]:
-    """The items of a built-in container, less those that are plainly harmless."""
-    if type(container) is dict:
-        return _pairs([*container.items()])
-    return _items(container, Step.ITEM if type(container) in (list, tuple) else Step.MEMBER)
 
 
 def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
@@ -53,7 +26,7 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         yield Step.CLASS, None, type(obj)
         yield from _array_items(obj)
         return
-    build, arguments, state, items, pairs = (*reduction, None, None, None)[:5]
+    build, arguments, state, appended, entries = (*reduction, None, None, None)[:5]
     labels = _Labels(obj)
     if id(build) not in MAKE_BLANKS:
         yield from labels.find(build, ".__reduce_ex__(5)[0]")
@@ -67,31 +40,14 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
             yield from labels.find(argument, f".__reduce_ex__(5)[1][{position}]")
     if state is not None:
         yield from labels.of_state(state)
-    if items is not None:
-        yield from _items(items, Step.ITEM)
-    if pairs is not None:
-        yield from _pairs(pairs)
-
-
-def _items(items: Iterable[Any], step: Step) -> Iterator[Edge]:
-    only_atoms = ATOMS.issuperset
-    for position, item in enumerate(items):
-        cls = type(item)
-        if cls in ATOMS or (cls is tuple and len(item) < _SMALL and only_atoms(map(type, item))):
-            continue
-        yield step, position, item
-
-
-def _pairs(pairs: Iterable[tuple[Any, Any]]) -> Iterator[Edge]:
-    for position, (key, value) in enumerate(pairs):
-        if type(key) not in ATOMS:
-            yield Step.MEMBER, position, key
-        if type(value) not in ATOMS:
-            yield (Step.ITEM, key, value) if can_be_typed(key) else (Step.VALUE, position, value)
+    if appended is not None:
+        yield from items(appended)
+    if entries is not None:
+        yield from pairs(entries)
 
 
 def _array_items(array: np.ndarray[Any, Any]) -> Iterator[Edge]:
-    for _, position, item in _items(np.asarray(array).ravel().tolist(), Step.ITEM):
+    for _, position, item in items(np.asarray(array).ravel().tolist()):
         index = tuple(map(int, np.unravel_index(position, array.shape)))
         yield Step.ITEM, index[0] if len(index) == 1 else index, item
 
@@ -128,11 +84,12 @@ class _Labels:
             yield Step.CLASS, None, part
             return
         if self._by_id is None:
-            self._by_id = {id(edge[2]): edge for edge in _visible(self._obj)}
+            visible = *contents(self._obj), *attributes(self._obj)  # the later label wins
+            self._by_id = {id(edge[2]): edge for edge in visible}
         if id(part) in self._by_id:
             yield self._by_id[id(part)]
         elif type(part) in CONTAINERS and depth < _WRAPPING_DEPTH and self._is_wrapping(part):
-            for step, key, item in of_container(part):
+            for step, key, item in contents(part):
                 inner = f"{suffix}[{key!r}]" if step is Step.ITEM else suffix
                 yield from self.find(item, inner, depth + 1)
         else:
@@ -149,29 +106,3 @@ def _is_copy(original: Any, value: Any) -> bool:
     if type(value) is dict:
         return all(original.get(key) is item for key, item in value.items())
     return len(original) == len(value) and [*map(id, original)] == [*map(id, value)]
-
-
-def _visible(obj: Any) -> Iterator[Edge]:
-    """What the user can reach from `obj` in one step. A later label wins over an earlier one."""
-    cls = type(obj)
-    if issubclass(cls, tuple):
-        names = class_attribute(cls, "_fields") or ()
-        for step, index, item in _items(tuple.__iter__(obj), Step.ITEM):
-            yield (Step.ATTRIBUTE, names[index], item) if names else (step, index, item)
-    for base in cls.__mro__:
-        if base in (set, frozenset):
-            yield from _items(base.__iter__(obj), Step.MEMBER)
-        elif base is list:
-            yield from _items(list.__iter__(obj), Step.ITEM)
-        elif base is dict:
-            yield from _pairs(dict.items(obj))
-        slots = [*vars(base)] if "__slots__" in vars(base) else []
-        for name in _FIELDS.get(base, slots):
-            field = vars(base).get(name)
-            if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType):
-                # The slot may be empty, or left over from the class that `dataclass` replaced.
-                with contextlib.suppress(AttributeError, TypeError):
-                    yield Step.ATTRIBUTE, name, field.__get__(obj)
-    for name, value in namespace_of(obj).items():
-        if type(name) is str:
-            yield Step.ATTRIBUTE, name, value

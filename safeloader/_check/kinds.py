@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from safeloader._check.picklers import LookupFailsOnLoad, Refusal, class_attribute, per_class
+from safeloader._check.picklers import LookupFailsOnLoad, Refusal
+from safeloader._inspect.graph import class_attribute, per_class
 
 
 class Kind(NamedTuple):

@@ -6,21 +6,16 @@ The object is dumped part by part with one memo, which costs the same and gives 
 from __future__ import annotations
 
 import copyreg
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from safeloader._check import edges, kinds
-from safeloader._check.paths import Edge, Node, Step
-from safeloader._check.picklers import (
-    ATOMS,
-    Refusal,
-    as_if_spawning,
-    class_attribute,
-    skip,
-)
-from safeloader._check.plain import RANDOM_GENERATORS, PlainPickler
+from safeloader._check import kinds
+from safeloader._check.picklers import Refusal, as_if_spawning, skip
+from safeloader._check.plain import PlainPickler
+from safeloader._inspect.generators import RANDOM_GENERATORS
+from safeloader._inspect.graph import ATOMS, class_attribute, contents, walk
+from safeloader._inspect.paths import Edge, Node, Step
 from safeloader._inspect.places import namespace_of
 
 _MOST_PARTS = 300
@@ -119,28 +114,27 @@ def _total(pickler: PlainPickler) -> int:
 
 def _parts(roots: Mapping[str, object], seen: set[int]) -> list[Node]:
     """The upper levels of the graph: first what was not split, then what holds it."""
-    queue = deque(Node.root(name, obj) for name, obj in roots.items() if id(obj) not in seen)
-    seen.update(id(node.obj) for node in queue)
-    whole: list[Node] = []
     split: list[Node] = []
-    while queue:
-        node = queue.popleft()
+    room = _MOST_PARTS - len(seen)
+
+    def edges(node: Node) -> list[Edge]:
+        nonlocal room
         inner = _split(node.obj) if node.depth < _DEEPEST_PART else []
-        if len(seen) + len(inner) > _MOST_PARTS:
-            inner = []
-        (split if inner else whole).append(node)
-        for step, key, obj in inner:
-            if id(obj) not in seen:
-                seen.add(id(obj))
-                queue.append(Node(obj, node, step, key))
-    return whole + split[::-1]
+        if not 0 < len(inner) <= room:
+            return []
+        room -= len(inner)
+        split.append(node)
+        return [edge for edge in inner if id(edge[2]) not in seen]
+
+    nodes = [*walk({name: obj for name, obj in roots.items() if id(obj) not in seen}, edges)]
+    return [node for node in nodes if node not in split] + split[::-1]
 
 
 def _split(obj: Any) -> list[Edge]:
     """The parts of an object, if pickle is sure to take them all without asking the object."""
     cls = type(obj)
     if cls in (list, tuple, dict):
-        return [*edges.of_container(obj)] if len(obj) <= _LONGEST_SPLIT else []
+        return [*contents(obj)] if len(obj) <= _LONGEST_SPLIT else []
     if cls in ATOMS or cls in copyreg.dispatch_table or issubclass(cls, (type, *RANDOM_GENERATORS)):
         return []
     own = namespace_of(obj)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
-import traceback
 import types
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -14,10 +12,10 @@ from typing import Any
 from safeloader._check import kinds, sources
 from safeloader._check.causes import Cause
 from safeloader._check.ownership import is_user_class, is_users, user_methods
-from safeloader._check.paths import Node, Step, Variable
-from safeloader._check.picklers import class_attribute
 from safeloader._check.sources import Place
-from safeloader._inspect.places import is_user_file, namespace_of, user_modules
+from safeloader._inspect.graph import class_attribute
+from safeloader._inspect.paths import Node, Step, Variable
+from safeloader._inspect.places import frames, is_user_file, namespace_of, user_modules
 
 _MAKERS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 
@@ -138,7 +136,7 @@ def _of_member(owner: str, name: str) -> Place | None:
 
 def _running_lines() -> Iterator[tuple[str, int]]:
     """The user's, from the innermost. The script that launches our command is not the user's."""
-    for frame, lineno in traceback.walk_stack(sys._getframe()):
+    for frame, lineno in frames():
         if frame.f_globals.get("__name__") == "safeloader._cli":
             return
         if is_user_file(frame.f_code.co_filename):

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeloader._check.picklers import class_attribute, per_class
+from safeloader._inspect.graph import class_attribute, per_class
 from safeloader._inspect.places import is_user_file, namespace_of
 
 

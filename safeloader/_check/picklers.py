@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
-import functools
 import pickle
-import traceback
 import types
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from multiprocessing import context
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from safeloader._check.paths import Edge
-from safeloader._inspect.places import is_user_file
+from safeloader._inspect.graph import ATOMS as ATOMS
+from safeloader._inspect.graph import class_attribute as class_attribute
+from safeloader._inspect.paths import Edge
+from safeloader._inspect.places import Line, user_line
 
 PROTOCOL = 5
-ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray, pickle.PickleBuffer})
-CONTAINERS = frozenset({tuple, list, dict, set, frozenset})
 MAKE_BLANKS = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
 _LONGEST_MESSAGE = 300
 
-_T = TypeVar("_T")
 Reduction = tuple[Any, ...]
 LEFT_OUT: Reduction = (int, ())
 
@@ -36,19 +32,16 @@ class Refusal(NamedTuple):
 
     cls: type[BaseException]
     text: str
-    raised_at: tuple[str, int, str] | None  # the user's innermost file, line and function
+    raised_at: Line | None  # in the user's code
 
     @classmethod
     def of(cls, error: BaseException) -> Refusal:
-        raised_at = None
-        for frame, lineno in traceback.walk_tb(error.__traceback__):
-            if is_user_file(frame.f_code.co_filename):
-                raised_at = frame.f_code.co_filename, lineno, frame.f_code.co_name
         try:
             message = str(error)[:_LONGEST_MESSAGE]
         except Exception:
             message = ""
-        return cls(type(error), f"{type(error).__name__}: {message}".removesuffix(": "), raised_at)
+        text = f"{type(error).__name__}: {message}".removesuffix(": ")
+        return cls(type(error), text, user_line(error))
 
 
 class Sink:
@@ -162,22 +155,3 @@ def as_if_spawning() -> Iterator[None]:
         yield
     finally:
         context.set_spawning_popen(before)
-
-
-def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
-    """A cache that does not keep a class, and what its methods capture, alive."""
-    known: weakref.WeakKeyDictionary[type, _T] = weakref.WeakKeyDictionary()
-
-    @functools.wraps(function)
-    def cached(cls: type) -> _T:
-        try:
-            return known[cls]
-        except KeyError:
-            return known.setdefault(cls, function(cls))
-
-    return cached
-
-
-def class_attribute(cls: type, name: str) -> Any:
-    """What instances inherit under this name, unbound, or None."""
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import inspect
 import pickle
-import random
 import socket
 import sys
 import types
@@ -28,10 +27,9 @@ from safeloader._check.picklers import (
     Reduction,
     Rules,
     Sink,
-    class_attribute,
 )
-
-RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+from safeloader._inspect.generators import RANDOM_GENERATORS
+from safeloader._inspect.graph import class_attribute
 
 _Handler = Callable[[Any, Any], Any]
 

@@ -17,13 +17,13 @@ from safeloader._check.batches import describe_in_sample
 from safeloader._check.compare import first_difference
 from safeloader._check.describe import finding
 from safeloader._check.kinds import Kind
-from safeloader._check.picklers import class_attribute
 from safeloader._check.probe_worker import Prepare, Wrap, seed_all
 from safeloader._check.report import Finding, Report
 from safeloader._check.snapshot import unchanged
 from safeloader._check.sources import Place
 from safeloader._check.subject import Subject, is_dataset
 from safeloader._errors import PicklabilityError, WorkerCudaError
+from safeloader._inspect.graph import class_attribute
 from safeloader._inspect.places import is_user_file
 
 _PATIENCE = 120  # seconds for one sample

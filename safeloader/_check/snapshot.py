@@ -18,7 +18,8 @@ import numpy as np
 import torch
 
 from safeloader._check.ownership import is_user_class
-from safeloader._check.picklers import ATOMS
+from safeloader._inspect.graph import contents, walk
+from safeloader._inspect.paths import Edge, Node, Step
 from safeloader._inspect.places import namespace_of
 
 _Undo = Callable[[], object]
@@ -31,34 +32,18 @@ def unchanged(dataset: object) -> Iterator[None]:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state(legacy=False))
         stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for undo in _undos(dataset):
-            stack.callback(undo)
+        for node in walk({"dataset": dataset}, _edges):
+            if undo := _undo(node.obj):
+                stack.callback(undo)
         yield
 
 
-def _undos(root: object) -> Iterator[_Undo]:
-    pending: list[Any] = [root]
-    seen: dict[int, object] = {}
-    while pending:
-        obj = pending.pop()
-        cls = type(obj)
-        if cls in ATOMS or id(obj) in seen:
-            continue
-        seen[id(obj)] = obj
-        if undo := _undo(obj):
-            yield undo
-        if issubclass(cls, dict):
-            pending += dict.values(obj)
-        elif cls in (list, tuple):
-            pending += [item for item in obj if not _is_flat_tuple(item)]
-        elif cls is types.MethodType:
-            pending.append(obj.__self__)
-        if _is_data(cls):
-            pending.append(namespace_of(obj))
-
-
-def _is_flat_tuple(item: Any) -> bool:
-    return type(item) is tuple and ATOMS.issuperset(map(type, item))
+def _edges(node: Node) -> Iterator[Edge]:
+    yield from contents(node.obj)
+    if type(node.obj) is types.MethodType:
+        yield Step.ATTRIBUTE, "__self__", node.obj.__self__
+    elif _is_data(type(node.obj)):
+        yield Step.ATTRIBUTE, "__dict__", namespace_of(node.obj)
 
 
 def _is_data(cls: type) -> bool:

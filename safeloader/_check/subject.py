@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils import data
 
-from safeloader._check.picklers import ATOMS, CONTAINERS, class_attribute
+from safeloader._inspect.graph import ATOMS, CONTAINERS, class_attribute
 from safeloader._inspect.places import namespace_of
 from safeloader._torch import loading
 

@@ -6,13 +6,15 @@ The walk is breadth first, so an object is reported by its shortest path, and it
 from __future__ import annotations
 
 import itertools
+import pickle
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from safeloader._check import edges
-from safeloader._check.paths import Edge, Node, Step, Variable
-from safeloader._check.picklers import ATOMS, CONTAINERS, Reduction, Refusal, Rules
+from safeloader._check.picklers import Reduction, Refusal, Rules
+from safeloader._inspect.graph import ATOMS, CONTAINERS, contents
+from safeloader._inspect.paths import Edge, Node, Step, Variable
 
 # Reductions can make new objects without end. These bounds hold once pickle has hit its own.
 _DEEPEST = 200
@@ -76,7 +78,7 @@ class Walk:
         obj = node.obj
         if type(obj) in CONTAINERS:
             self._queue.append((node, None))
-        elif type(obj) not in ATOMS:
+        elif type(obj) not in ATOMS and type(obj) is not pickle.PickleBuffer:
             if issubclass(type(obj), type):
                 self._classes[id(obj)] = node
             try:
@@ -95,7 +97,7 @@ class Walk:
 
     def _edges(self, obj: object, reduction: Reduction | None) -> Iterable[Edge]:
         if reduction is None:
-            return edges.of_container(obj)
+            return contents(obj)
         bindings = self._rules.bindings(obj, reduction[2]) if len(reduction) > 2 else None
         if bindings is None:
             return edges.of_reduction(obj, reduction)

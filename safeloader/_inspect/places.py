@@ -6,16 +6,31 @@ import functools
 import glob
 import os
 import sys
+import traceback
+from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _SITES = {"site-packages", "dist-packages"}
+# Tracebacks name the sources of compiled modules, by paths that only their build had.
+_COMPILED = (".pyx", ".pxd", ".pxi", ".c", "stringsource", "<stringsource>")
+
+
+class Line(NamedTuple):
+    filename: str
+    lineno: int
+    scope: str  # the name of the function
+
+    def __str__(self) -> str:
+        return f"{self.filename}:{self.lineno}"
 
 
 @functools.cache
 def is_user_file(filename: str) -> bool:
     """Whether this is a script, a cell or a module that is not part of an installed package."""
+    if filename.endswith(_COMPILED):
+        return False
     if filename.startswith("<"):
         return not filename.startswith("<frozen")
     path = os.path.normcase(os.path.realpath(filename))
@@ -44,12 +59,25 @@ def _installed_in(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if name.isidentifier()]
 
 
+def frames(origin: FrameType | BaseException | None = None) -> Iterator[tuple[FrameType, int]]:
+    """Each frame with its line, innermost first: of an error, or of the stack that is running."""
+    if isinstance(origin, BaseException):
+        return reversed([*traceback.walk_tb(origin.__traceback__)])
+    return traceback.walk_stack(origin or sys._getframe(1))
+
+
 def user_frame() -> FrameType | None:
     """The innermost running frame of the user's own code."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame
+    return next((frame for frame, _ in frames() if is_user_file(frame.f_code.co_filename)), None)
+
+
+def user_line(
+    origin: FrameType | BaseException | None = None, *, or_innermost: bool = False
+) -> Line | None:
+    """The user's innermost line among `frames(origin)`, or if asked, failing that, anyone's."""
+    lines = [Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in frames(origin)]
+    own = (line for line in lines if is_user_file(line.filename))
+    return next(own, lines[0] if lines and or_innermost else None)
 
 
 def namespace_of(obj: object) -> dict[Any, Any]:

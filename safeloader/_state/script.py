@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from safeloader._inspect import places
 from safeloader._state.bytecode import assignments
 from safeloader._state.hazards import find_hazard, guarded_lines
 from safeloader._state.sources import Source, source_of
@@ -52,10 +53,8 @@ def frames() -> Iterator[FrameType]:
     """The running frames of this thread and of the main one, innermost first."""
     running = sys._current_frames()
     for thread in {threading.get_ident(), threading.main_thread().ident or 0}:
-        frame = running.get(thread)
-        while frame is not None:
-            yield frame
-            frame = frame.f_back
+        if thread in running:
+            yield from (frame for frame, _ in places.frames(running[thread]))
 
 
 def running_main_code() -> list[CodeType]:
