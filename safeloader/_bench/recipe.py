@@ -10,9 +10,9 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._bench.streams import OUR_ARGUMENTS
-from safeloader._check.snapshot import unchanged
 from safeloader._epoch.cursor import generators_of
 from safeloader._loader import DataLoader
+from safeloader._probe.snapshot import unchanged
 from safeloader._torch.loading import unwrapped
 
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")

@@ -4,7 +4,12 @@ A clean object costs one dump into a sink (`picklers`). Only when that fails doe
 same reductions in Python, `causes` fold what it met, and `origins` look for the source lines.
 """
 
-from safeloader._check.api import check_picklable
 from safeloader._check.report import Finding, Report
 
-__all__ = ["Finding", "Report", "check_picklable"]
+__all__ = ["Finding", "Report"]
+
+
+def __getattr__(name: str) -> object:
+    if name != "check_picklable":
+        raise AttributeError(name)
+    return __import__("safeloader._probe", fromlist=[name]).check_picklable

@@ -24,7 +24,22 @@ class Layout:
 
 @dataclass(frozen=True)
 class Finding:
-    """One reason why something cannot travel. `count` objects share it; `path` is the first."""
+    """One reason why something cannot be sent to a worker.
+
+    Attributes:
+        path: An expression that gives the object, such as `dataset.transform.steps[1]`.
+        kind: A short, stable name for the reason, such as "lambda" or "open-file".
+        count: How many objects one edit would mend. `path` is that of the first.
+        filename: The file to change, if it is known.
+        lineno: The line in that file.
+        source: The text of that line.
+        reason: Why the object cannot be sent.
+        fix: What to do about it.
+
+    Example:
+        (finding,) = safeloader.check_picklable([lambda: 0], raise_exception=False).findings
+        assert (finding.path, finding.kind) == ("obj[0]", "lambda")
+    """
 
     __module__ = "safeloader"
 
@@ -63,7 +78,18 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
-    """What a check found. It is true when there are no findings; notes are only advice."""
+    """What a check found. It is true when there are no findings.
+
+    Attributes:
+        findings: One `Finding` for each thing to change.
+        notes: Advice that does not make the check fail.
+        ok: Whether there are no findings.
+
+    Example:
+        report = safeloader.check_picklable(dataset, raise_exception=False)
+        if not report:
+            print(report)
+    """
 
     __module__ = "safeloader"
 

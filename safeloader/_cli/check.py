@@ -7,10 +7,10 @@ import json
 import warnings
 from typing import Any
 
-from safeloader._check import Report, check_picklable
-from safeloader._check.api import PICKLERS
+from safeloader._check import Report
 from safeloader._cli import target
 from safeloader._errors import PicklabilityError
+from safeloader._probe.api import PICKLERS, check_picklable
 
 
 def add_to(subparsers: Any) -> None:

@@ -29,7 +29,8 @@ import torch
 from torch.utils import data
 
 from safeloader import PicklabilityError, check_picklable
-from safeloader._check import kinds, probe
+from safeloader._check import kinds
+from safeloader._probe import samples as probe
 
 SPAWN = multiprocessing.get_context("spawn")
 Pair = collections.namedtuple("Pair", "left right")

@@ -13,8 +13,8 @@ from PIL import Image
 from torch.utils import data
 
 from safeloader import DataLoader, SafeLoaderWarning, check_picklable
-from safeloader._check.compare import first_difference
-from safeloader._check.snapshot import unchanged
+from safeloader._probe.compare import first_difference
+from safeloader._probe.snapshot import unchanged
 
 
 class Sized:

@@ -25,6 +25,19 @@ def check_picklable(
         pickler: "pickle" for what torch's spawn loader can send, "safeloader" for what ours can.
         probe: Also load the dataset in a real worker, and compare this many samples.
         raise_exception: Whether findings raise PicklabilityError, or are only returned.
+
+    Returns:
+        A `Report`, which is true if nothing was found.
+
+    Raises:
+        PicklabilityError: There are findings, and `raise_exception` is true.
+        TypeError: `probe` was given for something that is neither a dataset nor a loader.
+        ValueError: `pickler` or `probe` has no such value.
+
+    Example:
+        report = safeloader.check_picklable(dataset, raise_exception=False)
+        for finding in report.findings:
+            print(finding.path, finding.fix)
     """
     if pickler not in PICKLERS:
         raise ValueError(f'pickler must be "pickle" or "safeloader", not {pickler!r}')
@@ -58,7 +71,7 @@ def _check(obj: object, pickler: str, probe: int) -> Report:
 
         report = replace(report_of(causes, subject.roots), notes=report.notes)
     if probe:
-        from safeloader._check.probe import add_probe
+        from safeloader._probe.samples import add_probe
 
         report = add_probe(report, subject, probe, pickler)
     return report

@@ -14,17 +14,18 @@ from torch.utils.data import IterableDataset, RandomSampler, SequentialSampler
 
 from safeloader._check import origins, sources, verdicts
 from safeloader._check.batches import describe_in_sample
-from safeloader._check.compare import first_difference
 from safeloader._check.describe import finding
 from safeloader._check.kinds import Kind
-from safeloader._check.probe_worker import Prepare, Wrap, seed_all
 from safeloader._check.report import Finding, Report
-from safeloader._check.snapshot import unchanged
 from safeloader._check.sources import Place
 from safeloader._check.subject import Subject, is_dataset
 from safeloader._errors import PicklabilityError, WorkerCudaError
 from safeloader._inspect.graph import class_attribute
 from safeloader._inspect.places import is_user_file
+from safeloader._loader import DataLoader
+from safeloader._probe.compare import first_difference
+from safeloader._probe.snapshot import unchanged
+from safeloader._probe.worker import Prepare, Wrap, seed_all
 
 _PATIENCE = 120  # seconds for one sample
 _TO_SEE_REPEATS = 4
@@ -111,8 +112,6 @@ class _Probe:
             self._look_for_repeats()
 
     def _from_workers(self, workers: int, count: int, prepare: Prepare) -> Iterator[Any]:
-        from safeloader._loader import DataLoader
-
         with DataLoader(
             self._dataset,
             batch_size=None,
