@@ -11,9 +11,9 @@ from typing import Any
 
 from safeloader._check import kinds, sources
 from safeloader._check.causes import Cause
-from safeloader._check.ownership import is_user_class, is_users, user_methods
 from safeloader._check.sources import Place
 from safeloader._inspect.graph import class_attribute
+from safeloader._inspect.ownership import is_user_class, is_users, user_methods
 from safeloader._inspect.paths import Node, Step, Variable
 from safeloader._inspect.places import frames, is_user_file, namespace_of, user_modules
 

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from safeloader._check.ownership import methods, module_file
+from safeloader._inspect.ownership import methods, module_file
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _FILLERS = {"append", "add", "extend", "insert", "setdefault", "update"}

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from safeloader._inspect.bytecode import reads
 from safeloader._inspect.graph import (
     ATOMS,
     attributes,
@@ -22,7 +23,8 @@ from safeloader._inspect.graph import (
     per_class,
     walk,
 )
-from safeloader._inspect.paths import Edge, Node, Step
+from safeloader._inspect.ownership import is_users, user_methods
+from safeloader._inspect.paths import Edge, Node, Step, Variable
 
 RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _LEAVES = (*RANDOM_GENERATORS, type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
@@ -32,17 +34,23 @@ _MOST_ITEMS = 256  # of a container with no part among them
 _MOST_RECORDS = 16  # of one type in one container
 
 
-def random_generators(roots: Mapping[str, object]) -> dict[str, Any]:
-    """The generators under the roots by their shortest paths, less the three global ones.
+def held_objects(roots: Mapping[str, object]) -> Iterator[Node]:
+    """The objects under the roots, each with its `obj` and its shortest `path()`.
 
-    It follows attributes, items, bound methods, partials and closures. In a container it visits
-    each dataset and transform, but only the first few records.
+    It follows attributes, items, bound methods, partials, closures, and the globals that the
+    user's code names. In a container it visits each dataset and transform, but only the first
+    few records.
     """
+    return itertools.islice(walk(roots, _edges), _MOST_OBJECTS)
+
+
+def random_generators(roots: Mapping[str, object]) -> dict[str, Any]:
+    """The generators among `held_objects` by their paths, less the three global ones."""
     methods: list[Any] = [random.random, np.random.rand]
     shared = {id(torch.default_generator), *(id(method.__self__) for method in methods)}
     return {
         node.path(): node.obj
-        for node in itertools.islice(walk(roots, _edges), _MOST_OBJECTS)
+        for node in held_objects(roots)
         if issubclass(type(node.obj), RANDOM_GENERATORS)
         and not issubclass(type(node.obj), random.SystemRandom)
         and id(node.obj) not in shared
@@ -63,6 +71,8 @@ def _edges(node: Node) -> Iterator[Edge]:
             yield Step.INTERNAL, f".__closure__[{cell}].cell_contents", value
         yield Step.ATTRIBUTE, "__defaults__", obj.__defaults__
         yield Step.ATTRIBUTE, "__kwdefaults__", obj.__kwdefaults__
+    if is_users(obj):
+        yield from _globals(obj)
     first = [*contents(obj, _MOST_ITEMS)]
     has_parts = any(_is_part(type(item)) for _, _, item in first)
     records: collections.Counter[type] = collections.Counter()
@@ -71,6 +81,20 @@ def _edges(node: Node) -> Iterator[Edge]:
         records[cls] += 1
         if records[cls] <= _MOST_RECORDS or _is_part(cls):
             yield edge
+
+
+def _globals(obj: Any) -> Iterator[Edge]:
+    """The functions, transforms and generators that a function or an object's methods name."""
+    for function in [obj] if type(obj) is types.FunctionType else user_methods(type(obj)):
+        scope, code = function.__globals__, function.__code__
+        for name in reads(code).globals if code.co_name != "__init__" else ():
+            if name in scope and _is_part(type(scope[name])):
+                start = str(scope.get("__name__")).replace("__mp_main__", "__main__")
+                yield (
+                    Step.BINDING,
+                    Variable(function, name, "global", f".{name}", start),
+                    scope[name],
+                )
 
 
 @per_class

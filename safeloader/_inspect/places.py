@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import glob
 import os
@@ -33,9 +34,15 @@ def is_user_file(filename: str) -> bool:
         return False
     if filename.startswith("<"):
         return not filename.startswith("<frozen")
-    path = os.path.normcase(os.path.realpath(filename))
+    path = _real(filename)
     folders = {*path.split(os.sep), *filename.split(os.sep)}
     return folders.isdisjoint(_SITES) and not path.startswith(_library_folders())
+
+
+def _real(path: str) -> str:
+    with contextlib.suppress(OSError):  # the working directory was deleted
+        path = os.path.realpath(path)
+    return os.path.normcase(path)
 
 
 @functools.cache
@@ -48,7 +55,7 @@ def _library_folders() -> tuple[str, ...]:
     for entry in map(str, sys.path):
         if os.path.basename(entry) not in _SITES:
             folders += _installed_in(entry)
-    return tuple({os.path.normcase(os.path.realpath(folder)) + os.sep for folder in folders})
+    return tuple({_real(folder) + os.sep for folder in folders})
 
 
 def _installed_in(folder: str) -> list[str]:

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeloader._check.ownership import is_user_class
 from safeloader._inspect.graph import contents, walk
+from safeloader._inspect.ownership import is_user_class
 from safeloader._inspect.paths import Edge, Node, Step
 from safeloader._inspect.places import namespace_of
 

@@ -17,9 +17,9 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
+from safeloader._inspect.bytecode import Reads, reads
 from safeloader._inspect.places import is_user_file, namespace_of
 from safeloader._state.bindings import ATOMS, Binding, Kind, is_plain
-from safeloader._state.bytecode import Reads, reads
 from safeloader._state.caches import Entry, entries
 from safeloader._state.handles import Handles
 from safeloader._state.imports import Imports, import_of, submodules

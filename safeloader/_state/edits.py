@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from safeloader._inspect.bytecode import Assignment, assignments, per_code
 from safeloader._inspect.places import namespace_of
 from safeloader._state.bindings import Binding
-from safeloader._state.bytecode import Assignment, assignments, per_code
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.script import running_main_code
 from safeloader._state.sources import compile_quietly

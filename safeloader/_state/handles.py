@@ -11,9 +11,9 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
+from safeloader._inspect.bytecode import Reads, nested_code
 from safeloader._inspect.places import namespace_of
 from safeloader._state.bindings import ATOMS, NAMESPACES, Binding, OwnHandle, OwnValue
-from safeloader._state.bytecode import Reads, nested_code
 from safeloader._state.edits import Edit, edits_named
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.rebuild import describe

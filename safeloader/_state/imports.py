@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
+from safeloader._inspect.bytecode import Reads, reads
 from safeloader._inspect.places import is_user_file, namespace_of
 from safeloader._state import rebuild
 from safeloader._state.bindings import Binding, Reduction
-from safeloader._state.bytecode import Reads, reads
 from safeloader._state.sources import current_code
 
 

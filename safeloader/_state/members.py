@@ -11,8 +11,8 @@ import sys
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+from safeloader._inspect.bytecode import nested_code
 from safeloader._state.bindings import Binding
-from safeloader._state.bytecode import nested_code
 from safeloader._state.modules import ModuleInfo
 
 # Made afresh with each class, or only of use while it is being defined.

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from safeloader._inspect import places
-from safeloader._state.bytecode import assignments
+from safeloader._inspect.bytecode import assignments
 from safeloader._state.hazards import find_hazard, guarded_lines
 from safeloader._state.sources import Source, source_of
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import logging
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable
@@ -104,7 +106,7 @@ _group: dict[str, object] = {}
 class Settings:
     """It names no class of the user's, so a worker can read it before it can import them."""
 
-    directory: str
+    directory: str | None  # None if it was deleted
     first_directory: str | None
     path: list[str]
     argv: list[str]
@@ -120,7 +122,7 @@ class Settings:
         loggers = logging.root.manager.loggerDict.copy()
         levels = {name: getattr(logger, "level", 0) for name, logger in loggers.items()}
         return cls(
-            directory=os.getcwd(),
+            directory=_working_directory(),
             first_directory=_FIRST_DIRECTORY,
             path=[os.fspath(entry) for entry in sys.path],
             argv=list(sys.argv),
@@ -142,7 +144,7 @@ class Settings:
 
     def apply(self, environment: dict[str, str]) -> None:
         """What importing and unpickling may depend on."""
-        os.chdir(self.directory)
+        _enter(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
         for name in os.environ.keys() - environment.keys():
@@ -169,6 +171,23 @@ class Settings:
         for action, message, (home, name), *rest in self.filters:
             if category := namespace_of(sys.modules.get(home)).get(name):
                 warnings.filters.append((action, message, category, *rest))  # type: ignore[attr-defined]
+
+
+def _working_directory() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def _enter(directory: str | None) -> None:
+    """Change to this directory or, if it is gone, to another in which relative paths fail."""
+    try:
+        os.chdir(directory or "")
+    except FileNotFoundError:
+        os.chdir(empty := tempfile.mkdtemp())
+        with contextlib.suppress(OSError):  # Windows keeps a directory that is in use
+            os.rmdir(empty)
 
 
 def _deterministic() -> tuple[bool, bool]:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable
 from types import CodeType
 
-from safeloader._state.bytecode import nested_code, per_code
+from safeloader._inspect.bytecode import nested_code, per_code
 
 _SETS_ATTRIBUTE = re.compile(rb"(?m)^[ \t]*(?!self\.)\w+(\.\w+)+ *[-+*/|]?=(?!=)")
 _seen: dict[tuple[str, int], Source] = {}

@@ -10,6 +10,17 @@ import torch
 from safeloader._inspect import generators
 from safeloader._inspect.generators import random_generators
 
+NOISE = random.Random()
+
+
+def noise():
+    return NOISE.random()
+
+
+class Noisy:
+    def __getitem__(self, index):
+        return noise()
+
 
 class Jitter:
     __slots__ = ("rng",)
@@ -47,6 +58,10 @@ def test_each_path_gives_its_generator():
 def test_generators_that_workers_seed_or_that_have_no_state_are_left_out():
     held = [random.random, np.random.rand, torch.default_generator, random.SystemRandom(), random]
     assert random_generators({"dataset": held}) == {}
+
+
+def test_a_global_that_a_helper_draws_from():
+    assert random_generators({"dataset": Noisy()}) == {f"{__name__}.NOISE": NOISE}
 
 
 def test_records_are_not_all_visited(monkeypatch):

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 
+from safeloader._inspect.bytecode import assignments, reads
 from safeloader._state import caches
-from safeloader._state.bytecode import assignments, reads
 
 
 @pytest.mark.parametrize(
