@@ -1,4 +1,4 @@
-"""The private torch names behind device copies and the workers' CUDA guard."""
+"""The private torch names behind device copies, sparse batches and the workers' CUDA guard."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
+
+_BY_ROW, _BY_COLUMN = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
+SPARSE_LAYOUTS = (torch.sparse_coo, *_BY_ROW, *_BY_COLUMN)
 
 
 def pin_batch(batch: Any) -> Any:
@@ -32,14 +35,28 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return []  # a wrapper, whose memory belongs to the tensors among its attributes
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
-    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+    if tensor.layout in _BY_ROW:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
-    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+    if tensor.layout in _BY_COLUMN:
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
     if tensor.is_nested or tensor.is_quantized:
         blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         return [blank.set_(tensor.untyped_storage())]
     return [tensor]
+
+
+def sparse_arguments(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """The arguments from which `sparse_tensor` makes this tensor again. Its parts come first."""
+    coalesced = tensor.layout is torch.sparse_coo and tensor.is_coalesced()
+    return dense_parts(tensor), SPARSE_LAYOUTS.index(tensor.layout), tuple(tensor.shape), coalesced
+
+
+def sparse_tensor(parts: list[Any], layout: int, shape: Any, coalesced: bool) -> torch.Tensor:
+    """A sparse host tensor over these parts, which are neither copied nor checked."""
+    options: dict[str, Any] = {"size": shape, "device": "cpu", "check_invariants": False}
+    if SPARSE_LAYOUTS[layout] is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    return torch.sparse_compressed_tensor(*parts, layout=SPARSE_LAYOUTS[layout], **options)
 
 
 def intercept_startup(refuse: Callable[[], NoReturn]) -> None:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from safeloader._torch import loading
-from safeloader._transport.arena import SMALL, Arena
-from safeloader._transport.layouts import NUMPY_DTYPES
+from safeloader._transport.arena import SMALL, Arena, Array, tensor_over
+from safeloader._transport.layouts import MOST_DIMENSIONS, NUMPY_DTYPES
 
 _TORCH_DTYPES = {np.dtype(name): dtype for dtype, name in NUMPY_DTYPES.items()}
 
 
 class Collator:
-    """Gives the result that torch's workers give, or else the one that torch gives in-process."""
+    """Collates as torch's workers do or, where they fail, as torch does in-process."""
 
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
@@ -27,6 +27,7 @@ class Collator:
         return {torch.Tensor: self.tensors, np.ndarray: self.arrays, int: self.ints}
 
     def tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        """Stack tensors."""
         first = batch[0]
         if first.layout is not torch.strided or first.is_nested:
             return loading.collate_tensors(batch)  # refuses them
@@ -39,7 +40,7 @@ class Collator:
         return torch.stack(list(batch)).detach()
 
     def arrays(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
-        """Skips making a tensor of each sample, where that could make no difference."""
+        """Stack arrays, without making a tensor of each where that could make no difference."""
         shape, dtype = batch[0].shape, batch[0].dtype
         alike = all(type(x) is np.ndarray and x.shape == shape and x.dtype == dtype for x in batch)
         ours = collate_fn_map is not None and collate_fn_map.get(torch.Tensor) == self.tensors
@@ -50,18 +51,21 @@ class Collator:
         return out
 
     def ints(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+        """Make a tensor of integers."""
         if {*map(type, batch)} == {int}:
             try:
-                return torch.from_numpy(np.array(batch, np.int64))
+                return tensor_over(np.array(batch, np.int64))
             except OverflowError:
                 pass
         return loading.collate_ints(batch)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size < SMALL:
+        if not size or len(shape) > MOST_DIMENSIONS:
             return torch.empty(shape, dtype=dtype)
         if dtype in NUMPY_DTYPES:
-            return torch.from_numpy(self._arena.lease(shape, NUMPY_DTYPES[dtype], size))
-        raw = torch.from_numpy(self._arena.lease((size,), np.uint8, size))
-        return raw.view(dtype).view(shape)
+            return tensor_over(self._array(shape, NUMPY_DTYPES[dtype], size))
+        return tensor_over(self._array((size,), np.uint8, size)).view(dtype).view(shape)
+
+    def _array(self, shape: tuple[int, ...], dtype: Any, size: int) -> Array:
+        return np.empty(shape, dtype) if size < SMALL else self._arena.lease(shape, dtype, size)

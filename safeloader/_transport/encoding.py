@@ -7,20 +7,20 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import numpy as np
 import torch
 
+from safeloader._torch.cuda import SPARSE_LAYOUTS, sparse_arguments, sparse_tensor
 from safeloader._torch.loading import reduce_tensor_subclass
 from safeloader._transport import layouts
 from safeloader._transport.arena import SMALL, Arena, Array, Slot, SlotRef
-from safeloader._transport.layouts import NUMPY_DTYPES, Part, View
+from safeloader._transport.layouts import MOST_DIMENSIONS, NUMPY_DTYPES, Part, View
 
 _GAP = pickle.PickleBuffer(bytearray())
 _LARGEST_MESSAGE = 1 << 16
-_MOST_DIMENSIONS = 32  # of a NumPy 1 array
 
 
 class TokenPickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -32,6 +32,7 @@ class TokenPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._refer = refer
 
     def dumps(self, obj: object) -> bytes:
+        """Pickle one object, and keep nothing of it."""
         try:
             pickle.Pickler.dump(self, obj)
             return self._file.getvalue()
@@ -78,8 +79,11 @@ class _BatchPickler(TokenPickler):
     def _tensor(self, tensor: torch.Tensor) -> Any:
         if tensor.requires_grad:
             return layouts.needing_grad if tensor.is_leaf else layouts.filled, (tensor.detach(),)
-        dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        if not (dense and tensor.is_cpu):
+        if tensor.layout is not torch.strided:
+            # torch's own way of rebuilding a sparse tensor keeps it in a list, and so its slots.
+            known = tensor.is_cpu and tensor.layout in SPARSE_LAYOUTS
+            return (sparse_tensor, sparse_arguments(tensor)) if known else NotImplemented
+        if tensor.is_nested or tensor.is_quantized or not tensor.is_cpu:
             return NotImplemented
         if not tensor.numel():
             return layouts.empty_tensor, (tuple(tensor.shape), tensor.dtype)
@@ -93,7 +97,7 @@ class _BatchPickler(TokenPickler):
 
 
 class Encoder:
-    """Call `begin(batch)`, drop every reference to the batch, then call `finish()`."""
+    """Encodes batches: call `begin(batch)`, drop every reference to it, then call `finish()`."""
 
     def __init__(self, arena: Arena, refer: Callable[[Any], Any]) -> None:
         self._arena = arena
@@ -104,6 +108,7 @@ class Encoder:
         self._in_place: dict[Slot, int] = {}  # the part that each is, for slots collated into
 
     def begin(self, batch: object) -> None:
+        """Pickle the batch, and find memory for each of its arrays."""
         self._parts, self._in_place = [], {}
         arrays = self._pickler.arrays
         try:
@@ -118,17 +123,19 @@ class Encoder:
             arrays.clear()
 
     def finish(self) -> bytes | SlotRef:
+        """Return the payload, which the trainer must `decode` once, in the order of sending."""
         try:
             for slot, at in self._in_place.items():
                 if slot.lease is not None:  # the worker has kept it, so the trainer gets a copy
-                    loan, *layout = self._parts[at]
-                    start = slot.address + loan.offset - slot.offset
-                    self._parts[at] = (self._copy(start, loan.size), *layout)  # type: ignore[assignment]
+                    ref, *layout = self._parts[at]
+                    start = slot.address + ref.offset - slot.offset
+                    self._parts[at] = (self._copy(start, ref.size), *layout)  # type: ignore[assignment]
                     self._arena.recall(slot.number)
-            data = pickle.dumps((self._body, self._parts, self._gaps), 5)
-            if len(data) <= _LARGEST_MESSAGE:
-                return data
-            return self._copy_array(np.frombuffer(data, np.uint8), "C")
+            data: Any = pickle.dumps((self._body, self._parts, self._gaps, self._arena.retired), 5)
+            if len(data) > _LARGEST_MESSAGE:
+                data = self._copy_array(np.frombuffer(data, np.uint8), "C")
+            self._arena.retired.clear()
+            return cast("bytes | SlotRef", data)
         except BaseException:
             self._abort()
             raise
@@ -151,7 +158,7 @@ class Encoder:
             if end - start > array.nbytes:  # only the view's own elements travel
                 array = array.clone()
                 start, end = _extent(array)
-            if array.dtype in NUMPY_DTYPES and array.ndim <= _MOST_DIMENSIONS:
+            if array.dtype in NUMPY_DTYPES and array.ndim <= MOST_DIMENSIONS:
                 self._gaps[at] = self._add_tensor(array, start, end)
             else:
                 self._add_views([(start, at, array)], start, end)
@@ -231,13 +238,13 @@ def _overlapping(arrays: list[Any]) -> Iterator[list[tuple[int, int, int]]]:
     ]
     spans.sort()
     group: list[tuple[int, int, int]] = []
-    reach = 0
+    group_end = 0
     for span in spans:
-        if group and span[0] >= reach:
+        if group and span[0] >= group_end:
             yield group
             group = []
         group.append(span)
-        if span[1] > reach:
-            reach = span[1]
+        if span[1] > group_end:
+            group_end = span[1]
     if group:
         yield group

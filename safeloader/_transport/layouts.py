@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._transport.arena import Array, SlotRef
+from safeloader._transport.arena import Array, SlotRef, tensor_over
 from safeloader._transport.inbox import Inbox
 
+MOST_DIMENSIONS = 32  # of a NumPy 1 array
 NUMPY_DTYPES = {
     getattr(torch, name): np.dtype(name).str
     for name in (
@@ -35,9 +36,15 @@ class View(NamedTuple):
 
 
 def decode(payload: bytes | SlotRef, inbox: Inbox) -> Any:
-    """The payload holds the pickled batch, its parts, and the part or view for each gap in it."""
+    """Make a batch from its payload.
+
+    That holds the pickled batch, its parts, the part or view for each gap in the pickle, and the
+    segments that the worker has left since its last batch.
+    """
     data: Any = payload if type(payload) is bytes else _borrow_bytes(payload, inbox)
-    body, parts, gaps = pickle.loads(data)
+    body, parts, gaps, retired = pickle.loads(data)
+    for number in retired:
+        inbox.remove(number)
     made, borrowed = [], len(data)
     for memory, is_tensor, dtype, shape, strides in parts:
         if type(memory) is SlotRef:
@@ -45,15 +52,15 @@ def decode(payload: bytes | SlotRef, inbox: Inbox) -> Any:
             borrowed += memory.size
         else:
             array = np.ndarray(shape, dtype, memory, 0, strides)
-        made.append(torch.from_numpy(array) if is_tensor else array)
+        made.append(tensor_over(array) if is_tensor else array)
     inbox.note_batch(borrowed)
     # pickle hands its out-of-band "buffers" to the stream as they are.
     return pickle.loads(body, buffers=[made[g] if type(g) is int else _view(g, made) for g in gaps])
 
 
-def _borrow_bytes(loan: Any, inbox: Inbox) -> Array:
-    inbox.note_batch(loan.size)
-    return inbox.borrow(loan, (loan.size,), np.uint8)
+def _borrow_bytes(ref: Any, inbox: Inbox) -> Array:
+    inbox.note_batch(ref.size)
+    return inbox.borrow(ref, (ref.size,), np.uint8)
 
 
 def _view(view: View, made: list[Any]) -> torch.Tensor:
@@ -63,12 +70,15 @@ def _view(view: View, made: list[Any]) -> torch.Tensor:
 
 
 def filled(array: Any) -> Any:
+    """Return the array that unpickling put in a gap."""
     return array
 
 
 def empty_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Make a host tensor that has no elements."""
     return torch.empty(shape, dtype=dtype, device="cpu")
 
 
 def needing_grad(tensor: torch.Tensor) -> torch.Tensor:
+    """Make the tensor a leaf that requires a gradient."""
     return tensor.requires_grad_()

@@ -19,10 +19,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+if sys.platform == "linux":
+    import fcntl
+
 PREFIX = "safeloader-"
 # Windows deletes such a file with its last handle, and only lets others open it the same way.
 _OPEN_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
-_MAP_NORESERVE, _MFD_CLOEXEC, _PR_GET_DUMPABLE = 0x4000, 1, 3
+_MAP_NORESERVE, _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _PR_GET_DUMPABLE = 0x4000, 1, 2, 3
+_F_ADD_SEALS, _F_SEAL_FUTURE_WRITE, _MADV_POPULATE_READ = 1033, 0x10, 22
 _EXHAUSTED = {errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
 
 
@@ -134,7 +138,8 @@ class SharedFile:
 
 def _new_memfd() -> int:
     """conda's Python is built for an old C library, and so lacks `os.memfd_create`."""
-    descriptor: int = libc().memfd_create(f"{PREFIX}memory".encode(), _MFD_CLOEXEC)
+    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
+    descriptor: int = libc().memfd_create(f"{PREFIX}memory".encode(), flags)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
@@ -168,18 +173,46 @@ class Mapping:
 
     def __init__(self, path: str, size: int, private: bool = False) -> None:
         self.size = size
+        self._path = path
+        self._sealed: Mapping | None = None
         descriptor = open_shared(path)
         try:
+            self._identity = os.fstat(descriptor)
             with explaining_shortage(size):
                 self.buffer = _map(descriptor, size, private)
         finally:
             os.close(descriptor)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
 
-    def discard(self, offset: int, size: int) -> None:
-        """Give whole pages back to the system, where it lets us."""
+    def discard(self, offset: int, size: int) -> bool:
+        """Give whole pages back to the system. Returns whether it took them."""
         if sys.platform == "linux" and size > 0:
-            libc().madvise(self.address + offset, size, mmap.MADV_REMOVE)
+            return bool(libc().madvise(self.address + offset, size, mmap.MADV_REMOVE) == 0)
+        return False
+
+    def populate(self, offset: int, size: int) -> None:
+        """Fault whole pages in with one call, where the system has such a call."""
+        if sys.platform == "linux":
+            libc().madvise(self.address + offset, size, _MADV_POPULATE_READ)
+
+    def sealed(self) -> Mapping:
+        """A second mapping of the same memory, from which no process can discard a page any more.
+
+        Raises OSError if that cannot be promised. On Linux, nobody can map the memory afterwards.
+        """
+        if self._sealed is None:
+            descriptor = open_shared(self._path)
+            try:
+                second = Mapping(self._path, self.size)
+                for found in (second._identity, os.fstat(descriptor)):
+                    if not os.path.samestat(found, self._identity):
+                        raise FileNotFoundError(errno.ENOENT, "its owner has closed it")
+                if sys.platform == "linux":  # elsewhere, `discard` does nothing
+                    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
+                self._sealed = second
+            finally:
+                os.close(descriptor)
+        return self._sealed
 
 
 def _map(descriptor: int, size: int, private: bool) -> Any:

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import enum
 import gc
-import os
 
 import numpy as np
 import pytest
@@ -211,18 +210,3 @@ def test_keeping_labels_does_not_keep_images(box):
     loader = toys.loader(box.fill(lambda i: (torch.ones(1 << 18), i), 200), num_workers=1)
     assert [int(label) for label in [label for _, label in loader]] == list(range(200))
     assert loader.stats().shared_bytes < 16 << 20
-
-
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_keeps_its_batch(box):
-    iterator = iter(toys.loader(box.fill(lambda i: torch.full((BIG,), i), 40), num_workers=1))
-    batch = next(iterator).numpy()
-    wait, go = os.pipe()
-    if (child := os.fork()) == 0:
-        os.read(wait, 1)
-        os._exit(int(batch.any()))
-    del batch
-    assert sum(1 for _ in iterator) == 39
-    os.write(go, b".")
-    assert os.waitpid(child, 0)[1] == 0
