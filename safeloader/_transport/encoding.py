@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from safeloader._inspect.overlaps import merge_overlaps
 from safeloader._torch.cuda import SPARSE_LAYOUTS, sparse_arguments, sparse_tensor
 from safeloader._torch.loading import reduce_tensor_subclass
 from safeloader._transport import layouts
@@ -236,15 +237,4 @@ def _overlapping(arrays: list[Any]) -> Iterator[list[tuple[int, int, int]]]:
     spans = [
         (0, 0, at) if type(x) is np.ndarray else (*_extent(x), at) for at, x in enumerate(arrays)
     ]
-    spans.sort()
-    group: list[tuple[int, int, int]] = []
-    group_end = 0
-    for span in spans:
-        if group and span[0] >= group_end:
-            yield group
-            group = []
-        group.append(span)
-        if span[1] > group_end:
-            group_end = span[1]
-    if group:
-        yield group
+    return (members for _, _, members in merge_overlaps(spans))
