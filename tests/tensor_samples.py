@@ -55,7 +55,10 @@ WRITERS = {
     "zip": torch_bytes,
     "zip-protocol5": lambda value: torch_bytes(value, pickle_protocol=5),
     "legacy": lambda value: torch_bytes(value, _use_new_zipfile_serialization=False),
-    **{f"pickle{n}": lambda value, n=n: pickle.dumps(value, n) for n in (2, 3, 4, 5)},
+    "legacy-protocol1": lambda value: torch_bytes(
+        value, _use_new_zipfile_serialization=False, pickle_protocol=1
+    ),
+    **{f"pickle{n}": lambda value, n=n: pickle.dumps(value, n) for n in range(6)},
 }
 
 

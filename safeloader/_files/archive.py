@@ -12,9 +12,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, BinaryIO
 
-from safeloader._files.kinds import size_of
 from safeloader._files.problems import Damaged, Foreign, Several
-from safeloader._files.streams import CHUNK, decoding, read_exactly
+from safeloader._files.streams import CHUNK, decoding, read_exactly, size_of
 
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
 _TRAILER = struct.Struct("<56x4s4xQ4x22x")  # zip64 end record, its locator, the end record
@@ -66,7 +65,7 @@ class Archive:
                 pass
 
     def _read_large(self, entry: zipfile.ZipInfo, memory: memoryview) -> None:
-        """Straight into place, while a thread sums the pieces that have arrived."""
+        """Read straight into place, while a thread sums the pieces that have arrived."""
         with _reading():
             self._zip.open(entry).close()  # checks the record's header
         self._stream.seek(entry.header_offset + _NAME_LENGTHS_AT)
@@ -125,7 +124,7 @@ class _RunningChecksum:
 
 @contextlib.contextmanager
 def _reading() -> Iterator[None]:
-    """A damaged header can claim encryption, an unknown method or a name that is not text."""
+    """Report a damaged header, which can claim encryption, any method or any name."""
     try:
         with decoding():
             yield
@@ -147,7 +146,7 @@ def _follows_another(stream: BinaryIO) -> bool:
 
 
 def _check_extent(stream: BinaryIO, entries: list[zipfile.ZipInfo], comment: bytes) -> None:
-    """zipfile reads the last archive in a file, and passes over whatever is around it."""
+    """Refuse data around the archive, which zipfile would pass over."""
     size = size_of(stream)
     if not entries or not all(
         entry.header_offset >= 0 and entry.header_offset + entry.compress_size <= size

@@ -7,11 +7,15 @@ from the file into pointers. So dtypes are made by their constructor, which work
 from __future__ import annotations
 
 import math
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from safeloader._files.problems import OverLimit
+
+_MAX_DTYPE_DEPTH = 64
 _ALIGNED_STRUCT = 0x80
 _ARRAY_CLASS = "numpy.ndarray"  # stands in for the class, which could be called on any buffer
 
@@ -38,14 +42,27 @@ class PendingDtype:
             description += "" if unit == "generic" else f"[{count}{unit}]"
         options = {"metadata": metadata} if metadata else {}
         dtype: np.dtype[Any] = np.dtype(description, align=bool(flags & _ALIGNED_STRUCT), **options)
+        _check_nesting(dtype)
         return dtype
 
 
 def fill(array: np.ndarray[Any, Any], state: tuple[Any, ...]) -> None:
     *_, shape, dtype, _, data = state
-    if array.size or (isinstance(data, list) and len(data) != math.prod(shape)):
+    count = math.prod(map(operator.index, shape))
+    if array.size or len(data) != (count if isinstance(data, list) else count * dtype.itemsize):
         raise ValueError(f"the data of a NumPy array does not fit its shape {shape} of {dtype}")
     array.__setstate__(state)
+
+
+def _check_nesting(dtype: np.dtype[Any]) -> None:
+    """Refuse a dtype that NumPy would walk by too deep a recursion."""
+    level = [dtype]
+    for _ in range(_MAX_DTYPE_DEPTH):
+        inner = [each.base for each in level if each.subdtype]
+        inner += [each[name] for each in level for name in each.names or ()]
+        if not (level := list({id(each): each for each in inner}.values())):
+            return
+    raise OverLimit(f"a NumPy dtype that is nested more than {_MAX_DTYPE_DEPTH} deep")
 
 
 def _structure(names: tuple[str, ...], fields: dict[str, Any], size: int) -> dict[str, Any]:
@@ -59,9 +76,12 @@ def _structure(names: tuple[str, ...], fields: dict[str, Any], size: int) -> dic
 
 
 def _blank_array(cls: object, shape: object, code: object) -> np.ndarray[Any, Any]:
-    if cls is not _ARRAY_CLASS:
-        raise TypeError(f"only a plain ndarray can be built, not {cls}")
-    return np.empty(0, np.int8)
+    """An array to fill. A pickle can name a subclass only if that has been registered."""
+    if cls is _ARRAY_CLASS:
+        return np.empty(0, np.int8)
+    if not (isinstance(cls, type) and issubclass(cls, np.ndarray)):
+        raise TypeError("the class of a NumPy array is not an ndarray")
+    return np.empty(0, np.int8).view(cls)
 
 
 def _from_buffer(
@@ -73,7 +93,7 @@ def _from_buffer(
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
-def _scalar(dtype: np.dtype[Any], data: bytes | str = b"") -> Any:
+def scalar(dtype: np.dtype[Any], data: bytes | str = b"") -> Any:
     data = data.encode("latin1") if isinstance(data, str) else data  # from Python 2
     if not dtype.itemsize:
         return dtype.type()
@@ -92,5 +112,5 @@ GLOBALS: dict[str, Any] = {
 }
 for _core in ("numpy.core", "numpy._core"):  # before and since NumPy 2
     GLOBALS[f"{_core}.multiarray._reconstruct"] = _blank_array
-    GLOBALS[f"{_core}.multiarray.scalar"] = _scalar
+    GLOBALS[f"{_core}.multiarray.scalar"] = scalar
     GLOBALS[f"{_core}.numeric._frombuffer"] = _from_buffer

@@ -8,8 +8,11 @@ import os
 import secrets
 import shutil
 import sys
+import time
 from collections.abc import Iterator
 from typing import BinaryIO
+
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.4, 0.4, 0.4)  # seconds, two in all
 
 
 @contextlib.contextmanager
@@ -30,13 +33,41 @@ def replacing(path: str) -> Iterator[BinaryIO]:
                 shutil.copymode(target, draft)
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, target)
+            _sync(file.fileno())
+        _replace(draft, target)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(draft)
         raise
     _sync_folder(folder)
+
+
+def _replace(draft: str, target: str) -> None:
+    """Rename, waiting briefly for a reader: Windows and its shares cannot replace an open file."""
+    for pause in _PAUSES:
+        with contextlib.suppress(PermissionError):
+            return os.replace(draft, target)
+        time.sleep(pause)
+    try:
+        os.replace(draft, target)
+    except PermissionError as error:
+        raise PermissionError(
+            errno.EACCES,
+            f"The old file is open in some program, or is protected ({error.strerror})\n"
+            "Fix: close whatever reads it, such as tensors loaded with mmap=True, "
+            "or save under another name",
+        ) from error
+
+
+def _sync(descriptor: int) -> None:
+    """Wait until the data is on the disk. On macOS, fsync leaves it in the drive's cache."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        with contextlib.suppress(OSError):  # not every file system can
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
 
 
 def _sync_folder(folder: str) -> None:

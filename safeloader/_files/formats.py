@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import pickle
 import threading
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
@@ -16,10 +17,10 @@ from typing import Any, BinaryIO
 import torch
 
 from safeloader._files.archive import Archive
-from safeloader._files.kinds import size_of
+from safeloader._files.opcodes import starts_old_pickle
 from safeloader._files.problems import Damaged, Several
-from safeloader._files.storages import Block
-from safeloader._files.streams import read_exactly
+from safeloader._files.storages import Block, check_extent
+from safeloader._files.streams import read_exactly, size_of
 from safeloader._files.unpickling import Rules, unpickle
 from safeloader._torch import serialization as internals
 
@@ -37,6 +38,7 @@ class Reader:
         self._data_is_late = self._build_again = False
         replacements = {
             **internals.rebuilders_for(device),
+            **internals.dense_rebuilders(check_extent),
             internals.STORAGE_FROM_BYTES: self._nested_storage,
             internals.REBUILD_NESTED: self._nested_tensor,
             internals.REBUILD_SPARSE: self._sparse_tensor,
@@ -77,13 +79,17 @@ class Reader:
     def _pickles(self, stream: BinaryIO) -> Any:
         # Python 2 wrote the bytes of NumPy arrays as strings, which only Latin-1 keeps intact.
         result = unpickle(stream, replace(self._rules, encoding="latin1"))
-        if type(result) is int and result == internals.LEGACY_MAGIC:
+        if _is_number(result, internals.LEGACY_MAGIC):
             result = self._legacy(stream)
+        end = stream.tell()
         if more := stream.read(6):
             if more == pickle.dumps(internals.LEGACY_VERSION, 2):
                 raise Damaged("its magic number is wrong")
-            another = more.startswith(b"PK") or b"\x80\x02" <= more[:2] <= b"\x80\x05"
-            raise Several() if another else Damaged("other data follows the end of the pickle")
+            stream.seek(end)
+            has_signature = more.startswith(b"PK") or b"\x80\x02" <= more[:2] <= b"\x80\x05"
+            if has_signature or starts_old_pickle(stream):
+                raise Several()
+            raise Damaged("other data follows the end of the pickle")
         return result
 
     def _legacy(self, stream: BinaryIO) -> Any:
@@ -99,7 +105,7 @@ class Reader:
                 blocks[key] = self._allocate(kind, count, size)
             return internals.typed(_part(blocks[key], view), kind.dtype)
 
-        if unpickle(stream, self._rules) != internals.LEGACY_VERSION:
+        if not _is_number(unpickle(stream, self._rules), internals.LEGACY_VERSION):
             raise Damaged("its format version is wrong")
         unpickle(stream, self._rules)
         start, self._data_is_late = stream.tell(), True
@@ -114,7 +120,8 @@ class Reader:
 
     def _fill_legacy(self, stream: BinaryIO, blocks: dict[str, Block]) -> None:
         keys = unpickle(stream, self._rules)
-        if not isinstance(keys, list) or sorted(keys, key=str) != sorted(blocks, key=str):
+        is_list = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
+        if not is_list or Counter(keys) != Counter(list(blocks)):
             raise Damaged("its list of tensor data does not match its tensors")
         for key in keys:
             if stream.read(8) != blocks[key].count.to_bytes(8, "little"):
@@ -123,12 +130,12 @@ class Reader:
 
     def _nested_storage(self, data: bytes) -> Any:
         stream = io.BytesIO(data)
-        if unpickle(stream, self._rules) != internals.LEGACY_MAGIC:
+        if not _is_number(unpickle(stream, self._rules), internals.LEGACY_MAGIC):
             raise Damaged("the magic number of a tensor's data is wrong")
         return self._legacy(stream)
 
     def _nested_tensor(self, values: torch.Tensor, *shapes: torch.Tensor) -> torch.Tensor:
-        """Its shapes are tensors too, which in the legacy stream are filled only afterwards."""
+        """Build a nested tensor, or put that off until the legacy stream has filled its shapes."""
         if self._data_is_late:
             self._build_again = True
             return values
@@ -140,13 +147,17 @@ class Reader:
         return block
 
     def _sparse_tensor(self, layout: torch.layout, data: tuple[Any, ...]) -> torch.Tensor:
-        """Checked at the end, when its data is there. torch's keeps a list that threads share."""
+        """Build a sparse tensor, to be checked at the end. torch's list is shared by threads."""
         self._sparse.append((layout, data))
         return _make_sparse(layout, data, check=False)
 
 
+def _is_number(value: object, number: int) -> bool:
+    return type(value) is int and value == number
+
+
 def _part(block: Block, view: tuple[str, int, int] | None) -> torch.UntypedStorage:
-    """Before torch 0.4, a storage could be a part of another."""
+    """The block's storage, or the part of it that a file from before torch 0.4 names."""
     if view is None:
         return block.storage
     _, start, count = view

@@ -28,16 +28,21 @@ def load(
 
     Args:
         file: A path, or a binary file object, which is read from its position to its end.
-            It may be compressed with gzip, bz2 or xz.
+            It may be compressed with gzip, bz2, xz, lzma or zlib.
         device: Where the tensors go, whichever device they were saved from. "auto" is the
             current accelerator, else the CPU.
         trusted: Build any object, which lets the file run code. Otherwise only tensors, NumPy
-            arrays and plain containers are built.
+            arrays, plain containers, paths, dates, `argparse.Namespace` and what is registered
+            with `torch.serialization.safe_globals` are built, nested at most 2,000 deep.
 
     Raises:
         CorruptFileError: The file is damaged, truncated or empty.
         pickle.UnpicklingError: It holds an object that needs `trusted=True`.
         ValueError: It is another kind of file, or holds several pickles.
+
+    Example:
+        >>> state = safeloader.load("run.pt")
+        >>> model.load_state_dict(state["model"])
     """
     target = resolve_device(device) or torch.device("cpu")
     try:
@@ -51,11 +56,13 @@ def load(
 def _load(file: object, device: torch.device, trusted: bool) -> Any:
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(streams.opened(file))
-        for layers in range(_MAX_LAYERS):
+        checksummed = False
+        for _ in range(_MAX_LAYERS):
             kind = identify(stream)
             if kind in ("zip", "pickle"):
-                return Reader(device, trusted, checksummed=layers > 0).read(stream, kind == "zip")
+                return Reader(device, trusted, checksummed).read(stream, kind == "zip")
             stream = stack.enter_context(streams.decompressed(stream, kind))
+            checksummed = checksummed or kind != "lzma"
     raise Foreign("compressed many times over", "decompress it first")
 
 

@@ -27,7 +27,12 @@ class Foreign(Problem):
     public = ValueError
 
     def __init__(self, kind: str, fix: str) -> None:
-        super().__init__(f"is {kind}, not a file from pickle.dump or torch.save.\nFix: {fix}.")
+        super().__init__(f"is {kind}, so load cannot read it.\nFix: {fix}.")
+
+
+class Joblib(Foreign):
+    def __init__(self) -> None:
+        super().__init__("a file from joblib.dump", "if you trust it, open it with joblib.load")
 
 
 class Several(Problem):
@@ -42,12 +47,31 @@ class Several(Problem):
 
 
 class Refused(Problem):
+    """The file names globals that need trust, or does some `other` thing that needs it."""
+
     public = pickle.UnpicklingError
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, names: list[str], other: str = "") -> None:
+        self.names, self.other = list(dict.fromkeys(names)), other
+        listed = ", ".join(self.names)
+        fix = "if you trust where the file came from, pass trusted=True"
+        if names and not other:
+            fix = (
+                "if you know these to be harmless, load it inside "
+                f"`with torch.serialization.safe_globals([{listed}]):`. Or, {fix}"
+            )
         super().__init__(
-            f"holds {name}, which is not a tensor, a NumPy array or a plain container. "
-            "Building it could run any code.\n"
+            f"holds {', '.join(filter(None, [other, listed]))}. Building anything but tensors, "
+            f"NumPy arrays and plain values could run any code.\nFix: {fix}."
+        )
+
+
+class OverLimit(Problem):
+    public = pickle.UnpicklingError
+
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"holds {what}, the limit for a file that is not trusted.\n"
             "Fix: if you trust where the file came from, pass trusted=True."
         )
 

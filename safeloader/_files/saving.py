@@ -29,6 +29,13 @@ def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
         obj: Anything that pickle can write.
         file: A path, which is replaced in one step once the data is on the disk, or a binary
             file object, which is written to and flushed.
+
+    Raises:
+        OSError: It could not be written, and any old file is unchanged. On Windows this is a
+            `PermissionError` if another program keeps the old file open.
+
+    Example:
+        >>> safeloader.save({"model": model.state_dict(), "step": step}, "run.pt")
     """
     if isinstance(file, str | os.PathLike):
         path = os.fsdecode(file)
@@ -38,7 +45,9 @@ def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
         except OSError as error:
             if error.errno is None:
                 raise
-            reason = f"{error.strerror}; nothing was saved, and any old file is unchanged"
+            cause, _, fix = str(error.strerror).partition("\n")
+            reason = f"{cause}; nothing was saved, and any old file is unchanged"
+            reason += fix and f". {fix}"
             raise OSError(error.errno, reason, path) from error
     elif hasattr(file, "write") and not isinstance(file, io.TextIOBase):
         _write(obj, file)
@@ -88,7 +97,7 @@ def _portable(tensor: torch.Tensor, trimmer: Trimmer) -> torch.Tensor:
 
 
 def _pickles_its_data(tensor: torch.Tensor) -> bool:
-    """A Parameter is written as its plain `data` and a flag, so a saved model can still learn."""
+    """Whether it is a Parameter, which pickles itself as its plain `data` and a flag."""
     return torch.nn.Parameter in type(tensor).__mro__
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from safeloader._files.problems import Damaged
+
+_PAST_THE_END = "a tensor reaches past the end of its data"
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,9 @@ class Block:
         return self.count * self.dtype.itemsize
 
     def check_size(self) -> None:
-        """torch grows a storage, with arbitrary bytes, to fit a tensor that reaches past it."""
+        """Refuse a storage that torch has grown, with arbitrary bytes, to fit a tensor."""
         if self.storage.nbytes() != self.nbytes:
-            raise Damaged("a tensor reaches past the end of its data")
+            raise Damaged(_PAST_THE_END)
 
     def fill(self, read_into: Callable[[memoryview], None], byteorder: str) -> None:
         self.check_size()
@@ -48,3 +50,10 @@ class Block:
             host.byteswap(self.dtype)
         if not on_host:
             self.storage.copy_(host)
+
+
+def check_extent(capacity: int, offset: int, sizes: Sequence[int], strides: Sequence[int]) -> None:
+    """Refuse a view that does not fit in `capacity` elements, before torch makes room for it."""
+    steps = zip(sizes, strides or (), strict=False)
+    if all(sizes) and offset + sum((size - 1) * stride for size, stride in steps) >= capacity:
+        raise Damaged(_PAST_THE_END)

@@ -38,9 +38,11 @@ def opened(file: Any) -> BinaryIO:
 
 
 def decompressed(stream: BinaryIO, kind: str) -> BinaryIO:
-    """All of it at once, so that its checksum is known to be right before anything is built."""
+    """Decompress all of it, so that its checksum is verified before anything is built."""
     if kind == "gzip":
         return _spooled(_chunks(gzip.GzipFile(fileobj=stream, mode="rb")))
+    if kind == "zlib":
+        return _spooled(_inflated(stream))
     # Imported here because some builds of Python lack them.
     if kind == "bz2":
         import bz2
@@ -49,6 +51,13 @@ def decompressed(stream: BinaryIO, kind: str) -> BinaryIO:
     import lzma
 
     return _spooled(_members(stream, lzma.LZMADecompressor))
+
+
+def size_of(stream: BinaryIO) -> int:
+    position = stream.tell()
+    size = stream.seek(0, os.SEEK_END)
+    stream.seek(position)
+    return size
 
 
 def read_exactly(stream: Any, memory: memoryview) -> None:
@@ -102,6 +111,19 @@ def _members(stream: BinaryIO, start: Callable[[], Any]) -> Iterator[bytes]:
             data = decompressor.unused_data
     if not decompressor.eof:
         raise Damaged("the compressed data ends early")
+
+
+def _inflated(stream: BinaryIO) -> Iterator[bytes]:
+    """The content of a zlib stream, which is how joblib compresses by default."""
+    decompressor = zlib.decompressobj()
+    while not decompressor.eof:
+        data = decompressor.unconsumed_tail or stream.read(CHUNK)
+        chunk = decompressor.decompress(data, CHUNK)
+        if not (data or chunk or decompressor.eof):
+            raise Damaged("the compressed data ends early")
+        yield chunk
+    if decompressor.unused_data or stream.read(1):
+        raise Damaged("other data follows the end of the compressed data")
 
 
 def _spooled(chunks: Iterator[bytes]) -> BinaryIO:

@@ -45,7 +45,7 @@ class _Footprint(NamedTuple):
         return flat.as_strided(self.sizes, self.strides, self.start - origin)
 
 
-class _Home(NamedTuple):
+class _Placement(NamedTuple):
     memory: torch.Tensor
     origin: int | None  # where its run started in the old storage; None if it was packed
 
@@ -56,7 +56,7 @@ _Key = tuple[torch.device, int, int, torch.dtype]
 class Trimmer:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         """Plan for these tensors, which must be plain, dense and detached."""
-        self._homes: dict[tuple[_Key, _Footprint], _Home] = {}
+        self._placements: dict[tuple[_Key, _Footprint], _Placement] = {}
         self._storages: list[torch.UntypedStorage] = []  # kept, so that no address is used again
         self._dtypes: dict[int, torch.dtype] = {}
         groups: defaultdict[_Key, list[torch.Tensor]] = defaultdict(list)
@@ -70,9 +70,12 @@ class Trimmer:
         if not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         footprint = _Footprint.of(tensor)
-        if (_key(tensor), footprint) not in self._homes:  # made while its owner was being pickled
+        if (
+            _key(tensor),
+            footprint,
+        ) not in self._placements:  # made while its owner was being pickled
             self._plan([tensor])
-        memory, origin = self._homes[_key(tensor), footprint]
+        memory, origin = self._placements[_key(tensor), footprint]
         if origin is not None:
             view = memory.as_strided(tensor.shape, tensor.stride(), footprint.start - origin)
         else:
@@ -82,7 +85,7 @@ class Trimmer:
         return view.neg() if tensor.is_neg() else view
 
     def clear(self) -> None:
-        self._homes.clear()
+        self._placements.clear()
         self._storages.clear()
 
     def _plan(self, views: list[torch.Tensor]) -> None:
@@ -92,11 +95,11 @@ class Trimmer:
             flat = self._on_host(first, start, end)
             pack = _is_worth_packing(run, start, end)
             for footprint in run:
-                home = _Home(flat, start)
+                placement = _Placement(flat, start)
                 if pack:
                     view = footprint.within(flat, start)
-                    home = _Home(view.clone(memory_format=torch.contiguous_format), None)
-                self._homes[_key(first), footprint] = home
+                    placement = _Placement(view.clone(memory_format=torch.contiguous_format), None)
+                self._placements[_key(first), footprint] = placement
 
     def _on_host(self, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
         """These elements of the tensor's storage as a storage of their own, copied if need be."""

@@ -1,39 +1,39 @@
-"""Reads one pickle, building either anything or only tensors, arrays and plain containers.
-
-torch's `weights_only` reader supplies the list of what a tensor needs. It cannot do the reading:
-it knows only protocol 2, and can be told about NumPy only for the whole process.
-"""
+"""Reads one pickle, with or without trust, and works out why that failed."""
 
 from __future__ import annotations
 
-import _compat_pickle
-import builtins
-import collections
-import functools
 import pickle
-import pickletools
-import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO, ClassVar, cast
+from typing import Any, BinaryIO
 
-import numpy as np
 import torch
 
-from safeloader._files import arrays
-from safeloader._files.kinds import size_of
-from safeloader._files.problems import Damaged, Problem, Refused, Unbuildable
-from safeloader._torch.serialization import registered_globals, storage_kind, tensor_globals
-
-_BUILT_IN = "bool bytes dict Ellipsis float frozenset int list range slice str tuple"
+from safeloader._files.allowed import PATHS, Allowed
+from safeloader._files.nesting import too_deep
+from safeloader._files.opcodes import BoundedReader, Outline, outline
+from safeloader._files.problems import Damaged, Joblib, OverLimit, Problem, Refused, Unbuildable
+from safeloader._files.python2 import Python2Unpickler
+from safeloader._files.restricted import RestrictedUnpickler
+from safeloader._torch.serialization import storage_kind
 
 
 @dataclass(frozen=True)
 class Rules:
+    """How to read the pickles of one file."""
+
     trusted: bool
     checksummed: bool  # the bytes are known to be those that were written
     replacements: Mapping[str, Any]  # by full name
     encoding: str = "utf-8"  # of strings from Python 2
+
+    def replacement(self, module: str, name: str) -> Any:
+        """What stands in for this global whatever the trust, or None."""
+        if _is_joblib_array(module, name):
+            raise Joblib()
+        full_name = f"{module}.{name}"
+        found = self.replacements.get(full_name) or PATHS.get(full_name)
+        return found or storage_kind(module, name)
 
 
 def unpickle(
@@ -41,131 +41,75 @@ def unpickle(
 ) -> Any:
     """The pickle at the stream's position, which ends up just after it."""
     start = stream.tell()
-    unpickler: Any = (_Trusting if rules.trusted else _Restricted)(stream, rules)
-    if persistent_load is not None:
-        unpickler.persistent_load = persistent_load
-    try:
+
+    def run(unpickler: Any) -> Any:
+        stream.seek(start)
+        if persistent_load is not None:
+            unpickler.persistent_load = persistent_load
         return unpickler.load()
-    except (Damaged, torch.OutOfMemoryError):
+
+    def survey() -> Outline:
+        stream.seek(start)
+        return outline(stream)
+
+    try:
+        if not rules.trusted:
+            return run(RestrictedUnpickler(stream, rules.encoding, rules.replacement))
+        try:
+            return run(_Trusting(stream, rules))
+        except ValueError:  # as is a failure to decode, or an array of too few bytes
+            if rules.encoding == "latin1" or not survey().has_python_2_bytes:
+                raise
+        return run(_TrustingPython2(stream, rules))
+    except (Damaged, Joblib, OverLimit, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if not rules.checksummed and (flaw := _flaw(stream, start)):
-            raise Damaged(flaw) from error
-        if isinstance(error, Problem | MemoryError | OSError) or "allocate memory" in str(error):
+        if (problem := _diagnose(error, survey(), rules)) is None:
             raise
-        if rules.trusted and not isinstance(error, pickle.UnpicklingError):
-            raise  # from the code of what is being built
-        raise (Unbuildable if rules.checksummed else Damaged)(error) from error
+        raise problem from (None if isinstance(error, Problem) else error)
 
 
-def _flaw(stream: BinaryIO, start: int) -> Exception | None:
-    """What is wrong with the pickle's structure, found without building anything."""
-    stream.seek(start)
-    try:
-        collections.deque(pickletools.genops(cast(BinaryIO, _Bounded(stream))), maxlen=0)
-    except (ValueError, EOFError) as error:
-        return error
-    return None
+def _diagnose(error: Exception, found: Outline, rules: Rules) -> Problem | None:
+    """What `error` says about the file, or None if it speaks for itself."""
+    if any(_is_joblib_array(*name) for name in found.names):
+        return Joblib()
+    if found.flaw and not rules.checksummed:
+        return Damaged(found.flaw)
+    if isinstance(error, Refused):
+        names = [".".join(name) for name in found.names if not rules.replacement(*name)]
+        return Refused([*error.names, *Allowed().refused(names)], error.other)
+    is_of_the_system = isinstance(error, OSError) and error.errno is not None
+    if is_of_the_system or isinstance(error, MemoryError) or "allocate memory" in str(error):
+        return None
+    if rules.trusted and not isinstance(error, pickle.UnpicklingError):
+        return None  # from the code of what is being built
+    if isinstance(error, RecursionError):
+        return too_deep()
+    return Unbuildable(error) if rules.checksummed else Damaged(error)
 
 
-class _Bounded:
-    """Fails a read past the end before memory is set aside for a length that is nonsense."""
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-        self._size = size_of(stream)
-        self.readline = stream.readline
-
-    def read(self, count: int) -> bytes:
-        if count > 256:
-            self.expect(count)
-        data = self._stream.read(count)
-        if len(data) < count:
-            raise EOFError("the pickle ends early")
-        return data
-
-    def expect(self, count: int) -> None:
-        if count > self._size:
-            raise EOFError("the pickle ends early")
+def _is_joblib_array(module: str, name: str) -> bool:
+    """Whether this is the marker after which joblib writes an array's bytes, outside any opcode."""
+    return "joblib.numpy_pickle" in module and name.endswith("ArrayWrapper")
 
 
-def _replacement(module: str, name: str, rules: Rules) -> Any:
-    return rules.replacements.get(f"{module}.{name}") or storage_kind(module, name)
+def _current_module(module: str) -> str:
+    return "torch._tensor" if module == "torch.tensor" else module  # renamed in torch 1.9
 
 
 class _Trusting(pickle.Unpickler):
     def __init__(self, stream: BinaryIO, rules: Rules) -> None:
         super().__init__(stream, encoding=rules.encoding)
-        self._rules = rules
+        self._replacement = rules.replacement
 
     def find_class(self, module: str, name: str) -> Any:
-        module = "torch._tensor" if module == "torch.tensor" else module  # renamed in torch 1.9
-        return _replacement(module, name, self._rules) or super().find_class(module, name)
+        return self._replacement(module, name) or super().find_class(_current_module(module), name)
 
 
-class _Restricted(pickle._Unpickler):
-    """The pure-Python reader, as only it lets a subclass say which objects may be given a state."""
-
-    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
-    stack: list[Any]
-    memo: dict[int, Any]
-    read: Callable[[int], bytes]
-
+class _TrustingPython2(Python2Unpickler):
     def __init__(self, stream: BinaryIO, rules: Rules) -> None:
-        self._source = _Bounded(stream)
-        super().__init__(self._source, encoding=rules.encoding)
-        self._rules = rules
-
-    @functools.cached_property
-    def _registered(self) -> dict[str, Any]:
-        return registered_globals()
+        super().__init__(BoundedReader(stream), rules.encoding)
+        self._replacement = rules.replacement
 
     def find_class(self, module: str, name: str) -> Any:
-        renamed = _compat_pickle.IMPORT_MAPPING.get(module, module), name
-        module, name = _compat_pickle.NAME_MAPPING.get((module, name), renamed)
-        if (found := _replacement(module, name, self._rules)) is not None:
-            return found
-        full_name = f"{module}.{name}"
-        allowed = _always_allowed() if full_name in _always_allowed() else self._registered
-        if full_name not in allowed:
-            raise Refused(full_name)
-        return allowed[full_name]
-
-    def _build(self) -> None:
-        target, state = self.stack[-2:]
-        if isinstance(target, arrays.PendingDtype):
-            slot = next((key for key in reversed(self.memo) if self.memo[key] is target), -1)
-            self.memo[slot] = target.finish(state)
-            self.stack[-2:] = [self.memo[slot]]
-        elif type(target) is np.ndarray:
-            arrays.fill(target, self.stack.pop())
-        elif type(target) is collections.OrderedDict or self._is_registered(target):
-            pickle._Unpickler.dispatch[pickle.BUILD[0]](cast(Any, self))
-        else:
-            raise Refused(f"state for a {type(target).__module__}.{type(target).__qualname__}")
-
-    def _is_registered(self, target: object) -> bool:
-        return any(type(target) is cls for cls in self._registered.values())
-
-    def _bytearray(self) -> None:
-        (count,) = struct.unpack("<Q", self.read(8))
-        self._source.expect(count)
-        data = bytearray(count)
-        for start in range(0, count, 1 << 20):  # in pieces, or a large array would be held twice
-            piece = self.read(min(1 << 20, count - start))
-            data[start : start + len(piece)] = piece
-        self.stack.append(data)
-
-    dispatch[pickle.BUILD[0]] = _build
-    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
-
-
-@functools.cache
-def _always_allowed() -> dict[str, Any]:
-    return {
-        **tensor_globals(),
-        **arrays.GLOBALS,
-        **{f"builtins.{name}": getattr(builtins, name) for name in _BUILT_IN.split()},
-        "collections.defaultdict": collections.defaultdict,
-        "collections.deque": collections.deque,
-    }
+        return self._replacement(module, name) or super().find_class(_current_module(module), name)

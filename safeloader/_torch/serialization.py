@@ -60,6 +60,20 @@ def rebuilders_for(device: torch.device) -> dict[str, Callable[..., Any]]:
     }
 
 
+def dense_rebuilders(check: Callable[..., None]) -> dict[str, Callable[..., Any]]:
+    """Replacements that first call `check(capacity, offset, sizes, strides)`, in elements."""
+    names = "_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"
+    return {
+        f"torch._utils.{name}": functools.partial(_rebuild_dense, check, name) for name in names
+    }
+
+
+def _rebuild_dense(check: Callable[..., None], name: str, storage: Any, *args: Any) -> Any:
+    dtype = args[5] if name.endswith("v3") else storage.dtype
+    check(storage._untyped_storage.nbytes() // dtype.itemsize, *args[:3])
+    return getattr(torch._utils, name)(storage, *args)
+
+
 def _rebuild_on(device: torch.device, name: str, *args: Any) -> Any:
     position = _DEVICE_POSITIONS[name]
     return getattr(torch._utils, name)(*args[:position], device, *args[position + 1 :])

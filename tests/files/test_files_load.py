@@ -294,7 +294,10 @@ def written(save, *args):
         (b'\x40\0\0\0\0\0\0\0{"w":{"dtype":"F32"', "safetensors"),
         (b"label,path\n0,cat.png\n", "unknown kind"),
         (gzip.compress(b"label,path\n"), "unknown kind"),
-        (pickle.dumps([1], 0), "protocol 0"),
+        (b"0.5,1.5\n", "unknown kind"),
+        (b"N.B. not a model\n", "unknown kind"),
+        (b"cat\ndog\nbird\n", "unknown kind"),
+        (b'\x80\x02\0\0\0\0\0\0{"w":', "safetensors"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

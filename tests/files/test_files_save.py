@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 import threading
+import time
 import types
 
 import pytest
@@ -168,6 +169,28 @@ def test_links_modes_and_pipes_are_kept(tmp_path):
     writer.start()
     assert load(pipe) == 3 and pipe.is_fifo()
     writer.join()
+
+
+def test_a_reader_is_waited_for_and_then_named(tmp_path, monkeypatch):
+    """Windows cannot replace an open file. Elsewhere that rule is imitated."""
+    path, replace = tmp_path / "model.pt", os.replace
+
+    def replace_unless_open(source, target):
+        if not reader.closed:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(source, target)
+
+    save(1, path)
+    if sys.platform != "win32":
+        monkeypatch.setattr(os, "replace", replace_unless_open)
+    with open(path, "rb") as reader:
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)
+        with pytest.raises(PermissionError, match=r"is open.*unchanged\. Fix: close.*model\.pt"):
+            save(2, path)
+        assert load(path) == 1 and os.listdir(tmp_path) == [path.name]
+        monkeypatch.setattr(time, "sleep", lambda seconds: reader.close())
+        save(3, path)
+    assert load(path) == 3
 
 
 def test_short_writes_are_completed():
