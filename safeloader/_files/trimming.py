@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import torch
 
+from safeloader._inspect.overlaps import merge_overlaps
+
 
 class _Footprint(NamedTuple):
     """The elements that a view covers: the same for its transposes and expansions."""
@@ -123,15 +125,8 @@ def _moving_axes(tensor: torch.Tensor) -> list[int]:
 
 
 def _runs(footprints: set[_Footprint]) -> Iterator[tuple[list[_Footprint], int, int]]:
-    run: list[_Footprint] = []
-    end = 0
-    for footprint in sorted(footprints):
-        if run and footprint.start >= end:
-            yield run, run[0].start, end
-            run = []
-        run.append(footprint)
-        end = max(end, footprint.end)
-    yield run, run[0].start, end
+    for start, end, members in merge_overlaps((each.start, each.end, each) for each in footprints):
+        yield [footprint for _, _, footprint in members], start, end
 
 
 def _is_worth_packing(run: list[_Footprint], start: int, end: int) -> bool:
