@@ -90,8 +90,7 @@ def _of_attribute(cls: type, name: str) -> Place | None:
     cached = class_attribute(cls, name)
     if type(cached) is functools.cached_property:
         return _of_definition(cached.func)
-    found = [each for method in user_methods(cls) for each in sources.assignments(method, name)]
-    return next((place for real, place in found if real), None)
+    return sources.of_attribute(user_methods(cls), name)
 
 
 def _of_outside_assignment(node: Node) -> Place | None:
@@ -100,8 +99,8 @@ def _of_outside_assignment(node: Node) -> Place | None:
         return None
     cls = type(node.parent.obj)
     searched = [*_running_lines()]
-    if is_user_class(cls) and (home := sources.of_class(cls)):
-        searched.append((home.filename, 0))
+    if is_user_class(cls) and (definition := sources.of_class(cls)):
+        searched.append((definition.filename, 0))
     if not any(_running_lines()):  # the command has imported its target, and that has ended
         searched += [(file, 0) for file in _user_files()[::-1]]
     fallback = None
@@ -119,13 +118,14 @@ def _of_variable(variable: Variable) -> Iterator[Place | None]:
     if owner is not None and variable.role == "class attribute":
         in_class = str(getattr(variable.owner, "__name__", None))
         yield _of_member(in_class, name)
-        yield sources.of_variable(owner.filename, name, in_class)
+        yield sources.of_assignment(
+            owner.filename, name, lambda x: x.owner in [(in_class,), ("cls",)]
+        )
         yield sources.outside_assignment(owner.filename, name, 0)
     elif variable.role == "global" and (file := owner.filename if owner else variable.file):
         path = PurePath(file)
         yield _of_member(path.parent.name if path.stem == "__init__" else path.stem, name)
-        yield sources.of_variable(file, name)
-        yield sources.of_filling(file, name)
+        yield sources.of_assignment(file, name, lambda each: not each.owner)
     yield owner
 
 

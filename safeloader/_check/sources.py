@@ -8,14 +8,14 @@ import functools
 import linecache
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from safeloader._inspect.ownership import methods, module_file
+from safeloader._inspect.statements import Assignment, Given, assignments_to, scopes
+from safeloader._state.sources import compile_quietly
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-_FILLERS = {"append", "add", "extend", "insert", "setdefault", "update"}
-_EMPTY_CALLS = {"list", "dict", "set", "defaultdict", "OrderedDict", "deque"}
 
 
 @dataclass(frozen=True)
@@ -55,26 +55,40 @@ def of_class(cls: type) -> Place | None:
     return next((of_function(method.__code__) for method in own), None)
 
 
-def assignments(function: types.FunctionType, name: str) -> Iterator[tuple[bool, Place]]:
-    """Each line that sets or fills the attribute, and whether it gives it a real value."""
-    code, scope = function.__code__, function.__qualname__.rpartition("<locals>.")[2]
-    if (definition := _definition(code)) is None:
-        for real, lineno in _stores(code, name):
-            yield real, of_line(code.co_filename, lineno, scope)
-        return
-    for node in ast.walk(definition):
-        for real, lineno in _sets_attribute(node, name):
-            yield real, of_line(code.co_filename, lineno, scope)
+def of_attribute(functions: Iterable[types.FunctionType], name: str) -> Place | None:
+    """The line in these methods that most likely gave the attribute its object."""
+    found = [
+        (
+            each.given,
+            of_line(code.co_filename, each.line, function.__qualname__.split("<locals>.")[-1]),
+        )
+        for function in functions
+        for code, _ in scopes(function.__code__)
+        for each in assignments_to(name, code)
+        if each.owner and each.given
+    ]
+    return max(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def of_assignment(
+    filename: str, name: str, wanted: Callable[[Assignment], object], before: int = 0
+) -> Place | None:
+    """The last wanted line that makes an object for `name`, if possible up to line `before`."""
+    module = compile_quietly("".join(linecache.getlines(filename)), filename)
+    found = [
+        (each.line <= before, each.line if each.line <= before else 0, each.given, each.line)
+        for code, _ in (scopes(module) if module else ())
+        for each in assignments_to(name, code)
+        if each.given > Given.PLACEHOLDER and wanted(each)
+    ]
+    return of_line(filename, max(found)[-1]) if found else None
 
 
 def outside_assignment(filename: str, name: str, before: int) -> Place | None:
     """The last `thing.name = ...` or `call(name=...)` up to a line, in code that holds `thing`."""
-    lines = [n for node in _nodes(filename) for real, n in _sets_attribute(node, name) if real]
-    lines = lines or [
-        node.lineno
-        for node in _nodes(filename)
-        if isinstance(node, ast.keyword) and node.arg == name
-    ]
+    if place := of_assignment(filename, name, lambda each: each.owner, before):
+        return place
+    lines = [x.lineno for x in _nodes(filename) if isinstance(x, ast.keyword) and x.arg == name]
     earlier = [lineno for lineno in lines if lineno <= before]
     return of_line(filename, max(earlier or lines)) if lines else None
 
@@ -83,49 +97,15 @@ def of_member(filename: str, owner: str, name: str) -> Place | None:
     """The last line that sets or fills `owner.name`, where `owner` is a module or a class."""
     if not any(f"{owner}.{name}" in line for line in linecache.getlines(filename)):
         return None
-    lines = [
-        target.lineno
-        for node in _nodes(filename)
-        for target, real in _changed(node)
-        if real and f".{ast.unparse(target)}".endswith(f".{owner}.{name}")
-    ]
-    return of_line(filename, max(lines)) if lines else None
-
-
-def of_filling(filename: str, name: str) -> Place | None:
-    """The last line, in any function, that puts something into this variable's container."""
-    lines = [
-        target.lineno
-        for node in _nodes(filename)
-        for target, real in _changed(node)
-        if real and isinstance(target, ast.Name) and target.id == name
-        if isinstance(target.ctx, ast.Load)
-    ]
-    return of_line(filename, max(lines)) if lines else None
-
-
-def of_variable(filename: str, name: str, in_class: str | None = None) -> Place | None:
-    """The line that gives a global, or an attribute in a class body, its value."""
-    nodes = _nodes(filename)
-    if in_class:
-        scopes = [x for x in nodes if isinstance(x, ast.ClassDef) and x.name == in_class]
-    else:
-        scopes = [*nodes[:1], *(x for x in nodes if _declares_global(x, name))]  # type: ignore[list-item]
-    lines = [
-        target.lineno
-        for scope in scopes
-        for node in _own_nodes(scope)
-        for target, value in _targets(node)
-        if isinstance(target, ast.Name) and target.id == name and _is_real(value)
-    ]
-    return of_line(filename, max(lines)) if lines else None
+    return of_assignment(filename, name, lambda each: each.owner[-1:] == (owner,))
 
 
 def of_key(function: types.FunctionType, key: str) -> Place | None:
     """The line where a function puts this key into a dict."""
     for node in ast.walk(_definition(function.__code__) or ast.Pass()):
         keys = node.keys if isinstance(node, ast.Dict) else []
-        keys = [*keys, *(x.slice for x, _ in _targets(node) if isinstance(x, ast.Subscript))]
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            keys = [node.slice]
         found: list[ast.expr | ast.keyword] = [
             x for x in keys if isinstance(x, ast.Constant) and x.value == key
         ]
@@ -161,79 +141,6 @@ def _definition(code: types.CodeType) -> _Definition | None:
 
 def _classes(filename: str, cls: type) -> list[ast.ClassDef]:
     return [x for x in _nodes(filename) if isinstance(x, ast.ClassDef) and x.name == cls.__name__]
-
-
-def _own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    pending = [*ast.iter_child_nodes(scope)]
-    while pending:
-        yield (node := pending.pop())
-        if not isinstance(node, _Definition):
-            pending += ast.iter_child_nodes(node)
-
-
-def _declares_global(node: ast.AST, name: str) -> bool:
-    return isinstance(node, ast.FunctionDef) and any(
-        isinstance(x, ast.Global) and name in x.names for x in _own_nodes(node)
-    )
-
-
-def _targets(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr | None]]:
-    """What a statement assigns to or fills, each with the value where there is a single one."""
-    match node:
-        case ast.Assign(targets=targets, value=value):
-            for target in targets:
-                parts = target.elts if isinstance(target, ast.Tuple | ast.List) else [target]
-                yield from ((part, value) for part in parts)
-        case ast.AnnAssign(target=target, value=value) | ast.AugAssign(target=target, value=value):
-            if value is not None:
-                yield target, value
-        case ast.withitem(optional_vars=target) if target is not None:
-            yield target, None
-        case ast.Call(func=ast.Attribute(value=target, attr=method)) if method in _FILLERS:
-            yield target, None
-
-
-def _changed(node: ast.AST) -> Iterator[tuple[ast.expr, bool]]:
-    """The targets without their subscripts, and whether each gets a real value."""
-    for target, value in _targets(node):
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        yield target, _is_real(value)
-
-
-def _sets_attribute(node: ast.AST, name: str) -> Iterator[tuple[bool, int]]:
-    for target, real in _changed(node):
-        if isinstance(target, ast.Attribute) and _is_spelling(target.attr, name):
-            yield real, target.lineno
-    match node:
-        case ast.Call(func=ast.Name(id=how) | ast.Attribute(attr=how), args=[*_, key, value]):
-            is_name = isinstance(key, ast.Constant) and key.value == name
-            if is_name and how in ("setattr", "__setattr__", "register_buffer"):
-                yield _is_real(value), node.lineno
-
-
-def _is_spelling(written: str, stored: str) -> bool:
-    return written == stored or (written.startswith("__") and stored.endswith(written))
-
-
-def _is_real(value: ast.expr | None) -> bool:
-    """False for a placeholder, such as None or an empty container."""
-    match value:
-        case ast.Constant() | ast.List(elts=[]) | ast.Tuple(elts=[]) | ast.Dict(keys=[]):
-            return False
-        case ast.Call(func=ast.Name(id=name), args=[], keywords=[]):
-            return name not in _EMPTY_CALLS
-    return True
-
-
-def _stores(code: types.CodeType, name: str) -> Iterator[tuple[bool, int]]:
-    """As `_sets_attribute`, from the bytecode: for code that has no source."""
-    starts, lineno = dict(dis.findlinestarts(code)), code.co_firstlineno
-    steps = [*dis.get_instructions(code)]
-    for position, step in enumerate(steps):
-        lineno = starts.get(step.offset) or lineno
-        if step.opname == "STORE_ATTR" and step.argval == name:
-            yield steps[position - 2].opname != "LOAD_CONST", lineno
 
 
 def _of_lambda(code: types.CodeType) -> Place:

@@ -1,4 +1,4 @@
-"""What a piece of code reads and assigns, as far as its bytecode shows.
+"""What a piece of code reads, as far as its bytecode shows.
 
 Bytecode is there when source is not: in a REPL, under `exec`, or after the file was edited.
 """
@@ -8,10 +8,10 @@ from __future__ import annotations
 import dis
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
@@ -19,10 +19,8 @@ _PADDING = {"EXTENDED_ARG", "PUSH_NULL", "PRECALL", "NOP", "NOT_TAKEN"}
 _BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller"}
 _EVERY_ATTRIBUTE = {"vars", "dir", "eval", "exec", "getmembers", "__dict__", "*"}
 _METHODS = {"eval", "dir"}  # after a dot, these are not the builtins
-_FILLERS = {"setdefault", "update", "append", "add"}
+FILLERS = {"append", "add", "extend", "insert", "setdefault", "update"}
 _ANY_MODULE = {"import_module", "__import__"}
-_STORE_ATTR, _STORE_GLOBAL = dis.opmap["STORE_ATTR"], dis.opmap["STORE_GLOBAL"]
-_STORE_ITEM = dis.opmap["STORE_SUBSCR"]
 
 _T = TypeVar("_T")
 
@@ -43,22 +41,8 @@ class Reads:
     own_class: bool = False  # whether it may call `type(self)`, or an `__init__` by hand
 
 
-class Assignment(NamedTuple):
-    """`name = ...` to a global if `owner` is empty, else `owner[0].owner[1]....name = ...`.
-
-    `owner["name"] = ...` counts too.
-    """
-
-    owner: tuple[str, ...]
-    name: str
-    imported_root: bool  # `owner[0]` is a module's full name, from an import in the same function
-    function: tuple[str, int] | None  # its file and first line; None at the top level
-    filename: str
-    line: int
-
-
 def per_code(function: Callable[[CodeType], _T]) -> Callable[[CodeType], _T]:
-    """A cache by identity. Hashing or comparing code walks all the code nested in it."""
+    """Cache a function of code by identity, since hashing code walks all that is nested in it."""
     known: dict[int, tuple[object, _T]] = {}
 
     @functools.wraps(function)
@@ -123,7 +107,7 @@ def reads(function_code: CodeType) -> Reads:
             found.attributes.update(text for text in code.co_consts if isinstance(text, str))
     names = (found.attributes - _METHODS) | found.globals.keys()
     found.any_attribute |= not _EVERY_ATTRIBUTE.isdisjoint(names)
-    found.fills |= not _FILLERS.isdisjoint(names)
+    found.fills |= not FILLERS.isdisjoint(names)
     found.any_module |= not _ANY_MODULE.isdisjoint(names)
     return found
 
@@ -143,88 +127,3 @@ def _note_global(found: Reads, steps: list[dis.Instruction], at: int) -> None:
         found.any_attribute |= literal[:1] != ["LOAD_CONST"] or not literal[-1].startswith(
             ("CALL", "LOAD_CONST", "LOAD_SMALL_INT")
         )
-
-
-@per_code
-def assignments(module_code: CodeType) -> list[Assignment]:
-    """Every assignment to a global or to an attribute of a named object, at any depth.
-
-    Those to `self` may be left out.
-    """
-    return [
-        assignment
-        for code in nested_code(module_code)
-        if code is module_code or _may_assign(code)
-        for assignment in _assignments(code, top_level=code is module_code)
-    ]
-
-
-def _may_assign(code: CodeType) -> bool:
-    """A quick look, since `dis` is slow and most functions assign only to `self`."""
-    raw = code.co_code
-    operations = raw[::2]
-    if _STORE_GLOBAL in operations or (
-        _STORE_ITEM in operations and "self" not in code.co_varnames
-    ):
-        return True
-    if code.co_varnames[:1] != ("self",):
-        return _STORE_ATTR in operations
-    return any(
-        "LOAD_FAST" not in dis.opname[operations[at - 1]]
-        or raw[2 * at - 1] & (15 if "_LOAD_FAST" in dis.opname[operations[at - 1]] else 255)
-        for at, operation in enumerate(operations)
-        if operation == _STORE_ATTR
-    )
-
-
-def _assignments(code: CodeType, top_level: bool) -> Iterator[Assignment]:
-    steps = _steps(code)
-    starts = dict(dis.findlinestarts(code))
-    imported: dict[str, tuple[str, ...]] = {}
-    module, line = "", code.co_firstlineno
-    where = None if top_level else (code.co_filename, line), code.co_filename
-    for at, step in enumerate(steps):
-        line = _line(step, starts) or line
-        if step.opname == "IMPORT_NAME":
-            module = step.argval if steps[at - 1].argval else step.argval.partition(".")[0]
-        elif step.opname == "STORE_GLOBAL" or (top_level and step.opname == "STORE_NAME"):
-            yield Assignment((), step.argval, False, *where, line)
-        elif (local := _stored_local(step)) and steps[at - 1].opname == "IMPORT_NAME":
-            imported[local] = (module,)
-        elif local and steps[at - 1].opname == "IMPORT_FROM":
-            imported[local] = (module, steps[at - 1].argval)
-        elif step.opname == "STORE_ATTR" or _stores_named_item(steps, at):
-            named = at if step.opname == "STORE_ATTR" else at - 1
-            root, *path = _owner(steps, named)
-            owner = (*imported.get(root, (root,)), *path)
-            yield Assignment(owner, steps[named].argval, root in imported, *where, line)
-
-
-def _stored_local(step: dis.Instruction) -> str | None:
-    if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
-        return str(step.argval[0] if isinstance(step.argval, tuple) else step.argval)
-    return None
-
-
-def _stores_named_item(steps: list[dis.Instruction], at: int) -> bool:
-    key = steps[at - 1]
-    literal = key.opname == "LOAD_CONST" and type(key.argval) is str
-    return literal and steps[at].opname == "STORE_SUBSCR"
-
-
-def _line(step: dis.Instruction, starts: Mapping[int, int | None]) -> int | None:
-    positions = getattr(step, "positions", None)  # Python 3.11 and later
-    return positions.lineno if positions else starts.get(step.offset)
-
-
-def _owner(steps: list[dis.Instruction], store: int) -> list[str]:
-    """The dotted name whose attribute is assigned. Its root is "" if it is not a variable."""
-    at = store - 1
-    if steps[at].opname in ("SWAP", "ROT_TWO"):  # `owner.name += value` loaded its owner earlier
-        copies = [n for n in range(at) if steps[n].opname in ("COPY", "DUP_TOP")]
-        at = copies[-1] - 1 if copies else at
-    path: list[str] = []
-    while steps[at].opname in _ATTRIBUTE_LOADS:
-        path.insert(0, steps[at].argval)
-        at -= 1
-    return [_variable(steps[at]) or "", *path]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 
 from safeloader._inspect.graph import class_attribute, per_class
 from safeloader._inspect.places import is_user_file, namespace_of
+from safeloader._inspect.statements import assignments
 
 
 def is_users(obj: Any) -> bool:
@@ -42,8 +42,7 @@ def _own_attributes(cls: type) -> set[str]:
     if is_user_class(cls) or class_attribute(cls, "__getitem__"):
         return set()
     codes = [method.__code__ for base in cls.__mro__ for method in methods(base)]
-    steps = (step for code in codes for step in dis.get_instructions(code))
-    stored = {step.argval for step in steps if step.opname == "STORE_ATTR"}
+    stored = {each.name for code in codes for each in assignments(code) if not each.fills}
     first = next((code for code in codes if code.co_name == "__init__"), None)
     if first is None or first.co_flags & inspect.CO_VARKEYWORDS:
         return set()

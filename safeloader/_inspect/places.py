@@ -8,7 +8,6 @@ import glob
 import os
 import sys
 import traceback
-from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -66,11 +65,19 @@ def _installed_in(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if name.isidentifier()]
 
 
-def frames(origin: FrameType | BaseException | None = None) -> Iterator[tuple[FrameType, int]]:
+def frames(origin: FrameType | BaseException | None = None) -> list[tuple[FrameType, int]]:
     """Each frame with its line, innermost first: of an error, or of the stack that is running."""
     if isinstance(origin, BaseException):
-        return reversed([*traceback.walk_tb(origin.__traceback__)])
-    return traceback.walk_stack(origin or sys._getframe(1))
+        found = [*traceback.walk_tb(origin.__traceback__)][::-1]
+    else:
+        found = [*traceback.walk_stack(origin or sys._getframe(1))]
+    return [(frame, lineno) for frame, lineno in found if not _is_spawn_command(frame)]
+
+
+def _is_spawn_command(frame: FrameType) -> bool:
+    """Whether this is the `python -c` by which multiprocessing starts a process."""
+    outermost = frame.f_back is None and frame.f_code.co_filename == "<string>"
+    return outermost and "--multiprocessing-fork" in sys.orig_argv
 
 
 def user_frame() -> FrameType | None:

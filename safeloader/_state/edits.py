@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from safeloader._inspect.bytecode import Assignment, assignments, per_code
+from safeloader._inspect.bytecode import per_code
 from safeloader._inspect.places import namespace_of
+from safeloader._inspect.statements import (
+    Assignment,
+    Name,
+    assignments,
+    assignments_to,
+    may_assign_outside,
+    scopes,
+)
 from safeloader._state.bindings import Binding
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.script import running_main_code
@@ -18,59 +27,86 @@ from safeloader._state.sources import compile_quietly
 _PER_PROCESS = {"sys", "warnings", "logging", "threading", "multiprocessing"}
 
 
-class Edit(NamedTuple):
+class Site(NamedTuple):
+    """A line of the user's code."""
+
     home: ModuleInfo
+    code: CodeType
+    in_function: bool
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.code.co_filename}:{self.line}"
+
+    def on_import(self, homes: ModuleIndex) -> bool:
+        """Whether a worker runs this line as it imports the module."""
+        guarded = homes.script.guarded if homes.script and self.home.name == "__main__" else ()
+        return self.home.imported and not self.in_function and self.line not in guarded
+
+
+class Edit(NamedTuple):
+    site: Site
     assignment: Assignment
 
     @property
     def place(self) -> str:
-        return f"{self.assignment.filename}:{self.assignment.line}"
+        return str(self.site)
 
     def on_import(self, homes: ModuleIndex) -> bool:
-        """Whether a worker makes the same assignment as it imports `home`."""
-        guarded = homes.script.guarded if homes.script and self.home.name == "__main__" else ()
-        top_level = self.assignment.function is None and self.assignment.line not in guarded
-        return top_level and self.home.imported
+        return self.site.on_import(homes)
 
     def owner(self) -> object:
         """What is assigned to: a dict of globals, an object, or None if it cannot be told."""
-        if not self.assignment.owner:
-            return self.home.namespace
-        root, *path = self.assignment.owner
-        scope = sys.modules if self.assignment.imported_root else self.home.namespace
-        owner = scope.get(root)
-        for name in path:
-            owner = (vars(owner) if isinstance(owner, type) else namespace_of(owner)).get(name)
+        target, namespace = self.assignment.target, self.site.home.namespace
+        if len(target.parts) == 1:
+            return namespace
+        owner = follow(target._replace(parts=target.parts[:-1]), namespace)[-1]
         return namespace_of(owner) if issubclass(type(owner), ModuleType) else owner
 
 
-def edits_named(homes: ModuleIndex, name: object, own: ModuleInfo | None) -> list[Edit]:
-    """Assignments to an attribute of this name anywhere, or to such a global in `own`."""
+def follow(name: Name, namespace: dict[str, Any]) -> list[Any]:
+    """The object that each part of a dotted name gives, or None. It runs none of their code."""
+    found = [(sys.modules if name.imported else namespace).get(name.parts[0])]
+    for part in name.parts[1:]:
+        found.append(inspect.getattr_static(found[-1], part, None))
+    return found
+
+
+def edits_named(homes: ModuleIndex, name: object) -> list[Edit]:
+    """The assignments to a global or an attribute of this name, and what fills one."""
     return [
-        Edit(home, assignment)
+        Edit(Site(home, code, in_function, each.line), each)
         for home in homes.all_users()
-        for code in _code_of(home, wanted=home is own)
-        for assignment in _by_name(code).get(name, ())
+        for whole in code_of(home)
+        for code, in_function in _scopes_by_name(whole).get(name, ())
+        for each in assignments_to(str(name), code)
     ]
 
 
 @per_code
-def _by_name(code: CodeType) -> dict[object, list[Assignment]]:
-    found: dict[object, list[Assignment]] = {}
-    for assignment in assignments(code):
-        found.setdefault(assignment.name, []).append(assignment)
+def _scopes_by_name(whole: CodeType) -> dict[object, list[tuple[CodeType, bool]]]:
+    found: dict[object, list[tuple[CodeType, bool]]] = {}
+    for code, in_function in scopes(whole):
+        for name in {*code.co_names, *(x for x in code.co_consts if type(x) is str)}:
+            found.setdefault(name, []).append((code, in_function))
     return found
 
 
 @per_code
-def _to_attributes(code: CodeType) -> list[Assignment]:
-    return [each for each in assignments(code) if each.owner and each.owner[0] != "self"]
+def _outside_assignments(whole: CodeType) -> list[tuple[CodeType, bool, Assignment]]:
+    return [
+        (code, in_function, each)
+        for code, in_function in scopes(whole)
+        if may_assign_outside(code)
+        for each in assignments(code)
+        if each.owner and each.owner[0] not in ("", "self") and not each.fills
+    ]
 
 
-def _code_of(home: ModuleInfo, wanted: bool = False) -> list[CodeType]:
+def code_of(home: ModuleInfo) -> list[CodeType]:
+    """The module's code or, for a session with no file, as much of it as can be found."""
     if home.source:
-        wanted = wanted or home.name == "__main__" or home.source.may_set_attributes
-        return [home.source.code] if wanted and home.source.code else []
+        return [home.source.code] if home.source.code else []
     if home.name != "__main__":
         return []
     cells = home.namespace.get("_ih", ())  # IPython's input history
@@ -84,8 +120,9 @@ def library_flags(homes: ModuleIndex) -> Iterator[tuple[Binding, Edit]]:
     """The current value of each `library.FLAG` that the user's code assigns."""
     seen = set()
     for home in homes.all_users():
-        for assignment in (each for code in _code_of(home) for each in _to_attributes(code)):
-            edit = Edit(home, assignment)
+        found = (each for whole in code_of(home) for each in _outside_assignments(whole))
+        for code, in_function, assignment in found:
+            edit = Edit(Site(home, code, in_function, assignment.line), assignment)
             owner = edit.owner()
             if (id(owner), assignment.name) not in seen:
                 seen.add((id(owner), assignment.name))

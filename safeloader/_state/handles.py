@@ -101,11 +101,7 @@ class Handles:
         return parts
 
     def _edits_of(self, binding: Binding, owner: object) -> list[Edit]:
-        root = binding.owner
-        while isinstance(root, OwnValue):
-            root = root.owner
-        own = root if isinstance(root, ModuleInfo) else None
-        named = edits_named(self._homes, binding.name, own)
+        named = [e for e in edits_named(self._homes, binding.name) if not e.assignment.fills]
         through_cls = isinstance(owner, type)
         return [
             edit
@@ -114,7 +110,7 @@ class Handles:
         ]
 
     def _runs_in_workers(self, edit: Edit) -> bool:
-        return edit.assignment.function in self._running
+        return (edit.site.code.co_filename, edit.site.code.co_firstlineno) in self._running
 
 
 def _holds_shared_state(value: object) -> bool:

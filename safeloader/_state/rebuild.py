@@ -16,12 +16,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from safeloader._inspect import tokens as _tokens
 from safeloader._inspect.places import is_user_module, namespace_of
 from safeloader._state.withheld import Withheld
 
-# The trainer knows each class and function that it sent by a token. These map ids to and from it.
-tokens: dict[int, int] = {}
-definitions: dict[int, Any] = {}
+tokens, definitions = _tokens.by_copy, _tokens.copies
 _before: dict[int, tuple[Any, dict[str, Any]]] = {}  # the user's modules, classes and functions
 _replaced: list[tuple[Any, str, object]] = []  # in libraries
 _ABSENT = object()
@@ -84,13 +83,7 @@ def found(home: types.ModuleType, qualname: str, token: int) -> Any:
     _remember(definition)
     if getattr(definition, "__module__", None) == "__mp_main__":
         definition.__module__ = "__main__"
-    return _register(definition, token)
-
-
-def _register(definition: Any, token: int) -> Any:
-    definition = definitions.setdefault(token, definition)
-    tokens[id(definition)] = token
-    return definition
+    return _tokens.adopt(definition, token)
 
 
 def arrived(token: int) -> Any:
@@ -126,7 +119,7 @@ def function(
     _remember(result)
     for name, value in labels.items():
         setattr(result, name, value)
-    return _register(result, token)
+    return _tokens.adopt(result, token)
 
 
 def empty_class(
@@ -151,7 +144,7 @@ def empty_class(
     with _muted(user_hooks):
         result = maker.__new__(metaclass, name, bases, body)
     maker.__init__(result, name, bases, body)
-    return _register(result, token)
+    return _tokens.adopt(result, token)
 
 
 @contextlib.contextmanager
@@ -319,5 +312,6 @@ def forget() -> None:
         parent, _, child = name.rpartition(".")
         if sys.modules.pop(name, None):
             namespace_of(sys.modules.get(parent)).pop(child, None)
-    for table in (tokens, definitions, _before, _replaced, _assigned, _passing_modules):
+    _tokens.forget_copies()
+    for table in (_before, _replaced, _assigned, _passing_modules):
         table.clear()

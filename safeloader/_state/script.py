@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import sys
 import threading
@@ -13,11 +14,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from safeloader._inspect import places
-from safeloader._inspect.bytecode import assignments
+from safeloader._inspect.statements import assignments, scopes
 from safeloader._state.hazards import find_hazard, guarded_lines
 from safeloader._state.sources import Source, source_of
 
 MAIN_NAMES = ("__main__", "__mp_main__")
+_STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
 
 # Modules whose top level uses a loader. Importing one in a worker would use the loader again.
 _never_import: set[str] = set()
@@ -101,12 +103,16 @@ def _parse(source: Source) -> tuple[ast.Module, set[int]]:
 
 @functools.cache
 def _bound_once(source: Source) -> set[str]:
-    bound = [each for each in assignments(source.code) if not each.owner] if source.code else []
-    counts, guarded = Counter(each.name for each in bound), _parse(source)[1]
+    if source.code is None:
+        return set()
+    inner = [code for code, _ in scopes(source.code) if _STORE_GLOBAL in code.co_code[::2]]
+    bound = [each for code in {source.code, *inner} for each in assignments(code)]
+    counts = Counter(each.name for each in bound if not each.owner and not each.fills)
+    guarded = _parse(source)[1]
     return {
         each.name
-        for each in bound
-        if counts[each.name] == 1 and each.function is None and each.line not in guarded
+        for each in assignments(source.code)
+        if not each.owner and not each.fills and counts[each.name] == 1 and each.line not in guarded
     }
 
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import os
-import re
 import warnings
 from collections.abc import Callable
+from importlib.machinery import SourceFileLoader
 from types import CodeType
 
 from safeloader._inspect.bytecode import nested_code, per_code
 
-_SETS_ATTRIBUTE = re.compile(rb"(?m)^[ \t]*(?!self\.)\w+(\.\w+)+ *[-+*/|]?=(?!=)")
 _seen: dict[tuple[str, int], Source] = {}
 
 
@@ -21,19 +22,18 @@ class Source:
     def __init__(self, path: str, spec: object) -> None:
         self.path = path
         self._spec = spec  # keeps the id that identifies this import of the file
-        self._stamp = _stamp(path)
+        self._stamp = self._first_stamp = _stamp(path)
         self.text = _read(path)
         self._differs = False
         self.holds: Callable[[CodeType], bool] = per_code(lambda code: code in self._all_code)
 
     @functools.cached_property
     def code(self) -> CodeType | None:
+        loader = getattr(self._spec, "loader", None)
+        if type(loader) is SourceFileLoader and _stamp(self.path) == self._first_stamp:
+            with contextlib.suppress(Exception):  # its cached bytecode is much quicker to read
+                return loader.get_code(loader.name)
         return None if self.text is None else compile_quietly(self.text, self.path)
-
-    @functools.cached_property
-    def may_set_attributes(self) -> bool:
-        """Judged by its text, which is much quicker than compiling it."""
-        return bool(_SETS_ATTRIBUTE.search(self.text or b""))
 
     @functools.cached_property
     def _all_code(self) -> set[CodeType]:
@@ -78,7 +78,9 @@ def compile_quietly(text: str | bytes, filename: str) -> CodeType | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return compile(text, filename, "exec", dont_inherit=True)
+            return compile(
+                text, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+            )
         except (SyntaxError, ValueError):
             return None
 

@@ -7,23 +7,23 @@ from typing import Any, NoReturn
 
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or"
 _USES = "call getitem setitem len iter next contains bool eq ne lt le gt ge str format enter exit"
+_NOT_SEEN = (
+    "it cannot be pickled, or no code that workers were seen to run reads it. "
+    "Fix: store it on the dataset, or name it in __getitem__."
+)
 
 
 class Withheld:
     """Any use of it is an error: the worker's own value, if it has one, is not the trainer's."""
 
-    def __init__(self, where: str) -> None:
-        self.__where = where
+    def __init__(self, where: str, why: str = _NOT_SEEN) -> None:
+        self.__where, self.__why = where, why
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Withheld, (self.__where,)
+        return Withheld, (self.__where, self.__why)
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
-        raise pickle.PicklingError(
-            f"{self.__where} was not sent to this worker: it cannot be pickled, or no code that "
-            "workers were seen to run reads it. Fix: store it on the dataset, or name it in "
-            "__getitem__."
-        )
+        raise pickle.PicklingError(f"{self.__where} was not sent to this worker: {self.__why}")
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") and not name.startswith("__array"):

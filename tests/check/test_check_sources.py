@@ -53,6 +53,26 @@ class Base:
         return threading.Lock()
 
 
+class OpensLate:
+    def __init__(self, given=None):
+        self.first, self.path = None, str(given)
+        self.second = given
+        self.shards = [None] * 2
+
+    def open_first(self):
+        self.first = threading.Lock()  # first of a pair
+
+    def open_second(self):
+        self.second = self.second or threading.Lock()  # optional
+
+    def open_shard(self):
+        lock = threading.Lock()
+        self.shards[1] = lock  # shard
+
+    def close(self):
+        self.first = self.second = None
+
+
 class Child(Base):
     pass
 
@@ -120,6 +140,19 @@ def test_an_attribute_points_to_the_line_that_gave_it_its_value(act, mark):
     act(child := Child())
     finding = only_finding(child)
     assert (finding.filename, finding.lineno) == (__file__, line_of(mark))
+
+
+@pytest.mark.parametrize(
+    ("act", "mark"),
+    [
+        (OpensLate.open_first, "first of a pair"),
+        (OpensLate.open_second, "optional"),
+        (OpensLate.open_shard, "shard"),
+    ],
+)
+def test_a_handle_points_to_where_it_is_opened(act, mark):
+    act(obj := OpensLate())
+    assert only_finding(obj).lineno == line_of(mark)
 
 
 def test_an_attribute_set_from_outside():

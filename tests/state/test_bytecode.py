@@ -4,26 +4,8 @@ import functools
 
 import pytest
 
-from safeloader._inspect.bytecode import assignments, reads
+from safeloader._inspect.bytecode import reads
 from safeloader._state import caches
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        ("lib.A = lib.B = 1", {"lib.A", "lib.B"}),
-        ("lib.inner.A += 1", {"lib.inner.A"}),
-        ("self.a = value; value.A = self", {"value.A"}),
-        ("import a.b as c; c.A = value", {"a.b.A"}),
-        ("import a as b; b.A = value", {"a.A"}),
-        ("from a import b as c; c.A = lambda: c", {"a.b.A"}),
-        ("global A; A = 1", {"A"}),
-    ],
-)
-def test_assignments(body, expected):
-    found = assignments(compile(f"def method(self, value): {body}", "file", "exec"))
-    names = {".".join([*each.owner, each.name]) for each in found}
-    assert names - {"method", "self.a"} == expected
 
 
 @pytest.mark.parametrize(
