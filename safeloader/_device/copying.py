@@ -9,76 +9,107 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from safeloader._device.precision import acceptable
+from safeloader._device.sources import Sources
 from safeloader._device.walk import UNHANDLED, Rebuilder, holds_tensor, shallow_copy, tensors_in
-from safeloader._torch.cuda import requested_device
+from safeloader._torch.cuda import is_wrapper, requested_device, requests_dtype
+
+_READS = frozenset({"__get__", "__getitem__", "__len__"})
 
 
 class Copier(Rebuilder):
-    """`rebuild(batch)` gives the batch on the device. `made` then lists what was put there."""
+    """Copies one batch to `device`. `made` then lists the tensors that were put there.
 
-    def __init__(self, device: torch.device, pin: bool) -> None:
+    With `sources` the copies are asynchronous. `prepare` sees each object before its own `to` runs.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        sources: Sources | None = None,
+        prepare: Callable[[object], None] | None = None,
+    ) -> None:
         super().__init__()
         self.device = device
+        self.sources = sources
         self.made: list[torch.Tensor] = []
-        self._pin = pin
-        self._pinned: dict[int, torch.Tensor] = {}
+        self._prepare = prepare
+        self._ran_methods = False
+
+    def copy(self, batch: Any) -> Any:
+        """The batch on the device."""
+        if self.sources is None:
+            return self.rebuild(batch)
+        try:
+            moved = self.rebuild(batch)
+            if self._ran_methods:  # only they can leave a tensor on the host
+                self.sources.move_out(tensors_in(moved))
+            return moved
+        finally:
+            self.sources.end_batch()
 
     def replace(self, value: Any) -> Any:
+        """Move a tensor, or an object that has methods for that."""
         cls = type(value)
         if isinstance(value, torch.Tensor):
             if value.is_meta or value.device == self.device:
                 return value
-            return self._tensor(value) if _is_ordinary(cls) else self._by_its_own_to(value)
-        moves, pins = _moves_itself(value), callable(getattr(cls, "pin_memory", None))
-        if not moves and not (pins and self._pin):
+            return self._with_attributes(value) if _is_ordinary(value) else self._by_own_to(value)
+        moves = _moves_itself(value)
+        pins = self.sources is not None and callable(getattr(cls, "pin_memory", None))
+        if not (moves or pins):
             return UNHANDLED
         # These methods often work in place, and with no workers the object may be the dataset's.
         value = value if isinstance(value, tuple) else shallow_copy(value)
-        if pins and self._pin:
+        if pins:
             value = self._call(value, value.pin_memory)
-        return self._by_its_own_to(value) if moves else self.take_apart(value)
+        return self._by_own_to(value) if moves else self.take_apart(value)
 
-    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A pinned copy that nobody else can write to while the device reads it."""
-        if not self._pin or not tensor.is_cpu or tensor.is_quantized or id(tensor) in self._pinned:
-            return tensor
-        if tensor.layout is torch.strided and not tensor.is_nested:
-            # Unlike pin_memory(), this closes gaps, which would force a pageable copy later.
-            copy = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    def send(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Start the copy of one ordinary tensor, and return its result."""
+        if type(tensor) is not torch.Tensor and not is_wrapper(tensor):
+            return self._with_attributes(tensor)
+        source = acceptable(tensor, self.device)
+        if self.sources is None:
+            moved = source.to(self.device)
         else:
-            copy = tensor.pin_memory()
-        self._pinned[id(copy)] = copy
-        return copy
-
-    def sent(self, tensor: torch.Tensor) -> torch.Tensor:
-        moved = self.pinned(tensor).to(self.device, non_blocking=self._pin)
+            moved = self.sources.of(source).to(self.device, non_blocking=True)
         self.made.append(moved)
         return moved
 
-    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _with_attributes(self, tensor: torch.Tensor) -> torch.Tensor:
         cls = type(tensor)
+        if is_wrapper(tensor):  # its attributes are its parts
+            return self.send(tensor)
         if cls is torch.Tensor:
-            moved = self.sent(tensor)
+            moved = self.send(tensor)
+            if not tensor.__dict__:
+                return moved
         else:
-            moved = self.sent(tensor.as_subclass(torch.Tensor)).as_subclass(cls)
+            moved = self.send(tensor.as_subclass(torch.Tensor)).as_subclass(cls)
         self._done[id(tensor)] = tensor, moved
         self.carry_attributes(tensor, moved)
         return moved
 
-    def _by_its_own_to(self, value: Any) -> Any:
-        options = {"non_blocking": self._pin} if "non_blocking" in _parameters(value.to) else {}
+    def _by_own_to(self, value: Any) -> Any:
+        if self._prepare is not None:
+            self._prepare(value)
+        options = {}
+        if "non_blocking" in _parameters(value.to):
+            options["non_blocking"] = self.sources is not None
         moved = self._call(value, lambda: value.to(self.device, **options))
         self.made += tensors_in(moved)
         return moved
 
     def _call(self, value: Any, method: Callable[[], Any]) -> Any:
+        self._ran_methods = True
         with _Redirect(self):
             result = method()
         return value if result is None else result
 
 
 class _Redirect(TorchFunctionMode):
-    """Makes the copies inside an object's own method pinned and asynchronous, as ours are."""
+    """Makes the copies inside an object's own method go the way that ours do."""
 
     def __init__(self, copier: Copier) -> None:
         super().__init__()
@@ -92,20 +123,35 @@ class _Redirect(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if args and type(args[0]) is torch.Tensor and args[0].is_cpu:
-            if func is torch.Tensor.pin_memory:
-                return self._copier.pinned(args[0])
-            if func is torch.Tensor.to and self._is_ours(requested_device(args[1:], kwargs)):
-                args = (self._copier.sent(args[0]), *args[1:])
+        tensor, sources = args[0] if args else None, self._copier.sources
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and _is_ordinary(tensor):
+            if func is torch.Tensor.to and self._is_ours(args[1:], kwargs):
+                args = (self._copier.send(tensor), *args[1:])
+            elif sources is None:
+                pass
+            elif func is torch.Tensor.pin_memory:
+                return sources.pin(tensor)
+            elif _may_write(func) and sources.is_being_read(tensor):
+                torch.cuda.current_stream().synchronize()
         return func(*args, **kwargs)
 
-    def _is_ours(self, device: torch.device | None) -> bool:
-        return device in (self._copier.device, torch.device(self._copier.device.type))
+    def _is_ours(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        device = self._copier.device
+        if self._copier.sources is None and requests_dtype(args, kwargs):
+            return False  # the device may refuse the dtype that the tensor has now
+        return requested_device(args, kwargs) in (device, torch.device(device.type))
 
 
-def _is_ordinary(cls: type[torch.Tensor]) -> bool:
-    """Whether a tensor of this class is just its elements and attributes."""
-    return cls.to is torch.Tensor.to and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+def _may_write(func: Callable[..., Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "numpy" or (name.endswith("_") and name not in _READS)
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is just its elements and attributes, or is torch's jagged kind."""
+    if is_wrapper(tensor):
+        return tensor.layout is torch.jagged
+    return type(tensor).to is torch.Tensor.to
 
 
 def _moves_itself(value: object) -> bool:

@@ -36,6 +36,7 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
 
 
 def holds_tensor(value: object) -> bool:
+    """Whether any tensor can be reached through items and attributes."""
     return next(tensors_in(value), None) is not None
 
 
@@ -54,6 +55,7 @@ def attributes(value: object) -> dict[str, Any]:
 
 
 def shallow_copy(value: Any) -> Any:
+    """A new object with the same items and attributes, even where `copy.copy` fails."""
     try:
         clone = copy.copy(value)
     except (TypeError, KeyError, RecursionError):
@@ -80,9 +82,11 @@ class Rebuilder:
         self._done: dict[int, tuple[object, Any]] = {}
 
     def replace(self, value: Any) -> Any:
+        """What takes the place of `value`, or UNHANDLED."""
         raise NotImplementedError
 
     def rebuild(self, value: Any) -> Any:
+        """`value` with its replacements. An object that is met twice is rebuilt once."""
         if type(value) in _SCALARS or isinstance(value, _NOT_DATA):
             return value
         if id(value) not in self._done:
@@ -91,15 +95,27 @@ class Rebuilder:
         return self._done[id(value)][1]
 
     def take_apart(self, value: Any) -> Any:
+        """Rebuild the items and attributes of `value`."""
+        if type(value) is list:  # the usual two, without the search for attributes
+            items: list[Any] = []
+            self._done[id(value)] = value, items
+            items += map(self.rebuild, value)
+            return items
+        if type(value) is dict:
+            entries: dict[Any, Any] = {}
+            self._done[id(value)] = value, entries
+            entries.update((key, self.rebuild(item)) for key, item in value.items())
+            return entries
         frozen = isinstance(value, tuple | set | frozenset | types.MappingProxyType)
         return self._remake(value) if frozen else self._refill(value)
 
     def carry_attributes(self, source: object, target: object) -> None:
+        """Give `target` the rebuilt attributes of `source`."""
         for name, attribute in attributes(source).items():
             object.__setattr__(target, name, self.rebuild(attribute))
 
     def _refill(self, value: Any) -> Any:
-        if type(value) not in (dict, list) and not holds_tensor(value):
+        if not holds_tensor(value):
             return value
         clone = shallow_copy(value)
         self._done[id(value)] = value, clone  # before its parts, which may point back to it

@@ -29,10 +29,20 @@ def requested_device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.de
     return torch.device(target) if isinstance(target, str | torch.device) else None
 
 
+def requests_dtype(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether `Tensor.to` is given a dtype, by itself or as another tensor's."""
+    return any(isinstance(given, torch.dtype | torch.Tensor) for given in (*args, *kwargs.values()))
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory belongs to the tensors among its attributes."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Plain tensors over the memory of `tensor`: `record_stream` accepts no other kind."""
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return []  # a wrapper, whose memory belongs to the tensors among its attributes
+    if is_wrapper(tensor):
+        return [part for part in vars(tensor).values() if type(part) is torch.Tensor]
     if tensor.layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if tensor.layout in _BY_ROW:
@@ -43,6 +53,23 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         blank = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         return [blank.set_(tensor.untyped_storage())]
     return [tensor]
+
+
+def map_parts(tensor: Any, function: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """A sparse or nested host tensor like this one, over what `function` makes of its memory."""
+    if tensor.layout in SPARSE_LAYOUTS:
+        parts, *others = sparse_arguments(tensor)
+        return sparse_tensor([function(part) for part in parts], *others)
+    if tensor.layout is torch.jagged:  # its offsets stay, as torch knows its ragged size by them
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        inner["_values"] = function(inner["_values"])
+        return tensor.__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    if not tensor.is_nested:
+        return tensor
+    sizes, strides = tensor._nested_tensor_size(), tensor._nested_tensor_strides()
+    offsets = tensor._nested_tensor_storage_offsets()
+    return torch._nested_view_from_buffer(function(tensor.values()), sizes, strides, offsets)
 
 
 def sparse_arguments(tensor: torch.Tensor) -> tuple[Any, ...]:

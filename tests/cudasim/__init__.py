@@ -1,6 +1,7 @@
 """The tests' side of the CUDA simulator. README.md describes the simulator and its log."""
 
 import contextlib
+import ctypes
 import os
 import platform
 import shutil
@@ -17,6 +18,7 @@ needs_gpu = pytest.mark.skipif(
     not SIMULATED and not torch.cuda.device_count(),
     reason="no GPU: test_cuda_simulated.py runs this on the simulator",
 )
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the simulator shows this")
 
 
 def obstacle():
@@ -43,6 +45,11 @@ def logged(faults=False):
         torch.cuda.synchronize()
         lines += [line.split() for line in file]
     assert any(line[1] == "fault" for line in lines) == faults, lines
+
+
+def calls():
+    """How many CUDA calls this process has made, on any thread."""
+    return ctypes.c_ulong.in_dll(ctypes.CDLL(None), "cudasim_calls").value
 
 
 def events(lines, *names):

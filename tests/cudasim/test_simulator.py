@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from cudasim import SIMULATED, events, logged
+from cudasim import SIMULATED, calls, events, logged
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not SIMULATED, reason="tests the simulator")]
 
@@ -181,7 +181,7 @@ def test_host_allocator_protects_its_own_blocks():
 
 
 def test_host_memory_released_under_a_copy():
-    for how in ("unregister", "munmap", "free"):
+    for how in ("munmap", "free"):
         with logged(faults=True) as lines:
             if how == "free":
                 source = torch.empty(NBYTES, dtype=torch.uint8)
@@ -190,11 +190,61 @@ def test_host_memory_released_under_a_copy():
             pointer = source.fill_(1).data_ptr()
             register(pointer, NBYTES)
             copy = source.to("cuda", non_blocking=True)
-            if how != "unregister":
-                del source
+            del source
             unregister(pointer)
         assert [line[2] for line in lines if line[1] == "fault"] == [f"{how}:"], lines
         assert copy[0].item() == POISON
+
+
+def test_unregistering_waits():
+    source = torch.frombuffer(shared_memory(NBYTES), dtype=torch.uint8).fill_(1)
+    with logged() as lines:
+        register(source.data_ptr(), NBYTES)
+        copy = source.to("cuda", non_blocking=True)
+        unregister(source.data_ptr())
+        source.fill_(2)
+    assert "sync unregister -1 waited" in events(lines, "sync") and copy[0].item() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("registered", [False, True])
+@pytest.mark.parametrize("process", ["this", "another"])
+def test_discarding_a_page(process, registered):
+    memory = shared_memory(2 * NBYTES)
+    source = torch.frombuffer(memory, dtype=torch.uint8)[NBYTES:]
+    with logged(faults=registered) as lines:
+        register(source.data_ptr(), NBYTES)
+        if process == "this" or not os.fork():
+            memory.madvise(mmap.MADV_REMOVE, NBYTES * registered, NBYTES)
+            if process != "this":
+                os._exit(0)
+        else:
+            os.wait()
+        copy = source.fill_(1).to("cuda")
+        unregister(source.data_ptr())
+    assert [line[2] for line in lines if line[1] == "fault"] == ["discard:", "stale:"] * registered
+    assert copy[0].item() == (POISON if registered else 1)
+
+
+def test_a_slow_device_finishes_only_what_is_waited_for(monkeypatch):
+    monkeypatch.setenv("CUDASIM_SLOW", "1")
+    torch.arange(4).pin_memory().to("cuda", non_blocking=True)
+    event = torch.cuda.current_stream().record_event()
+    assert not any(event.query() for _ in range(9))
+    event.synchronize()
+    assert event.query()
+
+
+def test_calls_are_counted_and_those_of_other_threads_logged(monkeypatch):
+    monkeypatch.setenv("CUDASIM_LOG_THREADS", "1")
+    torch.cuda.init()
+    before = calls()
+    with logged() as lines:
+        thread = threading.Thread(target=torch.cuda.current_stream().synchronize)
+        thread.start()
+        thread.join()
+    assert calls() > before and "thread cudaStreamSynchronize" in events(lines, "thread")
+    assert "thread cudaDeviceSynchronize" not in events(lines, "thread")
 
 
 def test_kernels_fail_loudly():

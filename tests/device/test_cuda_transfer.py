@@ -1,7 +1,9 @@
 """Batches reach the GPU with the right data, by pinned copies on a side stream."""
 
 import io
+import itertools
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from programs import run_script
 from tensor_samples import WRITERS, describe, tensors
 
 import safeloader
-from safeloader._device import Stager
+from safeloader._device import Transfer
 
 pytestmark = [pytest.mark.cuda, needs_gpu]
 
@@ -38,35 +40,40 @@ def assert_in_order(seen):
     assert seen.cpu().equal(torch.arange(COUNT)[:, None].expand(COUNT, WIDTH))
 
 
-def through(stager, batches, ahead):
-    if not ahead:
-        return map(stager.move, batches)
-    tickets = [stager.submit(batch, order) for order, batch in enumerate(batches)]
-    return map(stager.claim, tickets)
+def move(batch):
+    return Transfer(CUDA, False).deliver(0, batch)
 
 
-@pytest.mark.parametrize("ahead", [False, True])
+def through(batches, ahead=0):
+    """Delivers the batches as the loader would if `ahead` later ones had always come."""
+    transfer, source, come = Transfer(CUDA, False), enumerate(batches), []
+    while come := come + list(itertools.islice(source, ahead + 1 - len(come))):
+        yield transfer.deliver(*come.pop(0), come)
+    transfer.close()
+
+
+@pytest.mark.parametrize("ahead", [0, 4])
 @pytest.mark.parametrize(("put", "get"), SHAPES.values(), ids=SHAPES)
 def test_the_step_sees_each_batch_whole(put, get, ahead):
     batches = [put(torch.full((WIDTH,), index)) for index in range(COUNT)]
     with logged() as lines:
-        seen = consume(through(Stager(CUDA, False), batches, ahead), get)
-        assert not events([line.split() for line in open(os.environ["CUDASIM_LOG"])], "sync")
+        seen = consume(through(batches, ahead), get)
     assert_in_order(seen)
     assert_overlapped(lines)
+    assert all(line.startswith("sync event 0") for line in events(lines, "sync")[:-1])
 
 
 def test_a_consumer_on_its_own_stream():
     batches = [torch.full((WIDTH,), index) for index in range(COUNT)]
     with logged(), torch.cuda.stream(torch.cuda.Stream()):
-        assert_in_order(consume(through(Stager(CUDA, False), batches, ahead=True)))
+        assert_in_order(consume(through(batches, ahead=4)))
 
 
 def test_a_pinned_buffer_may_be_reused_at_once():
     buffer = torch.empty(WIDTH, dtype=torch.int64, pin_memory=True)
     batches = (PinsItself(buffer.fill_(index)) for index in range(COUNT))
     with logged():
-        assert_in_order(consume(map(Stager(CUDA, False).move, batches), lambda batch: batch.x))
+        assert_in_order(consume(through(batches), lambda batch: batch.x))
 
 
 def test_a_batch_that_is_already_on_the_device():
@@ -77,14 +84,14 @@ def test_a_batch_that_is_already_on_the_device():
     sources = [torch.full((WIDTH,), index).pin_memory() for index in range(COUNT)]
     batches = (Copying(source.to("cuda", non_blocking=True)) for source in sources)
     with logged():
-        assert_in_order(consume(map(Stager(CUDA, False).move, batches), lambda batch: batch.x))
+        assert_in_order(consume(through(batches), lambda batch: batch.x))
 
 
 @pytest.mark.parametrize("name", tensors())
 def test_every_kind_of_tensor(name):
     tensor = tensors()[name]
     with logged() as lines:
-        moved = Stager(CUDA, False).move(tensor)
+        moved = move(tensor)
     assert moved.is_cuda and describe(moved) == describe(tensor)
     assert name != "channels_last" or moved.stride() == tensor.stride()
     if name not in ("quantized", "empty"):  # one cannot be pinned, and the other needs no copy
@@ -97,7 +104,7 @@ def test_subclasses_and_gradients():
     jagged = torch.nested.nested_tensor(rows, layout=torch.jagged)
     batch = [torch.ones(2).as_subclass(Image), torch.nn.Parameter(torch.ones(2)), leaf, jagged]
     with logged():
-        moved = Stager(CUDA, False).move(batch)
+        moved = move(batch)
     assert [(type(x), x.is_cuda, x.requires_grad) for x in moved] == [
         (type(x), True, x.requires_grad) for x in batch
     ]
@@ -106,10 +113,57 @@ def test_subclasses_and_gradients():
 
 def test_pinning_alone_is_torchs():
     batch = [torch.arange(3), PinsItself(torch.ones(1)), MovesInPlace(torch.ones(1))]
-    stager = Stager(None, True)
-    tensor, own, other = stager.claim(stager.submit(batch, 0))
+    transfer = Transfer(None, True)
+    tensor, own, other = transfer.deliver(0, batch)
     assert tensor.is_pinned() and own.x.is_pinned() and not other.x.is_pinned()
-    assert tensor.tolist() == [0, 1, 2]
+    assert tensor.tolist() == [0, 1, 2] and transfer.route == "pinned"
+    assert transfer.deliver(1, tensor) is tensor
+
+
+@pytest.mark.parametrize(
+    "view", [torch.Tensor.detach, torch.Tensor.t, lambda x: x[:, ::2], torch.Tensor.requires_grad_]
+)
+def test_a_large_tensor_is_pinned_as_torch_pins_it(view):
+    tensor = view(torch.rand(1025, 4096))
+    ours, torchs = Transfer(None, True).deliver(0, {"x": tensor})["x"], tensor.pin_memory()
+    assert ours.is_pinned() and ours.equal(torchs)
+    assert (ours.stride(), ours.requires_grad) == (torchs.stride(), torchs.requires_grad)
+
+
+class Counted(MovesInPlace):
+    def to(self, device):
+        self.tries.append(int(self.x))
+        if self.x < 0:
+            raise ValueError("stays here")
+        super().to(device)
+
+
+def counted(*values):
+    Counted.tries = []
+    return [(number, Counted(torch.tensor(value))) for number, value in enumerate(values)]
+
+
+def test_a_few_upcoming_batches_are_copied_early_and_once():
+    transfer, come = Transfer(CUDA, False), counted(0, 1, 2, 3, 4, 5)
+    for number in range(6):
+        assert transfer.deliver(*come[number], come[number + 1 :]).x.item() == number
+        assert Counted.tries == list(range(6))[: number + 3]
+
+
+def test_an_error_waits_for_its_turn():
+    transfer, come = Transfer(CUDA, False), counted(0, -1, 2)
+    assert transfer.deliver(*come[0], come[1:]).x.item() == 0
+    with pytest.raises(ValueError, match="stays here"):
+        transfer.deliver(*come[1], come[2:])
+    assert transfer.deliver(*come[2]).x.item() == 2
+
+
+def test_batches_may_be_repeated_replaced_or_never_asked_for():
+    transfer, come = Transfer(CUDA, False), counted(0, 1, 2, 3, 4, 5)
+    assert [transfer.deliver(*come[0], come[1:]).x.item() for _ in range(2)] == [0, 0]
+    assert transfer.deliver(*come[3], come[4:]).x.item() == 3
+    assert Counted.tries == [0, 1, 2, 0, 3, 4, 5]
+    assert transfer.deliver(4, torch.tensor(9)).item() == 9
 
 
 def test_memory_does_not_grow_with_the_queue_or_the_epochs():
@@ -120,7 +174,7 @@ def test_memory_does_not_grow_with_the_queue_or_the_epochs():
     before = torch.cuda.memory_reserved()
     with logged() as lines:
         for _ in range(4):
-            for moved in through(Stager(CUDA, False), [batch] * 12, ahead=True):
+            for moved in through([batch] * 12, ahead=12):
                 assert moved[0].item() == 0
     assert torch.cuda.max_memory_reserved() - before <= 8 * size
     assert len(events(lines, "host_alloc")) <= 8
@@ -130,27 +184,38 @@ def test_the_device_is_the_callers_and_no_other_is_touched(tmp_path):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two devices")
     program = """
-        import os, torch
-        from safeloader._device import Stager, resolve_device
+        import os, sys, torch
+        from loopback import Loopback
+        from safeloader._device import Transfer, release_unused, resolve_device
 
-        device = resolve_device("auto")
+        device, link = resolve_device("auto"), Loopback()
+        assert not torch.cuda.is_initialized()
+        release_unused()
         assert not torch.cuda.is_initialized()
         for name in ("cuda:1", device):
-            stager = Stager(resolve_device(name), False)
-            tickets = [stager.submit(torch.ones(2), order) for order in range(9)]
-            assert {stager.claim(ticket).device.index for ticket in tickets[:5]} == {1}
+            transfer = Transfer(resolve_device(name), False)
+            come = [(number, link.send(torch.ones(20_000))) for number in range(9)]
+            assert transfer.deliver(*come[0], come[1:]).device.index == 1
+            assert torch.cuda.current_device() == (name == device) and transfer.route == "direct"
+            transfer.close()
+            release_unused()
             assert torch.cuda.current_device() == (name == device)
             torch.cuda.set_device(1)
-        pinning = Stager(None, True)
-        assert pinning.claim(pinning.submit(torch.ones(2), 0)).is_pinned()
+        assert Transfer(None, True).deliver(0, torch.ones(2)).is_pinned()
         assert not torch._C._cuda_hasPrimaryContext(0)
-        if not os.fork():
-            stager.close()  # it holds staged batches, and freeing one here would abort
-            os._exit(0)
+
+        transfer = Transfer(device, False)
+        transfer.deliver(*come[0], come[1:])
+        if not os.fork():  # freeing an event or a copy here would abort
+            transfer.close()
+            del transfer
+            release_unused()
+            sys.exit(0)
         assert os.wait()[1] == 0
-        print("OK")  # the stager is left open: the process must still end
+        print("OK")  # the transfer is left open: the process must still end
     """
-    run_script(tmp_path, program)
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    run_script(tmp_path, program, env={"PYTHONPATH": os.pathsep.join(paths)})
 
 
 @pytest.mark.parametrize("write", WRITERS.values(), ids=WRITERS)
