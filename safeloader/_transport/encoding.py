@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import io
+import itertools
 import pickle
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import cloudpickle
@@ -19,6 +20,7 @@ from safeloader._torch.loading import reduce_tensor_subclass
 from safeloader._transport import layouts
 from safeloader._transport.arena import SMALL, Arena, Array, Slot, SlotRef
 from safeloader._transport.layouts import MOST_DIMENSIONS, NUMPY_DTYPES, Part, View
+from safeloader._transport.memory import bytes_at
 
 _GAP = pickle.PickleBuffer(bytearray())
 _LARGEST_MESSAGE = 1 << 16
@@ -60,6 +62,18 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _GAP
 
 
+def _is_plain(value: Any) -> bool:
+    """Whether this is a host tensor that its dtype, shape, strides and bytes describe in full."""
+    return (
+        type(value) is torch.Tensor
+        and value.layout is torch.strided
+        and value.is_cpu
+        and not (value.requires_grad or value.is_nested or value.is_quantized)
+        and not (value.is_conj() or value.is_neg())
+        and value.numel() > 0
+    )
+
+
 class _BatchPickler(TokenPickler):
     """Leaves a gap for each dense array, and lists them in `arrays`."""
 
@@ -78,6 +92,8 @@ class _BatchPickler(TokenPickler):
         return super().reducer_override(obj)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
+        if _is_plain(tensor):
+            return self._gap(tensor)
         if tensor.requires_grad:
             return layouts.needing_grad if tensor.is_leaf else layouts.filled, (tensor.detach(),)
         if tensor.layout is not torch.strided:
@@ -88,9 +104,7 @@ class _BatchPickler(TokenPickler):
             return NotImplemented
         if not tensor.numel():
             return layouts.empty_tensor, (tuple(tensor.shape), tensor.dtype)
-        if tensor.is_conj() or tensor.is_neg():
-            tensor = tensor.resolve_conj().resolve_neg()
-        return self._gap(tensor)
+        return self._gap(tensor.resolve_conj().resolve_neg())
 
     def _gap(self, array: Any) -> Any:
         self.arrays.append(array)
@@ -108,14 +122,20 @@ class Encoder:
         self._gaps: list[Any] = []
         self._in_place: dict[Slot, int] = {}  # the part that each is, for slots collated into
 
-    def begin(self, batch: object) -> None:
+    def begin(self, batch: Any) -> None:
         """Pickle the batch, and find memory for each of its arrays."""
         self._parts, self._in_place = [], {}
         arrays = self._pickler.arrays
         try:
-            self._body = self._pickler.dumps(batch)
+            # The usual batch, a list of different tensors, needs no pickle.
+            flat = type(batch) is list and all(map(_is_plain, batch))
+            if flat and len({*map(id, batch)}) == len(batch):
+                self._body = b""
+                arrays += batch
+            else:
+                self._body = self._pickler.dumps(batch)
             self._gaps = [0] * len(arrays)
-            for group in _overlapping(arrays):
+            for _, _, group in merge_overlaps(map(_span, arrays, itertools.count())):
                 self._add_group(group, arrays)
         except BaseException:
             self._abort()
@@ -158,7 +178,7 @@ class Encoder:
                 return
             if end - start > array.nbytes:  # only the view's own elements travel
                 array = array.clone()
-                start, end = _extent(array)
+                start, end, _ = _span(array, at)
             if array.dtype in NUMPY_DTYPES and array.ndim <= MOST_DIMENSIONS:
                 self._gaps[at] = self._add_tensor(array, start, end)
             else:
@@ -206,7 +226,7 @@ class Encoder:
     def _memory(self, tensor: torch.Tensor, start: int, size: int) -> bytearray | SlotRef:
         """The memory for the part that is about to be added."""
         if size < SMALL:
-            return bytearray(ctypes.string_at(start, size))
+            return bytearray(bytes_at(start, size))
         slot = self._arena.leased.get(tensor.untyped_storage().data_ptr())
         if slot is None or slot in self._in_place or 2 * size <= slot.size:
             return self._copy(start, size)
@@ -224,17 +244,12 @@ class Encoder:
         return self._arena.lend(slot)
 
 
-def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
-
-
-def _overlapping(arrays: list[Any]) -> Iterator[list[tuple[int, int, int]]]:
-    """Groups of (start, end, position) for tensors whose memory overlaps. Each array is alone."""
-    spans = [
-        (0, 0, at) if type(x) is np.ndarray else (*_extent(x), at) for at, x in enumerate(arrays)
-    ]
-    return (members for _, _, members in merge_overlaps(spans))
+def _span(array: Any, at: int) -> tuple[int, int, int]:
+    """The start and end of a tensor's memory, and `at`. NumPy arrays are taken never to overlap."""
+    if type(array) is np.ndarray:
+        return 0, 0, at
+    start = array.data_ptr()
+    if array.is_contiguous():
+        return start, start + array.nbytes, at
+    last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
+    return start, start + (last + 1) * array.itemsize, at

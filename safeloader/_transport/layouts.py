@@ -39,7 +39,7 @@ def decode(payload: bytes | SlotRef, inbox: Inbox) -> Any:
     """Make a batch from its payload.
 
     That holds the pickled batch, its parts, the part or view for each gap in the pickle, and the
-    segments that the worker has left since its last batch.
+    segments that the worker has left since its last batch. A list of tensors has no pickle.
     """
     data: Any = payload if type(payload) is bytes else _borrow_bytes(payload, inbox)
     body, parts, gaps, retired = pickle.loads(data)
@@ -54,8 +54,9 @@ def decode(payload: bytes | SlotRef, inbox: Inbox) -> Any:
             array = np.ndarray(shape, dtype, memory, 0, strides)
         made.append(tensor_over(array) if is_tensor else array)
     inbox.note_batch(borrowed)
+    arrays = [made[gap] if type(gap) is int else _view(gap, made) for gap in gaps]
     # pickle hands its out-of-band "buffers" to the stream as they are.
-    return pickle.loads(body, buffers=[made[g] if type(g) is int else _view(g, made) for g in gaps])
+    return pickle.loads(body, buffers=arrays) if body else arrays
 
 
 def _borrow_bytes(ref: Any, inbox: Inbox) -> Array:

@@ -179,3 +179,13 @@ def test_no_slot_lies_across_the_edge_of_a_block(link):
     for slot in [link.arena.take(size) for size in sizes]:
         start = slot.offset % arena.BLOCK
         assert start == 0 or start + slot.capacity <= arena.BLOCK
+
+
+def test_a_list_of_tensors_keeps_its_repeats_and_views(link):
+    whole = torch.arange(8)
+    assert link.send([]) == []
+    first, again = link.send([whole, whole])
+    assert first is again
+    first, tail, other = link.send([whole, whole[1:], torch.ones(2).bfloat16()])
+    first[1] = 99
+    assert tail.tolist() == [99, *range(2, 8)] and other.dtype == torch.bfloat16

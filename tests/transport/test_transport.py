@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import toys
+from loopback import Loopback
 from torch.utils.data import default_collate
 
 pytestmark = pytest.mark.usefixtures("memory")
@@ -27,9 +28,12 @@ class Tagged(torch.Tensor):
     pass
 
 
-def through(box, make):
-    (batch,) = toys.loader(box.fill(make, 1), batch_size=None, num_workers=1, collate_fn=toys.same)
-    return batch
+@pytest.fixture
+def through(memory):
+    """Sends a batch through the transport. A worker adds nothing to that."""
+    link = Loopback()
+    yield link.send
+    link.inbox.abandon()
 
 
 def ramp(count, dtype=torch.float32):
@@ -55,16 +59,16 @@ TENSORS = {
 
 @pytest.mark.parametrize("count", [16, BIG])
 @pytest.mark.parametrize("name", TENSORS)
-def test_a_tensor_keeps_its_values_and_layout(box, name, count):
-    got, expected = through(box, lambda _: TENSORS[name](count)), TENSORS[name](count)
+def test_a_tensor_keeps_its_values_and_layout(through, name, count):
+    got, expected = through(TENSORS[name](count)), TENSORS[name](count)
     for quality in (type, torch.Tensor.stride, torch.Tensor.tolist):
         assert quality(got) == quality(expected)
     assert (got.dtype, got.requires_grad) == (expected.dtype, expected.requires_grad)
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_unusual_tensors(box):
-    def make(_):
+def test_unusual_tensors(through):
+    def make():
         return (
             torch.eye(3).to_sparse(),
             torch.nested.nested_tensor([ramp(2), ramp(3)]),
@@ -74,7 +78,7 @@ def test_unusual_tensors(box):
             ramp(3).requires_grad_() * 2,
         )
 
-    sparse, nested, quantized, meta, conjugate, computed = through(box, make)
+    sparse, nested, quantized, meta, conjugate, computed = through(make())
     assert sparse.is_sparse and sparse.to_dense().equal(torch.eye(3))
     assert [part.tolist() for part in nested.unbind()] == [[0, 1], [0, 1, 2]]
     assert quantized.dequantize().tolist() == [0, 1, 2, 3]
@@ -100,18 +104,18 @@ ARRAYS = {
 
 @pytest.mark.parametrize("count", [16, BIG])
 @pytest.mark.parametrize("name", ARRAYS)
-def test_an_array_arrives_as_a_writable_copy(box, name, count):
-    got, expected = through(box, lambda _: ARRAYS[name](count)), ARRAYS[name](count)
+def test_an_array_arrives_as_a_writable_copy(through, name, count):
+    got, expected = through(ARRAYS[name](count)), ARRAYS[name](count)
     assert toys.plain(got) == toys.plain(expected) and got.flags.writeable
 
 
 @pytest.mark.parametrize("count", [16, BIG])
-def test_views_stay_views_and_carry_only_their_own_bytes(box, count):
-    def make(_):
+def test_views_stay_views_and_carry_only_their_own_bytes(through, count):
+    def make():
         whole, other = ramp(count), ramp(10 * count)
         return whole, whole[1:], whole, other[:count], other[::10]
 
-    whole, tail, again, part, sparse = through(box, make)
+    whole, tail, again, part, sparse = through(make())
     whole[1] = 99
     assert tail[0] == 99 and again is whole
     assert part.equal(ramp(count)) and sparse.equal(ramp(10 * count)[::10])
@@ -122,13 +126,18 @@ def test_any_object_can_be_a_batch(box):
     class Local(enum.Enum):
         A = 1
 
+    def from_worker(make):
+        box.fill(make, 1)
+        (batch,) = toys.loader(box, batch_size=None, num_workers=1, collate_fn=toys.same)
+        return batch
+
     def make(_):
         return Pair(Record(ramp(BIG), "x" * 200_000), {Local.A: [None, b"", {1}]}), Local
 
-    pair, cls = through(box, make)
+    pair, cls = from_worker(make)
     assert type(pair) is Pair and cls is Local and pair.right == {Local.A: [None, b"", {1}]}
     assert pair.left.image.equal(ramp(BIG)) and len(pair.left.name) == 200_000
-    assert through(box, lambda _: None) is None
+    assert from_worker(lambda _: None) is None
 
 
 SAMPLES = {
