@@ -4,31 +4,75 @@ from __future__ import annotations
 
 import pickle
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from safeloader._check.paths import Edge, Step, Variable
-from safeloader._check.picklers import ATOMS, Reduction, Rules, Sink, class_attribute
+from safeloader._check.causes import Cause, find_causes, unexplained
+from safeloader._check.picklers import Reduction, Refusal, Rules, Sink, is_too_deep
+from safeloader._inspect.graph import ATOMS, class_attribute
+from safeloader._inspect.paths import Edge, Step, Variable
 from safeloader._inspect.places import namespace_of
-from safeloader._payload.pickler import Packer
+from safeloader._payload.pickler import attribute_filter, new_packer
+from safeloader._payload.spawning import as_if_spawning
+from safeloader._payload.training import AttributeFilter, Findings
 from safeloader._state.bindings import Binding
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.rebuild import layers
 from safeloader._state.script import choose_script
 
 
+def explain(
+    roots: Mapping[str, object],
+    import_script: bool | None,
+    error: Exception,
+    leave_attributes: bool,
+) -> list[Cause]:
+    """The causes of an error that `pack` raised with these options. There is at least one."""
+    attributes = _settled_filter(roots, import_script) if leave_attributes else None
+    causes = find_causes(roots, ShippingRules(import_script, attributes))
+    return causes or [unexplained(*next(iter(roots.items())), Refusal.of(error))]
+
+
+def device_causes(roots: Mapping[str, object], import_script: bool | None) -> list[Cause]:
+    """Tensors on a device, also where plain pickle does not look: in closures and globals."""
+    rules = ShippingRules(import_script, _settled_filter(roots, import_script), refuse_devices=True)
+    return find_causes(roots, rules)
+
+
+def _settled_filter(roots: Mapping[str, object], import_script: bool | None) -> AttributeFilter:
+    """A filter that has met all of the code, also what lies beyond an object that is refused."""
+    attributes = attribute_filter(roots, choose_script(import_script)[0], Findings())
+    attributes.thorough = True
+    while True:
+        attributes.left = []
+        with as_if_spawning():
+            is_too_deep(dict(roots), ShippingRules(import_script, attributes), ())
+        if not attributes.reconsider():
+            return attributes
+
+
 class ShippingRules(Rules):
-    def __init__(self, import_script: bool | None, *, refuse_devices: bool = False) -> None:
+    """How safeloader's pickler treats objects."""
+
+    def __init__(
+        self,
+        import_script: bool | None,
+        attributes: AttributeFilter | None = None,
+        refuse_devices: bool = False,
+    ) -> None:
         super().__init__()
         self._import_script = import_script
+        self._attributes = attributes
         self._refuse_devices = refuse_devices
 
     def again(self) -> Rules:
-        return ShippingRules(self._import_script, refuse_devices=self._refuse_devices)
+        return ShippingRules(self._import_script, self._attributes, self._refuse_devices)
 
     def pickler(self) -> pickle.Pickler:
-        packer: pickle.Pickler = Packer(Sink(), ModuleIndex(choose_script(self._import_script)[0]))
+        modules = ModuleIndex(choose_script(self._import_script)[0])
+        packer: pickle.Pickler = new_packer(Sink(), modules, self._attributes)
         return packer
 
     def object_to(self, obj: Any, reduction: Reduction) -> None:
@@ -57,7 +101,7 @@ def _belongs_to(obj: Any, binding: Binding) -> bool:
 
 
 def _variable(obj: Any, binding: Binding) -> Variable:
-    """One definition can bring along the members of another, which get a path of their own."""
+    """The path to a binding of `obj`. A member of another definition gets a path of its own."""
     owner, name = binding.owner, str(binding.name)
     own = _belongs_to(obj, binding)
     if isinstance(owner, ModuleInfo):
@@ -84,7 +128,7 @@ def _variable(obj: Any, binding: Binding) -> Variable:
 
 
 def _by_name(obj: object, definition: Any, name: str) -> Variable:
-    """A definition that no variable holds: a subclass, or a function under its decorators."""
+    """The path to a definition that no variable holds: a subclass, or a decorated function."""
     if type(definition) is not types.FunctionType:
         return Variable(None, name, "", name, "")
     for depth, layer in enumerate(layers(obj) if "__wrapped__" in namespace_of(obj) else ()):

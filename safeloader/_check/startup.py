@@ -9,7 +9,8 @@ from safeloader._check import verdicts
 from safeloader._check.report import Report
 from safeloader._check.subject import present, sampler_parts
 from safeloader._errors import PicklabilityError, warn
-from safeloader._payload.pickler import Payload, pack
+from safeloader._payload.pickler import Hints, Payload, pack
+from safeloader._payload.training import LeftBehind
 
 if TYPE_CHECKING:
     from safeloader._check.causes import Cause
@@ -20,6 +21,11 @@ _CARRIED = (
     "torch's spawn loader could not pickle the following. safeloader runs with it all the same; "
     'pickling="quiet" hides this warning.'
 )
+_LEFT_BEHIND = (
+    "No code that workers run reads the following, so it stays in the main process, and using it "
+    'in a worker is an error. pickling="quiet" hides this warning.'
+)
+_MOST_INSTANCES = 1000
 
 
 class Inspector:
@@ -40,17 +46,32 @@ class Inspector:
         import_script: bool | None,
         copy_devices: bool = True,
     ) -> Payload:
-        """Pack `sent`, and raise or warn as `pickling` asks. `kept` stays in the trainer."""
+        """Pack `sent`, and raise or warn as `pickling` asks. `kept` stays in the trainer.
+
+        Without `copy_devices` the payload is only a check, and cannot be loaded. Unless `pickling`
+        is strict, that check leaves all but the first instances of each class to the first epoch.
+        """
         if pickling != self._pickling:
             self._forget(pickling)
         roots = {**present(sent), **kept}
+        is_loader = "dataset" in sent  # any other process may be given more code later
         try:
-            payload = pack(sent, import_script=import_script, copy_devices=copy_devices)
+            payload = pack(
+                sent,
+                import_script=import_script,
+                copy_devices=copy_devices,
+                most_instances=None if copy_devices or pickling == "strict" else _MOST_INSTANCES,
+                leave_attributes=is_loader,
+                hints=self._hints,
+            )
         except Exception as error:
-            fatal = verdicts.explain_pack(present(sent), import_script, error)
+            from safeloader._check.shipping import explain
+
+            fatal = explain(present(sent), import_script, error, is_loader)
         else:
             if pickling != "quiet":
                 self._review(payload, present(sent), kept, import_script)
+                self._announce(payload.left_behind)
             return payload
         if pickling == "strict":
             raise _error(verdicts.merged(fatal, verdicts.plain_causes(roots)), roots)
@@ -58,6 +79,7 @@ class Inspector:
 
     def _forget(self, pickling: str | None) -> None:
         self._pickling = pickling
+        self._hints = Hints()
         self._carried: set[Hashable] = set()
         self._kept: set[int] = set()
         self._warned: set[Hashable] = set()
@@ -71,12 +93,17 @@ class Inspector:
     ) -> None:
         """Report what only safeloader can carry, unless nothing is new since the last time."""
         new = {name: part for name, part in kept.items() if id(part) not in self._kept}
-        if payload.carried <= self._carried:
+        carried = payload.carried
+        if self._pickling == "strict":
+            carried = carried | {(id(each.cls), each.name) for each in payload.left_behind}
+        if carried <= self._carried:
             causes = verdicts.plain_causes(new, skipped=sent.values()) if new else []
         else:
-            causes = verdicts.plain_causes({**sent, **new})
+            causes = self._plain_causes(payload, {**sent, **new})
             if payload.arrays.met_device:
-                causes = verdicts.merged(causes, _device_causes(sent, import_script))
+                from safeloader._check.shipping import device_causes
+
+                causes = verdicts.merged(causes, device_causes(sent, import_script))
         if causes and self._pickling == "strict":
             raise _error(causes, {**sent, **kept})
         if unheard := [cause for cause in causes if cause.key not in self._warned]:
@@ -84,16 +111,32 @@ class Inspector:
             checked = [name for name in (*sent, *new) if name not in faulty]
             warn(str(_report(unheard, checked, _CARRIED)))
         self._warned.update(cause.key for cause in causes)
-        self._carried |= payload.carried
+        self._carried |= carried
         self._kept.update(map(id, new.values()))
 
+    def _plain_causes(self, payload: Payload, roots: dict[str, object]) -> list[Cause]:
+        """What plain pickle refuses, short of what is known to be harmless or is told apart."""
+        known = list(payload.arrays.plain)
+        if self._pickling != "strict":
+            known += [each.value for each in payload.left_behind]
+        causes = verdicts.plain_causes(roots, _distinct([*known, *payload.skipped]))
+        if payload.skipped and any(cause.count > 1 for cause in causes):
+            causes = verdicts.plain_causes(roots, _distinct(known))  # for a true count
+        return causes
 
-def _device_causes(sent: dict[str, object], import_script: bool | None) -> list[Cause]:
-    """Tensors on a device, also where plain pickle does not look: in closures and globals."""
-    from safeloader._check.causes import find_causes
-    from safeloader._check.shipping import ShippingRules
+    def _announce(self, left_behind: list[LeftBehind]) -> None:
+        """Warn of the attributes that stay in the trainer, each once."""
+        lines = []
+        for each in left_behind:
+            if (key := (each.cls.__qualname__, each.name)) not in self._warned:
+                self._warned.add(key)
+                lines.append(f"  {each.path}: {each.reason}")
+        if lines:
+            warn("\n".join([_LEFT_BEHIND, *lines]))
 
-    return find_causes(sent, ShippingRules(import_script, refuse_devices=True))
+
+def _distinct(objects: list[object]) -> list[object]:
+    return list({id(obj): obj for obj in objects}.values())
 
 
 def _report(causes: list[Cause], checked: list[str], title: str | None = None) -> Report:

@@ -19,9 +19,8 @@ from typing import Any
 
 from safeloader._check.startup import Inspector
 from safeloader._inspect import tokens
-from safeloader._payload import definitions, unpacking
+from safeloader._payload import unpacking
 from safeloader._payload.store import PayloadCache
-from safeloader._state import rebuild
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.script import choose_script
 from safeloader._transport.encoding import TokenPickler
@@ -39,27 +38,14 @@ class Sealed:
         return pickle.loads, (self._data,)
 
 
-def _refer_by_token(definition: object) -> Any:
-    token = rebuild.tokens.get(id(definition))
-    return None if token is None else (_definition, (token,))
-
-
-def _definition(token: int, label: unpacking.PayloadRef | None = None) -> Any:
-    """This process's own copy of the class or function that has this token."""
-    if token in rebuild.definitions:
-        return rebuild.definitions[token]
-    try:
-        return definitions.sent_definition(token)
-    except KeyError:
-        if label is None:
-            raise
+def _load_definition(ref: unpacking.PayloadRef) -> None:
+    """Unpack a definition, and keep the globals that a pool's initializer may have set."""
     main = vars(sys.modules["__main__"])
-    before = dict(main)  # a pool's initializer may have set globals that the definition reads
+    before = dict(main)
     try:
-        unpacking.unpack(label)
+        unpacking.unpack(ref)
     finally:
         main.update(before)
-    return rebuild.definitions[token]
 
 
 class _Pickler(ForkingPickler):
@@ -77,7 +63,7 @@ class _Pickler(ForkingPickler):
         return NotImplemented
 
 
-def seal(obj: object, refer: Refer = _refer_by_token) -> Sealed:
+def seal(obj: object, refer: Refer = tokens.reduce_copy) -> Sealed:
     file = io.BytesIO()
     _Pickler(file, refer).dump(obj)
     return Sealed(file.getvalue())
@@ -98,8 +84,8 @@ class _Library:
         return self._known[id(definition)][0]
 
     def _store(self, definition: Any) -> tuple[Any, ...]:
-        homes = ModuleIndex(choose_script(self.import_script)[0])
-        if homes.is_library(definition) or homes.finds(definition):
+        modules = ModuleIndex(choose_script(self.import_script)[0])
+        if modules.is_library(definition) or modules.finds(definition):
             return (None,)
         name = definition.__name__
         payload = Inspector().pack(
@@ -111,7 +97,7 @@ class _Library:
                 "starts. Fix: pass that object in the process's args, or the pool's initargs."
             )
         stored = PayloadCache().store(payload)
-        return (_definition, (tokens.issue(definition), stored.label)), stored
+        return (tokens.resolve, (tokens.issue(definition), _load_definition, stored.ref)), stored
 
 
 class Sealing:

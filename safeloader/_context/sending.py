@@ -13,8 +13,7 @@ from safeloader._context.queues import Sealing
 from safeloader._context.receiving import Manifest, WorkerPart
 from safeloader._context.terms import Terms, terms_for
 from safeloader._errors import warn
-from safeloader._payload.arrays import AtStart
-from safeloader._payload.instances import is_spawn_only
+from safeloader._payload.spawning import AtStart, is_spawn_only
 from safeloader._payload.store import PayloadCache
 from safeloader._state.script import note_loader_use
 from safeloader._torch import loading

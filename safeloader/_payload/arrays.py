@@ -10,20 +10,23 @@ import contextvars
 import mmap
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing.shared_memory import SharedMemory
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from safeloader._payload.origins import MappedFile, Origins
+from safeloader._payload.spawning import AtStart
 from safeloader._state import rebuild
 from safeloader._state.bindings import Reduction
 from safeloader._torch.loading import typed_storage, untyped_storage
 from safeloader._transport.memory import bytes_at, format_bytes, uses_proc
 
 _COPIED_BY_WORKERS = 1024  # bytes: so small a tensor gains nothing from sharing, and can be resized
+_PRIVATE_BASES = type(None), bytes, bytearray
+
+Span = tuple[int, int]  # address, size
 
 # While a worker unpickles: span number -> (buffer, offset in it).
 locate_span: contextvars.ContextVar[Callable[[int], tuple[Any, int]]] = contextvars.ContextVar(
@@ -31,48 +34,65 @@ locate_span: contextvars.ContextVar[Callable[[int], tuple[Any, int]]] = contextv
 )
 
 
-class Span(NamedTuple):
-    address: int
-    size: int
-
-
-@dataclass
-class AtStart:
-    """Marks an object that can only reach a worker as the worker is started."""
-
-    value: object
-
-
 class Arrays:
+    """Reduces the arrays and tensors of one pickle, and lists the memory that they need."""
+
     def __init__(self, copy_devices: bool) -> None:
         self._copy_devices = copy_devices  # not worth it for a pickle that nobody will load
         self.spans: list[Span] = []
         self.buffer_spans: list[int] = []  # those that pickle itself asked to keep out of band
         self.owners: list[object] = []  # keep the spans alive
+        self.plain: list[object] = []  # arrays and tensors that any pickler can send
         self.shared_owners: list[object] = []  # keep alive the descriptors that workers open
         self.lost_sharing: list[int] = []
         self.met_device = False
-        self._origins = Origins()
+        self.origins = Origins()
+        self._carriers: dict[int, Any] = {}  # a storage's id: the tensor that brings it, or None
 
     def ndarray(self, array: np.ndarray[Any, Any]) -> Reduction | None:
-        cls = type(array)
-        if array.dtype.hasobject or not array.size or not array.itemsize or not _is_plain(cls):
+        cls, dtype, flags = type(array), array.dtype, array.flags
+        size, before = array.nbytes, 0
+        if dtype.hasobject or not size or not (cls is np.ndarray or _is_plain(cls)):
             return None
-        steps = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-        before = -sum(step for step in steps if step < 0)
-        size = sum(map(abs, steps)) + array.itemsize
+        if not flags.forc:
+            steps = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+            before = -sum(step for step in steps if step < 0)
+            size = sum(map(abs, steps)) + array.itemsize
         root: Any = array
         while isinstance(root.base, np.ndarray):
             root = root.base
-        private = type(root.base) in (type(None), bytes, bytearray)
-        address = array.__array_interface__["data"][0] - before
+        private = type(root.base) in _PRIVATE_BASES
+        address = array.ctypes.data - before
         source, offset = self._memory(array, address, size, None if private else root)
-        if source is None and not uses_proc() and _is_writable_mapping(root):
+        if source is None and not private and _is_writable_mapping(root) and not uses_proc():
             self.lost_sharing.append(size)
-        layout = array.shape, array.dtype, array.strides, array.flags.writeable
+        arguments = cls, source, offset, before, array.shape, dtype, array.strides, flags.writeable
+        if cls is np.ndarray:
+            self.plain.append(array)
+            return _array, arguments
         state = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"} or None
-        arguments = cls, source, offset, before, *layout
         return _array, arguments, state, None, None, rebuild.set_attributes
+
+    def tensor(self, tensor: torch.Tensor) -> Reduction | None:
+        """Reduce an ordinary tensor in one step, where torch takes four.
+
+        The first tensor of a private storage brings that storage, and its other users refer to it.
+        """
+        if not is_dense(tensor):
+            return None
+        self.plain.append(tensor)
+        storage = tensor.untyped_storage()
+        layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
+        size = storage.nbytes()
+        count, rest = divmod(size, tensor.itemsize)
+        if id(storage) in self._carriers or rest or not count:
+            return _view, (storage, *layout)
+        is_own = storage.resizable() and not storage.is_shared()
+        if not is_own and self.origins.find(storage, storage.data_ptr()):
+            return _view, (storage, *layout)
+        self._carriers[id(storage)] = tensor
+        span = self._copy(storage, storage.data_ptr(), size)
+        return _tensor, (span, count, is_own and size <= _COPIED_BY_WORKERS, *layout)
 
     def typed_storage(self, storage: Any) -> Reduction:
         return typed_storage, (untyped_storage(storage), storage.dtype)
@@ -83,23 +103,28 @@ class Arrays:
             return rebuild.same, (storage.cpu() if self._copy_devices else None,)
         if not storage.nbytes():
             return torch.UntypedStorage, ()
+        if (carrier := self._carriers.setdefault(id(storage), None)) is not None:
+            return _storage_of, (carrier,)
         size = storage.nbytes()
         holder = None if storage.resizable() and not storage.is_shared() else storage
         make = _own_storage if holder is None and size <= _COPIED_BY_WORKERS else _storage
         return make, (*self._memory(storage, storage.data_ptr(), size, holder), size)
 
     def out_of_band(self, buffer: pickle.PickleBuffer) -> bool:
-        """pickle's `buffer_callback`, for libraries such as Arrow."""
+        """List a buffer of a library such as Arrow. This is pickle's `buffer_callback`."""
         view = np.frombuffer(buffer.raw(), np.uint8)
         if view.size:
             self.buffer_spans.append(self._copy(view, view.ctypes.data, view.size))
         return not view.size
 
     def _memory(self, owner: object, address: int, size: int, holder: Any) -> tuple[Any, int]:
-        """`holder` is the array or storage at the root of `owner`, unless it is plainly private."""
+        """The source of this memory and the offset in it, or None and the number of its span.
+
+        `holder` is the array or storage at the root of `owner`, unless it is plainly private.
+        """
         is_array = isinstance(holder, np.ndarray)
-        start = holder.__array_interface__["data"][0] if is_array else address
-        origin = None if holder is None else self._origins.find(holder, start)
+        start = holder.ctypes.data if is_array else address
+        origin = None if holder is None else self.origins.find(holder, start)
         if origin is not None:
             source, offset = origin
             if source is not None:
@@ -111,7 +136,7 @@ class Arrays:
 
     def _copy(self, owner: object, address: int, size: int) -> int:
         self.owners.append(owner)
-        self.spans.append(Span(address, size))
+        self.spans.append((address, size))
         return len(self.spans) - 1
 
     def warnings(self) -> list[str]:
@@ -122,6 +147,14 @@ class Arrays:
             "multiprocessing.shared_memory or a np.memmap."
             for size in self.lost_sharing[:1]
         ]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether this tensor is a strided view of host memory, and nothing more."""
+    if not tensor.is_cpu or tensor.requires_grad or tensor.layout is not torch.strided:
+        return False
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.__dict__)
 
 
 def _is_plain(cls: type) -> bool:
@@ -173,6 +206,23 @@ def _array(
     if isinstance(array, np.memmap) and isinstance(buffer, mmap.mmap):
         vars(array)["_mmap"] = buffer
     return array
+
+
+def _tensor(span: int, count: int, copy: bool, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    buffer, start = locate_span.get()(span)
+    flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=start)
+    flat = flat.clone() if copy else flat
+    return flat if layout == ((count,), (1,), 0) else flat.as_strided_(*layout)
+
+
+def _view(
+    storage: Any, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], offset: int
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+
+
+def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return tensor.untyped_storage()
 
 
 def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:

@@ -1,15 +1,11 @@
-"""Reduces the objects that pickle refuses, or would copy where a forked worker shares them."""
+"""Reduces instances that pickle would rebuild wrongly, or copy where each process has its own."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import ctypes
 import functools
-import gc
-import io
 import os
-import pickle
 import random
 import sys
 import types
@@ -23,10 +19,6 @@ from safeloader._state import rebuild
 from safeloader._state.bindings import Reduction
 from safeloader._torch.loading import collate_fn_map
 
-FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BufferedWriter, io.BufferedRandom)
-_SPAWN_ONLY_MODULES = {
-    f"multiprocessing.{name}" for name in ("connection", "queues", "sharedctypes", "synchronize")
-}
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _HOOKS = {
     *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
@@ -37,7 +29,10 @@ _PLAIN_ERRORS = {Exception, ValueError, RuntimeError, TypeError, KeyError, Index
 
 
 def _process_objects() -> dict[str, object]:
-    """Each process has its own. A copy of a global generator would miss the worker's seed."""
+    """The objects of which each process has its own, by name.
+
+    A copy of a global generator would miss the worker's seed.
+    """
     return {
         "random": random.random.__self__,  # type: ignore[attr-defined]
         "numpy": np.random.rand.__self__,  # type: ignore[attr-defined]
@@ -50,15 +45,17 @@ def _process_objects() -> dict[str, object]:
 
 
 def process_object(name: str) -> object:
+    """This process's own object of that name."""
     return _process_objects()[name]
 
 
 def process_object_names() -> dict[int, str]:
+    """The names that `process_object` takes, by the id of the object."""
     return {id(value): name for name, value in _process_objects().items()}
 
 
 def reduce_sentinel(sentinel: object) -> Reduction | None:
-    """A library compares with its own `object()` or `MISSING`, not with a copy."""
+    """Reduce a library's `object()` or `MISSING` to its name: it is compared by identity."""
     if type(sentinel) is object:
         place = _library_sentinels(len(sys.modules)).get(id(sentinel))
     else:
@@ -79,6 +76,7 @@ def _library_sentinels(_module_count: int) -> dict[int, tuple[Any, str]]:
 
 
 def has_default_pickling(cls: type) -> bool:
+    """Whether the class has none of pickle's hooks."""
     return all(_HOOKS.isdisjoint(vars(base)) for base in cls.__mro__[:-1])
 
 
@@ -87,6 +85,7 @@ def _native_base(cls: type) -> type:
 
 
 def written_in_python(cls: type) -> bool:
+    """Whether a `class` statement or `type()` made this class."""
     native = isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE and not native
 
@@ -101,12 +100,12 @@ def is_only_state(cls: type) -> bool:
 
 
 def forwards_attributes(cls: type) -> bool:
-    """pickle asks the empty, new object for `__setstate__`, and such a `__getattr__` fails."""
+    """Whether it has a `__getattr__`, which may fail when pickle looks up `__setstate__`."""
     return any("__getattr__" in vars(base) for base in cls.__mro__) and is_only_state(cls)
 
 
 def loading_runs_own_code(cls: Any) -> bool:
-    """pickle would call its `__new__`, `__init__`, `__setitem__` or the like, at the wrong time."""
+    """Whether pickle would call its `__new__`, `__init__` or `__setitem__` too early."""
     return is_only_state(cls) and (
         _native_base(cls) is not object
         or cls.__new__ is not object.__new__
@@ -115,6 +114,7 @@ def loading_runs_own_code(cls: Any) -> bool:
 
 
 def reduce_by_attributes(obj: Any) -> Reduction:
+    """Reduce an instance to its attributes and items, so that loading runs none of its code."""
     cls, base = type(obj), _native_base(type(obj))
     state = dict(namespace_of(obj))
     for each in cls.__mro__:
@@ -131,78 +131,3 @@ def reduce_by_attributes(obj: Any) -> Reduction:
         items = obj.args
     contents = base, items, None if namespace_of(obj) is obj else state
     return rebuild.blank, (base, cls), contents, None, None, rebuild.fill
-
-
-def reduce_file(file: Any) -> Reduction:
-    """A file that is open for reading is opened again, at the same position."""
-    if file.closed:
-        return _closed_file, (isinstance(file, io.TextIOBase),)
-    text = isinstance(file, io.TextIOWrapper)
-    binary = file.buffer if text else file
-    raw = binary.raw if isinstance(binary, io.BufferedReader) else binary
-    if type(raw) is not io.FileIO or file.writable() or not file.seekable():
-        raise pickle.PicklingError("only a file on disk that is open for reading can be sent")
-    options: dict[str, Any] = {"mode": "rb", "buffering": 0 if file is raw else -1}
-    if text:
-        options = {"encoding": file.encoding, "errors": file.errors, "newline": _newline(file)}
-    return _reopen, (_path_of(raw), options, file.tell())
-
-
-def _path_of(file: io.FileIO) -> str:
-    candidates = [os.path.realpath(f"/proc/self/fd/{file.fileno()}")]
-    if not isinstance(file.name, int):
-        candidates.insert(0, os.path.abspath(os.fsdecode(file.name)))
-    for path in candidates:
-        if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
-            return path
-    raise pickle.PicklingError(f"{file.name!r} was deleted or replaced after it was opened")
-
-
-def _newline(file: io.TextIOWrapper) -> str | None:
-    """The `newline=` argument. No attribute has it, but the file refers to it."""
-    parts = gc.get_referents(file)
-    strings = [part for part in parts if type(part) is str]
-    strings = [text for text in strings if text is not file.encoding and text is not file.errors]
-    decoder = next((part for part in parts if type(part) is io.IncrementalNewlineDecoder), None)
-    if decoder is None:
-        return strings[0]
-    if strings != [""]:  # the other string is the text that has been decoded
-        return "" if len(strings) == 2 else None
-    state = decoder.getstate()
-    decoder.reset()
-    translated = decoder.decode("\r".encode(file.encoding), True) == "\n"
-    decoder.setstate(state)
-    return None if translated else ""
-
-
-def _reopen(path: str, options: dict[str, Any], position: int) -> Any:
-    file = open(path, **options)  # noqa: SIM115
-    file.seek(position)
-    return file
-
-
-def _closed_file(text: bool) -> io.IOBase:
-    with io.StringIO() if text else io.BytesIO() as file:
-        return file
-
-
-def is_spawn_only(cls: type) -> bool:
-    """Whether multiprocessing lets this type travel only while a process is being started."""
-    return any(base.__module__ in _SPAWN_ONLY_MODULES for base in cls.__mro__)
-
-
-def is_shared_ctypes(obj: object) -> bool:
-    """Whether this is a `RawArray` or a `RawValue`."""
-    kinds = ctypes.Array, ctypes.Structure, ctypes.c_int.__base__
-    return issubclass(type(obj), kinds) and hasattr(obj, "_wrapper")  # type: ignore[arg-type]
-
-
-def refuse_fork_locks(obj: object, depth: int = 3) -> None:
-    """The fork context deletes a semaphore's name at once, so no other process can open it."""
-    for part in namespace_of(obj).values():
-        if type(part).__name__ == "SemLock" and part.name is None:
-            raise pickle.PicklingError(
-                "a multiprocessing object of the fork context cannot be sent"
-            )
-        if depth and is_spawn_only(type(part)):
-            refuse_fork_locks(part, depth - 1)

@@ -24,11 +24,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._payload.instances import is_shared_ctypes
+from safeloader._payload.spawning import is_shared_ctypes
 from safeloader._transport.memory import PREFIX, descriptor_path, uses_proc
 
 # A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
 _MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
+_FROZEN_BY_PYTHON = 2000  # 3.12 starts with a few hundred frozen objects
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class Origins:
     def __init__(self) -> None:
         self._files: dict[tuple[str, bool], MappedFile] = {}
         self._deleted: dict[tuple[str, int], str] | None = None
+        self._is_there = functools.cache(MappedFile.is_there)
 
     @functools.cached_property
     def _ranges(self) -> list[_Range]:
@@ -86,7 +88,7 @@ class Origins:
         Memory stays what it is while its holder lives, so later epochs need no snapshot.
         """
         key = id(holder), start
-        if key in _known and ((known := _known[key][1]) is None or known[0].is_there()):
+        if key in _known and ((known := _known[key][1]) is None or self._is_there(known[0])):
             return known
         origin: Any = None
         at = bisect.bisect_right(self._ranges, start, key=lambda found: found.start) - 1
@@ -120,7 +122,7 @@ class Origins:
             yield _Range(start, end, int(offset, 16), source)
 
     def _live_path(self, path: str, inode: int) -> str:
-        """A deleted file can still be opened through a descriptor that this process has for it."""
+        """A path to the mapped file. A deleted one is reached through a descriptor for it."""
         if not path.endswith(" (deleted)"):
             return path
         if self._deleted is None:
@@ -132,7 +134,7 @@ class Origins:
         return self._deleted.get((path, inode), "")
 
     def _from_objects(self) -> Iterator[_Range]:
-        """With no /proc, look through all objects for those that own shared memory."""
+        """The ranges of all objects that own shared memory, for a system with no /proc."""
         obj: Any
         for obj in _possible_owners():
             cls = type(obj)
@@ -155,8 +157,20 @@ def _possible_owners() -> Iterator[Any]:
     for cls in classes:  # grows
         classes += type.__subclasses__(cls)
     wanted = {*map(id, classes), id(torch.Tensor), id(torch.nn.Parameter)}
-    objects = gc.get_objects()  # perhaps a million, so no Python code runs for each
+    objects = _all_objects()  # perhaps a million, so no Python code runs for each
     return itertools.compress(objects, map(wanted.__contains__, map(id, map(type, objects))))
+
+
+def _all_objects() -> list[object]:
+    """What the collector tracks, with what `gc.freeze()` has hidden from it."""
+    if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
+        return gc.get_objects()
+    gc.collect()  # or today's garbage would be frozen too
+    gc.unfreeze()
+    try:
+        return gc.get_objects()
+    finally:
+        gc.freeze()
 
 
 def _range(start: int, size: int, offset: int, source: object) -> _Range:

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-import enum
 import functools
 import io
-import marshal
 import pickle
 import struct
-import types
-import typing
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
-import numpy as np
-import torch
-
-from safeloader._inspect.places import namespace_of
-from safeloader._payload import definitions, instances, unpacking
-from safeloader._payload.arrays import Arrays, AtStart
+from safeloader._payload import instances, unpacking
+from safeloader._payload.arrays import Arrays
+from safeloader._payload.packer import NanPacker, Packer
+from safeloader._payload.spawning import as_if_spawning
+from safeloader._payload.training import AttributeFilter, Findings, LeftBehind
 from safeloader._state.analyzer import GlobalsAnalyzer
 from safeloader._state.bindings import Binding, Reduction
-from safeloader._state.caches import CACHED_FUNCTION
 from safeloader._state.edits import library_flags
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.script import Script, choose_script
 from safeloader._torch.loading import added_collate_functions
 
-Reducer = Callable[[Any], Reduction | None]
+_PICKLED_NANS = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in unpacking.NANS}
 
 # Values that have passed a trial. Trying them again each epoch would double the cost.
 _known_picklable: set[tuple[Any, int]] = set()
@@ -46,145 +39,82 @@ class Payload:
     definitions: list[object]  # batches may refer to these
     carried: set[Hashable]  # empty if plain pickle would surely have managed
     warnings: list[str]
+    left_behind: list[LeftBehind]
+    skipped: list[object]  # if there are any, the pickle cannot be loaded
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """A trial packer only finds out whether a value can be pickled, and follows no global."""
+@dataclass
+class Hints:
+    """What packing an object has shown, so that one attempt is enough the next time."""
 
-    def __init__(
-        self, file: Any, homes: ModuleIndex, *, trial: bool = False, copy_devices: bool = False
-    ) -> None:
-        self.arrays = Arrays(copy_devices)
-        super().__init__(file, protocol=5, buffer_callback=self.arrays.out_of_band)
-        self.homes = homes
-        self.reach = None if trial else GlobalsAnalyzer(homes, functools.partial(can_pickle, homes))
-        self.definitions = definitions.Definitions(homes, self.reach)
-        self.at_start: list[object] = []
-        self.carried: set[Hashable] = set()
-        self._process_objects = instances.process_object_names()
-        self._reducers: dict[type, Any] = {}
-
-    def reducer_override(self, obj: Any) -> Any:
-        cls: Any = type(obj)
-        if id(obj) in self._process_objects:
-            self.carried.add(cls)
-            return instances.process_object, (self._process_objects[id(obj)],)
-        if cls not in self._reducers:
-            self._reducers[cls] = self._choose_reducer(cls)
-        method = self._reducers[cls]
-        return (method and method(self, obj)) or NotImplemented
-
-    def _choose_reducer(self, cls: type) -> Callable[[Packer, Any], Reduction | None] | None:
-        """Reducers are unbound: a cycle would keep the dataset alive until the next collection."""
-        if self.reach:
-            self.reach.meet_instance(cls)
-        for kinds, reducer in _REDUCERS:
-            if issubclass(cls, kinds):
-                return reducer
-        is_users_class = instances.written_in_python(cls) and not self.homes.is_library(cls)
-        if instances.is_spawn_only(cls):
-            return Packer._spawn_only
-        if cls.__module__ == "multiprocessing.sharedctypes" or hasattr(cls, "from_buffer_copy"):
-            return Packer._ctypes
-        if instances.forwards_attributes(cls):
-            return _noted(instances.reduce_by_attributes)
-        if cls in self.dispatch_table:
-            self.carried.add(cls)
-        elif is_users_class and instances.loading_runs_own_code(cls):
-            return lambda _, obj: instances.reduce_by_attributes(obj)
-        elif not instances.has_default_pickling(cls):
-            return Packer._named_singleton if is_users_class and not self.homes.finds(cls) else None
-        elif self.homes.is_library(cls):
-            return Packer._sentinel
-        return None
-
-    def _method(self, method: types.MethodType) -> Reduction | None:
-        name = getattr(method, "__name__", "")
-        if (
-            self.homes.is_library(method.__func__)
-            and getattr(method.__self__, name, None) == method
-        ):
-            return getattr, (method.__self__, name)
-        if getattr(method.__self__, name, None) != method:
-            self.carried.add(name)
-        return None
-
-    def _module(self, module: types.ModuleType) -> Reduction:
-        self.carried.add(namespace_of(module).get("__name__"))
-        return self.definitions.module(module)
-
-    def _tensor(self, tensor: torch.Tensor) -> None:
-        if tensor.requires_grad and not tensor.is_leaf:
-            self.carried.add("non-leaf tensor")
-
-    def _spawn_only(self, obj: object) -> Reduction:
-        instances.refuse_fork_locks(obj)
-        return self._at_start(AtStart(obj))
-
-    def _ctypes(self, obj: object) -> Reduction | None:
-        return self._at_start(AtStart(obj)) if instances.is_shared_ctypes(obj) else None
-
-    def _at_start(self, marked: AtStart) -> Reduction:
-        if not any(known is marked.value for known in self.at_start):
-            self.at_start.append(marked.value)
-        return unpacking.given_at_start, (id(marked.value),)
-
-    def _sentinel(self, obj: object) -> Reduction | None:
-        return None if namespace_of(obj) else instances.reduce_sentinel(obj)
-
-    def _named_singleton(self, obj: Any) -> Reduction:
-        """An object that pickles as a global's name, in a module that workers do not import."""
-        reduction = obj.__reduce_ex__(5)
-        return instances.reduce_by_attributes(obj) if isinstance(reduction, str) else reduction
+    has_nan: bool = False
+    attributes: Findings = field(default_factory=Findings)
 
 
-def _noted(reduce: Reducer) -> Callable[[Packer, Any], Reduction | None]:
-    """For what plain pickle cannot carry."""
+def pack(
+    obj: Any,
+    *,
+    import_script: bool | None = None,
+    copy_devices: bool = True,
+    most_instances: int | None = None,
+    leave_attributes: bool = False,
+    hints: Hints | None = None,
+) -> Payload:
+    """Pickle `obj` for workers, or raise whatever pickling raised. `Packer` has the options.
 
-    def reducer(packer: Packer, obj: Any) -> Reduction | None:
-        packer.carried.add(id(type(obj)))
-        return reduce(obj)
-
-    return reducer
-
-
-_REDUCERS: list[tuple[Any, Callable[[Packer, Any], Reduction | None]]] = [
-    (types.FunctionType, lambda packer, obj: packer.definitions.function(obj)),
-    (type, lambda packer, obj: packer.definitions.cls(obj)),
-    (enum.Enum, lambda packer, obj: packer.definitions.enum_member(obj)),
-    (CACHED_FUNCTION, lambda packer, obj: packer.definitions.cached_function(obj)),
-    (np.ndarray, lambda packer, obj: packer.arrays.ndarray(obj)),
-    (torch.UntypedStorage, lambda packer, obj: packer.arrays.storage(obj)),
-    (torch.TypedStorage, lambda packer, obj: packer.arrays.typed_storage(obj)),
-    (torch.Tensor, Packer._tensor),
-    # cloudpickle would drop the file name, which tracebacks need.
-    (types.CodeType, lambda packer, code: (marshal.loads, (marshal.dumps(code),))),
-    (types.MethodType, Packer._method),
-    (types.ModuleType, Packer._module),
-    (AtStart, Packer._at_start),
-    (memoryview, _noted(lambda view: (memoryview, (np.asarray(view),)))),
-    (instances.FILE_TYPES, _noted(instances.reduce_file)),
-    (types.BuiltinFunctionType, lambda _, obj: definitions.reduce_native_function(obj)),
-    (property, _noted(definitions.reduce_property)),
-    (functools.cached_property, _noted(definitions.reduce_cached_property)),
-    (functools.singledispatchmethod, _noted(definitions.reduce_dispatch_method)),
-    (functools.partialmethod, lambda _, obj: instances.reduce_by_attributes(obj)),
-    (struct.Struct, _noted(lambda layout: (struct.Struct, (layout.format,)))),
-    (typing.NewType, _noted(definitions.reduce_new_type)),
-]
-
-
-class _Discard:
-    def write(self, data: bytes) -> None:
-        pass
+    With `leave_attributes`, `obj` holds by name all that workers will run, and attributes that this
+    code does not read may stay behind.
+    """
+    script, refusal = choose_script(import_script)
+    hints = hints or Hints()
+    attributes = attribute_filter(obj, script, hints.attributes) if leave_attributes else None
+    options = {"copy_devices": copy_devices, "most_instances": most_instances}
+    has_failed = False
+    while True:
+        try:
+            with as_if_spawning():
+                payload = _attempt(obj, script, attributes, hints.has_nan, options)
+        except Exception:
+            if has_failed or not (attributes or _known_picklable):
+                hints.attributes = Findings()
+                raise
+            has_failed = True
+            _known_picklable.clear()  # one of them may hold a handle by now
+            if attributes:
+                attributes.thorough = True
+            continue
+        needs_nan = not hints.has_nan and any(nan in payload.data for nan in _PICKLED_NANS)
+        hints.has_nan |= needs_nan
+        if not ((attributes and attributes.reconsider()) or (needs_nan and copy_devices)):
+            payload.warnings[:0] = filter(None, [refusal])
+            return payload
 
 
-def can_pickle(homes: ModuleIndex, binding: Binding) -> bool:
+def attribute_filter(
+    roots: Mapping[str, object], script: Script | None, findings: Findings
+) -> AttributeFilter:
+    """A filter that tries out attributes with this module's pickler."""
+    modules = ModuleIndex(script)
+    return AttributeFilter(roots, modules, functools.partial(_survives, modules, True), findings)
+
+
+def new_packer(
+    file: Any,
+    modules: ModuleIndex,
+    attributes: AttributeFilter | None,
+    cls: type[Packer] = Packer,
+    **options: Any,
+) -> Packer:
+    """A packer that follows the state that code reads."""
+    analyzer = GlobalsAnalyzer(modules, functools.partial(can_pickle, modules))
+    return cls(file, modules, analyzer, attributes, **options)
+
+
+def can_pickle(modules: ModuleIndex, binding: Binding) -> bool:
+    """Whether the value can be sent with no handle opened again: a worker's own is better."""
     key = binding.name, id(binding.value)
     if key not in _known_picklable:
-        try:
-            pickle.Pickler.dump(Packer(_Discard(), homes, trial=True), binding.value)
-        except Exception:
+        if not _survives(modules, False, binding.value):
             return False
         if len(_known_picklable) > 100_000:
             _known_picklable.clear()
@@ -192,51 +122,74 @@ def can_pickle(homes: ModuleIndex, binding: Binding) -> bool:
     return True
 
 
-def pack(obj: object, *, import_script: bool | None = None, copy_devices: bool = True) -> Payload:
-    """Pickle `obj` for workers. It raises whatever pickling raised."""
+class _Discard:
+    def write(self, data: bytes) -> None:
+        pass
+
+
+def _survives(modules: ModuleIndex, reopen: bool, value: object) -> bool:
     try:
-        return _pack(obj, import_script, copy_devices)
+        pickle.Pickler.dump(Packer(_Discard(), modules, reopen=reopen), value)
     except Exception:
-        if not _known_picklable:
-            raise
-        _known_picklable.clear()  # one of them may hold a handle by now
-    return _pack(obj, import_script, copy_devices)
+        return False
+    return True
 
 
-def _pack(obj: object, import_script: bool | None, copy_devices: bool) -> Payload:
-    script, refusal = choose_script(import_script)
-    homes, file = ModuleIndex(script), io.BytesIO()
-    packer = Packer(file, homes, copy_devices=copy_devices)
-    assert packer.reach is not None
+def _attempt(
+    obj: object,
+    script: Script | None,
+    attributes: AttributeFilter | None,
+    has_nan: bool,
+    options: dict[str, Any],
+) -> Payload:
+    modules, file = ModuleIndex(script), io.BytesIO()
+    packer = new_packer(file, modules, attributes, NanPacker if has_nan else Packer, **options)
+    analyzer = packer.analyzer
+    assert analyzer is not None
+    left: list[LeftBehind] = []
+    if attributes:
+        attributes.left = left
     # cloudpickle's own `dump` would hide a RecursionError.
     pickle.Pickler.dump(packer, obj)
+    packer.functions_run = False
     carried = packer.carried | {_identity(item) for item in packer.definitions.by_value}
     if packer.arrays.met_device:
         carried.add("device tensor")
-    bindings, warnings = _library_state(homes)
-    bindings = bindings or packer.reach.leftovers()
+    bindings, warnings = _library_state(modules)
+    bindings = bindings or analyzer.leftovers()
     while bindings:
         pickle.Pickler.dump(packer, bindings)
-        bindings = packer.reach.leftovers()
-    pickle.Pickler.dump(packer, packer.reach.unimported)
+        bindings = analyzer.leftovers()
+    pickle.Pickler.dump(packer, analyzer.unimported)
     pickle.Pickler.dump(packer, None)
-    warnings += [*filter(None, [refusal]), *packer.arrays.warnings(), *_changed_files(homes)]
-    sent = packer.definitions.sent
-    return Payload(file.getvalue(), packer.arrays, script, packer.at_start, sent, carried, warnings)
+    warnings += [*packer.arrays.warnings(), *_changed_files(modules)]
+    return Payload(
+        data=file.getvalue(),
+        arrays=packer.arrays,
+        script=script,
+        at_start=packer.at_start,
+        definitions=packer.definitions.sent,
+        carried=carried,
+        warnings=warnings,
+        left_behind=left,
+        skipped=packer.skipped,
+    )
 
 
 def _identity(definition: Any) -> Hashable:
     return getattr(definition, "__code__", None) or id(definition)
 
 
-def _library_state(homes: ModuleIndex) -> tuple[list[Binding], list[str]]:
+def _library_state(modules: ModuleIndex) -> tuple[list[Binding], list[str]]:
     """What the user's code has changed in libraries, and a warning for each that cannot go."""
-    changes = [(flag, None if e.on_import(homes) else e.place) for flag, e in library_flags(homes)]
+    changes = [
+        (flag, None if e.on_import(modules) else e.place) for flag, e in library_flags(modules)
+    ]
     changes += [
         (Binding(_COLLATE_MAP, kind, function, "item"), "default_collate_fn_map")
         for kind, function in added_collate_functions().items()
     ]
-    sendable = [binding for binding, _ in changes if can_pickle(homes, binding)]
+    sendable = [binding for binding, _ in changes if can_pickle(modules, binding)]
     return sendable, [
         f"{place}: the value set for {binding.name} cannot be pickled, so workers keep the "
         "library's own. Fix: set it in worker_init_fn too."
@@ -253,15 +206,15 @@ class _CollateMap:
 _COLLATE_MAP = _CollateMap()
 
 
-def _changed_files(homes: ModuleIndex) -> list[str]:
+def _changed_files(modules: ModuleIndex) -> list[str]:
     return [
-        f"{home.source.path} has changed on disk since the main process loaded it. "
+        f"{module.source.path} has changed on disk since the main process loaded it. "
         + (
             "A worker that starts now imports the new code, while the main process runs the old. "
             "Fix: restart the program, or call importlib.reload on the module."
-            if home.imported and home.name != "__main__"
+            if module.imported and module.name != "__main__"
             else "Workers go on with the code that the main process runs."
         )
-        for home in homes.users()
-        if home.source and home.met and home.source.changed()
+        for module in modules.users()
+        if module.source and module.met and module.source.changed()
     ]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import io
+import math
 import pickle
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeloader._payload import files
 from safeloader._payload.arrays import locate_span
-from safeloader._state import rebuild
 from safeloader._transport.memory import Mapping
+
+NANS = np.nan, math.nan  # code tells these by identity, so a pickle refers to them by position
 
 # The objects that this worker was given as it started, by their id in the trainer.
 started_with: dict[int, object] = {}
@@ -26,18 +29,24 @@ class PayloadRef(NamedTuple):
 
 
 def given_at_start(key: int) -> object:
+    """What this worker was started with in place of the trainer's object of that id."""
     return started_with[key]
 
 
-def definition(token: int, label: PayloadRef) -> Any:
-    """A class or function that did not come with the dataset. It is unpacked once."""
-    return rebuild.definitions[token] if token in rebuild.definitions else unpack(label)
+def release() -> None:
+    """Close the handles that unpacking has opened. Call it when an epoch ends."""
+    files.close_reopened()
 
 
-def unpack(label: PayloadRef) -> Any:
-    """The packed object. The state that its code reads is assigned on the way."""
-    buffers = [Mapping(path, size, private=True).buffer for path, size in label.files]
-    offset, count = label.places
+class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, position: int) -> float:
+        return NANS[position]
+
+
+def unpack(ref: PayloadRef) -> Any:
+    """Rebuild the packed object, and assign the state that its code reads."""
+    buffers = [Mapping(path, size, private=True).buffer for path, size in ref.files]
+    offset, count = ref.places
     places = np.ndarray((count, 2), np.int64, buffers[0], offset).tolist()
 
     def locate(span: int) -> tuple[Any, int]:
@@ -47,9 +56,9 @@ def unpack(label: PayloadRef) -> Any:
     def view(buffer: Any, offset: int, size: int) -> memoryview:
         return memoryview(buffer).cast("B")[offset : offset + size]
 
-    unpickler = pickle.Unpickler(
-        io.BytesIO(view(buffers[0], *label.pickle)),
-        buffers=[view(*locate(span), size) for span, size in label.buffers],
+    unpickler = _Unpickler(
+        io.BytesIO(view(buffers[0], *ref.pickle)),
+        buffers=[view(*locate(span), size) for span, size in ref.buffers],
     )
     token = locate_span.set(locate)
     try:

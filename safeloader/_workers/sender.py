@@ -9,7 +9,7 @@ from safeloader._inspect import tokens
 from safeloader._payload import unpacking
 from safeloader._payload.pickler import Payload, pack
 from safeloader._payload.store import PayloadCache, SharedPayload
-from safeloader._state import rebuild
+from safeloader._state.bindings import Reduction
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.settings import Settings
 from safeloader._transport.encoding import TokenPickler
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class PayloadSender:
-    """Workers can load what it has sent for as long as `shared` lives."""
+    """Stores a payload and describes it in `delivery`. Workers can load it while `shared` lives."""
 
     def __init__(self, payload: Payload, cache: PayloadCache, device: torch.device | None) -> None:
         self.shared = [cache.store(payload)]
@@ -29,7 +29,7 @@ class PayloadSender:
             source = payload.script.source
             script = ScriptCode(marshal.dumps(source.code), source.path, payload.script.package)
         destination = None if device is None else str(device)
-        self.delivery = Delivery(Settings.capture(), script, self.shared[0].label, destination)
+        self.delivery = Delivery(Settings.capture(), script, self.shared[0].ref, destination)
         self.dumps = TokenPickler(_References(payload, self.shared)).dumps
 
 
@@ -37,16 +37,23 @@ class _References:
     """Gives the reduction by which a worker finds its copy of a class or function."""
 
     def __init__(self, payload: Payload, shared: list[SharedPayload]) -> None:
-        self._known = {id(x): (rebuild.arrived, (tokens.issue(x),)) for x in payload.definitions}
-        self._homes = ModuleIndex(payload.script)
+        self._known: dict[int, Reduction] = {
+            id(x): (tokens.resolve, (tokens.issue(x),)) for x in payload.definitions
+        }
+        self._modules = ModuleIndex(payload.script)
         self._shared = shared
 
     def __call__(self, definition: Any) -> Any:
         key = id(definition)
         if key not in self._known:
-            if self._homes.is_library(definition):
+            if self._modules.is_library(definition):
                 return None
-            stored = PayloadCache().store(pack(definition, import_script=bool(self._homes.script)))
+            stored = PayloadCache().store(
+                pack(definition, import_script=bool(self._modules.script))
+            )
             self._shared.append(stored)
-            self._known[key] = unpacking.definition, (tokens.issue(definition), stored.label)  # type: ignore[assignment]
+            self._known[key] = (
+                tokens.resolve,
+                (tokens.issue(definition), unpacking.unpack, stored.ref),
+            )
         return self._known[key]
