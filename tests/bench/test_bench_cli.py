@@ -30,7 +30,10 @@ class Broken(Chatty):
 
 class Locked(Chatty):
     def __init__(self):
-        self.lock = threading.Lock()
+        self.lock = threading.Barrier(1)
+
+    def __getitem__(self, index):
+        return self.lock.parties
 
 empty = []
 """

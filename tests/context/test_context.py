@@ -25,6 +25,7 @@ class Holder(torch.utils.data.Dataset):
         return 4
 
     def __getitem__(self, index):
+        assert self.held is not self
         return index
 
 
@@ -68,7 +69,7 @@ def test_the_report_has_the_usual_paths():
         loader = DataLoader(
             Holder({"feed": feed}),
             num_workers=2,
-            collate_fn=Holder(threading.Lock()).__getitem__,
+            collate_fn=Holder(threading.Barrier(1)).__getitem__,
             worker_init_fn=Holder(iter(x for x in "a")).__getitem__,
             multiprocessing_context=safeloader.get_context(),
         )
@@ -283,7 +284,7 @@ def test_ordinary_processes_without_a_script(tmp_path):
         with pytest.raises(TypeError, match="lock"):
             tasks.put(threading.Lock())
         with pytest.raises(safeloader.PicklabilityError, match=r"args\\[1\\]"):
-            context.Process(target=print, args=(1, threading.Lock())).start()
+            context.Process(target=print, args=(1, threading.Barrier(1))).start()
         context.Process(target=lambda word: print(word), kwargs={"word": "OK"}).start()
         """
     )
