@@ -27,10 +27,10 @@ import throughput
 from loaders import BASELINE, LOADERS, OURS, missing
 from workloads import WORKLOADS
 
-from safeloader._bench.cpus import usable_cpus
 from safeloader._bench.extras import require
 from safeloader._bench.plotting import check_file
 from safeloader._cli.bench import duration, positive_count, worker_counts
+from safeloader._epoch.limits import usable_cpus
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 

@@ -21,6 +21,7 @@ __all__ = [
     "PicklabilityError",
     "Report",
     "SafeLoaderWarning",
+    "SharedList",
     "Stats",
     "WorkerCudaError",
     "benchmark",
@@ -32,20 +33,23 @@ __all__ = [
 
 if TYPE_CHECKING:
     from safeloader._bench import BenchmarkResult, benchmark
-    from safeloader._check import Finding, Report, check_picklable
+    from safeloader._check import Finding, Report
     from safeloader._context import get_context
     from safeloader._epoch.stats import Stats
     from safeloader._files import load, save
     from safeloader._loader import DataLoader
+    from safeloader._payload.shared_list import SharedList
+    from safeloader._probe import check_picklable
 else:
     _HOMES = {
         "BenchmarkResult": "_bench",
         "DataLoader": "_loader",
         "Finding": "_check",
         "Report": "_check",
+        "SharedList": "_payload.shared_list",
         "Stats": "_epoch.stats",
         "benchmark": "_bench",
-        "check_picklable": "_check",
+        "check_picklable": "_probe",
         "get_context": "_context",
         "load": "_files",
         "save": "_files",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -11,8 +10,8 @@ from torch.utils import data
 
 from safeloader._context import get_context
 from safeloader._context.terms import pass_on
-from safeloader._device import resolve_device
 from safeloader._epoch.engine import Engine
+from safeloader._epoch.options import ARGUMENTS, AutoWorkers, Options, as_count
 from safeloader._epoch.stats import Stats
 from safeloader._errors import warn
 from safeloader._lightning import own_arguments_keeper
@@ -24,7 +23,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", covariant=True)
 
-_PICKLING = ("warn", "strict", "quiet")
 _torchs_context: Any = data.DataLoader.multiprocessing_context
 
 
@@ -34,14 +32,28 @@ class DataLoader(data.DataLoader[T]):
     It takes torch's arguments, and gives the same batches under the same seed. It adds these:
 
     Args:
-        device: where batches are delivered. None leaves them on the host; "auto" is the current
+        num_workers: Also "auto", which tunes the count during the run and implies
+            `seeding="batch"`. For an iterable dataset it is this rank's share of the CPUs.
+        device: Where batches are delivered. None leaves them on the host; "auto" is the current
             accelerator, else the CPU.
-        pickling: what to do about objects that torch's spawn loader could not pickle, such as
+        pickling: What to do about objects that torch's spawn loader could not pickle, such as
             lambdas: "warn" once and carry them, "strict" to raise, or "quiet".
         reuse_workers: False starts new processes for each epoch, as torch does.
-        import_script: whether workers import the main script. None decides by its source.
-        max_restarts: how many dead workers are replaced in an epoch.
-        max_skipped: how many failing samples are dropped in an epoch.
+        import_script: Whether workers import the main script. None decides by its source.
+        max_restarts: How many dead workers are replaced in an epoch.
+        max_skipped: How many failing samples are dropped in an epoch.
+        seeding: "worker" for torch's random draws. With "batch" they depend on the batch alone,
+            and so are the same for any number of workers. That needs a map-style dataset.
+        fetch_threads: Threads in each worker that fetch one batch's samples, for slow storage.
+
+    Raises:
+        PicklabilityError: The dataset, `collate_fn` or `worker_init_fn` cannot be sent to workers.
+        ValueError, TypeError: An argument is wrong.
+
+    Example:
+        >>> with DataLoader(range(4), batch_size=2, num_workers=2) as loader:
+        ...     [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3]]
     """
 
     def __init__(
@@ -51,7 +63,7 @@ class DataLoader(data.DataLoader[T]):
         shuffle: bool | None = None,
         sampler: data.Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -70,6 +82,8 @@ class DataLoader(data.DataLoader[T]):
         import_script: bool | None = None,
         max_restarts: int = 3,
         max_skipped: int = 0,
+        seeding: Literal["worker", "batch"] = "worker",
+        fetch_threads: int = 1,
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each must be an argument.
         if device is not None or "device" not in vars(self):  # a subclass may have set its own
@@ -79,8 +93,9 @@ class DataLoader(data.DataLoader[T]):
         self.import_script = import_script
         self.max_restarts = max_restarts
         self.max_skipped = max_skipped
-        self._engine = Engine()
-        self._check_arguments()
+        self.seeding = seeding
+        self.fetch_threads = fetch_threads
+        self._engine = Engine(self._options())
         keep_own_arguments = own_arguments_keeper(self)
         super().__init__(
             dataset,
@@ -88,7 +103,7 @@ class DataLoader(data.DataLoader[T]):
             shuffle=shuffle,
             sampler=sampler,
             batch_sampler=batch_sampler,
-            num_workers=num_workers,
+            num_workers=as_count(num_workers),
             collate_fn=collate_fn,
             pin_memory=pin_memory,
             drop_last=drop_last,
@@ -102,27 +117,17 @@ class DataLoader(data.DataLoader[T]):
             in_order=in_order,
         )
         keep_own_arguments()
-        if self.num_workers or pickling == "strict":
-            self._engine.pack(self, sending=False)
-        if self.num_workers:
-            self._engine.claim(self)
+        self._engine.options = self._options()
+        self._engine.prepare(self)
 
-    def _check_arguments(self) -> None:
-        resolve_device(self.device)
-        if self.pickling not in _PICKLING:
-            raise ValueError(
-                f"pickling={self.pickling!r} is unknown. Fix: pass one of {_PICKLING}."
-            )
-        if self.reuse_workers not in (True, False):
-            raise TypeError(f"reuse_workers={self.reuse_workers!r}. Fix: pass True or False.")
-        if self.import_script not in (True, False, None):
-            raise TypeError(f"import_script={self.import_script!r}. Fix: pass True, False or None.")
-        for name in ("max_restarts", "max_skipped"):
-            count = getattr(self, name)
-            whole = isinstance(count, numbers.Integral)
-            if not whole or count < 0:
-                kind = ValueError if whole else TypeError
-                raise kind(f"{name}={count!r} is not a count. Fix: pass an integer, 0 or more.")
+    def _options(self) -> Options:
+        """The options that the attributes stand for now."""
+        count = vars(self).get("num_workers")
+        auto = count if isinstance(count, AutoWorkers) else None
+        return Options(**{name: getattr(self, name) for name in ARGUMENTS}, num_workers=auto)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, as_count(value) if name == "num_workers" else value)
 
     @property
     def multiprocessing_context(self) -> BaseContext | None:
@@ -144,10 +149,12 @@ class DataLoader(data.DataLoader[T]):
 
     def __iter__(self) -> Any:
         started, self._engine.started = self._engine.started, None
+        if self._iterator is not None:  # persistent workers are about to be rewound
+            self._engine.options = self._options()
         return super().__iter__() if started is None else started
 
     def _get_iterator(self) -> Any:
-        self._check_arguments()
+        self._engine.options = self._options()
         self.check_worker_number_rationality()
         return self._engine.new_iterator(self)
 
@@ -158,17 +165,22 @@ class DataLoader(data.DataLoader[T]):
     def state_dict(self) -> dict[str, Any]:
         """Where the epoch stands, counting the batches that were handed out.
 
-        Called before iterating, it starts the iterator that the next `iter()` returns.
+        Called before iterating, it starts the iterator that the next `iter()` returns. Its key
+        "finished" is true after the epoch's last batch: loading that state begins a new epoch.
         """
         return self._engine.state(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty dict means to start over."""
+        streaming = isinstance(self.dataset, data.IterableDataset)
+        if streaming and isinstance(self.num_workers, AutoWorkers) and isinstance(state, Mapping):
+            self.num_workers = AutoWorkers(state.get("num_workers", self.num_workers))
+        self._engine.options = self._options()
         self._engine.load_state(self, state)
         self._iterator = None
 
     def close(self) -> None:
-        """End the workers and free the shared memory. The next `iter()` starts again."""
+        """End the workers that it last used, and free its memory. `iter()` starts again."""
         self._iterator = None
         self._engine.close()
 
@@ -179,4 +191,4 @@ class DataLoader(data.DataLoader[T]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_iterator": None, "_engine": Engine()}
+        return {**vars(self), "_iterator": None, "_engine": Engine(self._engine.options)}

@@ -4,6 +4,8 @@ import pytest
 import toys
 from hypothesis import settings
 
+from safeloader._workers.pool import shared_pool
+
 # A shell starts a background job with Ctrl-C ignored, and child processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -19,15 +21,22 @@ def memory(request):
         yield request.param
 
 
-def _shared(kind):
-    @pytest.fixture(scope="session")
-    def fixture():
-        with toys.kept_warm(kind()) as dataset:
-            yield dataset
-
-    return fixture
+@pytest.fixture
+def box():
+    return toys.Map()
 
 
-box = _shared(toys.Map)
-stream = _shared(toys.Stream)
-stateful_stream = _shared(toys.StatefulStream)
+@pytest.fixture
+def stream():
+    return toys.Stream()
+
+
+@pytest.fixture
+def stateful_stream():
+    return toys.StatefulStream()
+
+
+@pytest.fixture
+def cold():
+    """Ends the idle workers, so that the next loader has to start its own."""
+    shared_pool().end_idle()

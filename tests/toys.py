@@ -1,9 +1,5 @@
-"""Datasets for the loader's tests.
+"""Datasets for the loader's tests. `fill` says what is in one."""
 
-Workers stay warm for one dataset object, so tests share a few and change what is in them.
-"""
-
-import contextlib
 import multiprocessing
 import random
 
@@ -81,12 +77,6 @@ class StatefulStream(Box, IterableDataset):
 
     def load_state_dict(self, state):
         self.position = self.start = state["position"]
-
-
-@contextlib.contextmanager
-def kept_warm(dataset):
-    with safeloader.DataLoader(dataset, num_workers=1, pickling="quiet"):
-        yield dataset
 
 
 def loader(dataset, **arguments):

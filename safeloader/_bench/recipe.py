@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._bench.streams import OUR_ARGUMENTS
-from safeloader._epoch.cursor import generators_of
+from safeloader._epoch.samplers import generators_of
 from safeloader._loader import DataLoader
 from safeloader._probe.snapshot import unchanged
 from safeloader._torch.loading import unwrapped

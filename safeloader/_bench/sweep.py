@@ -11,12 +11,12 @@ from typing import Any
 
 from safeloader._bench import rivals
 from safeloader._bench.advice import recommend
-from safeloader._bench.cpus import default_workers, usable_cpus
 from safeloader._bench.extras import require
 from safeloader._bench.measuring import measure
 from safeloader._bench.recipe import Recipe
 from safeloader._bench.result import OURS, BenchmarkResult, Row, workers_text
 from safeloader._bench.streams import OurStream, Stream, TorchStream
+from safeloader._epoch.limits import default_workers, usable_cpus
 
 _Show = Callable[[str, float], None]  # what is being measured, and how many rows are done
 

@@ -1,6 +1,6 @@
 """One pass over a dataset, in the trainer.
 
-`order` draws indices, `schedule` gives them to workers and puts the results in line, and `crew`
-talks to those workers and replaces dead ones. `local` and `parallel` are the two iterators.
-`progress` remembers what was handed out, and `resume` starts from such a record.
+`engine` makes the iterators: `local` with no workers, `parallel` with them. `cursor` draws indices,
+`supervisor` decides what the workers do, and `group` has them do it. `progress` records what was
+handed out, and `resume` starts from such a record.
 """

@@ -21,7 +21,7 @@ class Checkpoint(NamedTuple):
 
 
 class SamplerCheckpoints:
-    """The sampler runs ahead of the training loop, so its state is saved as it goes.
+    """Saves a sampler's state as it goes, since it runs ahead of the training loop.
 
     A state holds a position only if it changes with every index or batch. One that counts epochs
     changes once, and one that counts after its `yield` is a step behind. Such a sampler is resumed
@@ -49,27 +49,27 @@ class SamplerCheckpoints:
     def note(self, drawn: int) -> None:
         if self._pace.due() or not self._later:
             with self._pace.taking():
-                mark = self._capture(drawn)
+                saved = self._capture(drawn)
                 if self._later:
-                    self.active = not _same(mark.states, self._later[-1].states)
+                    self.active = not _same(saved.states, self._later[-1].states)
                 elif not self._watched:  # an abandoned epoch may have stopped at this very place
-                    self.active = not _same(mark.states, self._origin.states)
+                    self.active = not _same(saved.states, self._origin.states)
             if self.active:
-                self._later.append(mark)
+                self._later.append(saved)
 
     def forget_before(self, drawn: int) -> None:
         while len(self._later) > 1 and self._later[1].drawn <= drawn:
             self._later.popleft()
 
     def latest(self, drawn: int) -> Checkpoint:
-        """The last mark from which batch number `drawn` can be reached."""
+        """The last checkpoint from which batch number `drawn` can be reached."""
         if self._error:
             raise RuntimeError(f"The sampler's state could not be saved: {self._error}")
-        trusted = self._later if self.active else ()
-        return next((mark for mark in reversed(trusted) if mark.drawn <= drawn), self._origin)
+        trusted = list(self._later) if self.active else ()
+        return next((saved for saved in reversed(trusted) if saved.drawn <= drawn), self._origin)
 
     def _capture(self, drawn: int) -> Checkpoint:
-        """A sampler whose `state_dict` fails can still be iterated, only not resumed."""
+        """Read the states. If `state_dict` fails, the sampler still runs, but cannot be resumed."""
         try:
             states = {name: x.state_dict() for name, x in self.holders.items() if is_stateful(x)}
             return Checkpoint(drawn, copy.deepcopy(states))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import random
 import zlib
 from collections import deque
 from collections.abc import Container, Iterator
@@ -12,12 +11,14 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from safeloader._epoch import samplers
 from safeloader._epoch.checkpoints import Checkpoint, SamplerCheckpoints
 from safeloader._errors import warn
-from safeloader._inspect.places import namespace_of
 from safeloader._torch.loading import index_sampler
 from safeloader._workers import randomness
 from safeloader._workers.fetching import is_stateful
+from safeloader._workers.seeding import seed_globals
+from safeloader._workers.signals import raised_by_handler
 
 END: Any = object()
 _ANOTHER_ORDER = (
@@ -34,51 +35,78 @@ class Refused(NamedTuple):
 
 
 class SamplerCursor:
-    """Make it just before the sampler's `__iter__` is called, and `attach` the result.
+    """A place in the sampler's order. Make it just before the sampler's `__iter__` is called.
 
-    With `saved`, from `state()`, it first puts the sampler and the generators back.
+    With `saved`, from `state()`, it first puts the sampler and the generators back. With a `seed`,
+    the sampler has the three global generators to itself, so that its order does not depend on
+    how far ahead of the training loop it is drawn from.
     """
 
-    def __init__(self, loader: DataLoader[Any], saved: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, seed: int | None = None
+    ) -> None:
         self.drawn = 0
         self.exhausted = False
         self.uses_global_generators = False  # beyond its first batch; known after catching up
+        self.seed = saved.get("seed") if saved else seed
         self._saved = saved or {}
         self._streaming = isinstance(loader.dataset, IterableDataset)
         self._sampler = index_sampler(loader)
         self._iterator: Iterator[Any] = iter(())
         self._ahead: deque[Any] = deque()
-        self._last: Any = None
-        holders = _samplers(self._sampler)
+        self._last: tuple[int, Any] = 0, None  # as one value, for a signal handler to read
         self._generator = loader.generator
+        self._own_globals: list[Any] | None = None
+        if self.seed is not None:
+            with randomness.undisturbed():
+                seed_globals(f"{self.seed} sampler")
+                self._own_globals = randomness.get_states()
+        self._isolating = self.seed is not None
+        holders = samplers.nested(self._sampler)
         origin = Checkpoint(*saved["mark"]) if saved else None
         self._states = origin.states if origin else {}
-        set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
-        self._epochs = {"at_start": epochs_of(self._sampler)}
+        samplers.set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
+        self._epochs = {"at_start": samplers.epochs_of(self._sampler)}
         self._set_random(self._saved.get("at_start"))
         self._at_start = self._get_random()
         self._restored: dict[str, Any] = {}  # generators that are part of the sampler's own state
         self._restore(holders)
         self._at_first: dict[str, Any] | None = None
-        self.marks = SamplerCheckpoints(holders, origin)
+        self.checkpoints = SamplerCheckpoints(holders, origin)
         self.is_stateful = any(map(is_stateful, holders.values()))
 
-    def attach(self, iterator: Iterator[Any]) -> None:
-        if type(self._sampler) is BatchSampler:  # it would hide its sampler's own iterator
-            watched = _Watched(self._sampler.sampler, self.marks, self._states)
-            iterator = iter(
-                BatchSampler(watched, self._sampler.batch_size, self._sampler.drop_last)
-            )
-        self._iterator = self.marks.holders["iterator"] = iterator
+    def attach(self, iterator: Iterator[Any] | None = None) -> None:
+        """Take the sampler's iterator, or make it."""
+        sampler, whole = self._sampler, self.seed is not None
+        if type(sampler) is BatchSampler:  # it would hide its sampler's own iterator
+            inner = _Watched(sampler.sampler, self.checkpoints, self._states, whole)
+            iterator = iter(BatchSampler(inner, sampler.batch_size, sampler.drop_last))
+        elif iterator is None or whole:
+            with self._on_own_globals():
+                iterator = _iterate(sampler, whole)
+        self._iterator = self.checkpoints.holders["iterator"] = iterator
         self._restore({"iterator": iterator})
 
+    @contextlib.contextmanager
+    def _on_own_globals(self) -> Iterator[None]:
+        if self._own_globals is None:
+            yield
+            return
+        with randomness.undisturbed():
+            randomness.set_states(self._own_globals)
+            try:
+                yield
+            finally:
+                self._own_globals = randomness.get_states()
+
     def _restore(self, holders: dict[str, Any]) -> None:
-        """A generator that a state from mid-epoch sets is not put back to the epoch's start."""
+        """Load saved states. A generator that one from mid-epoch sets is left as that set it."""
         if self._states.keys().isdisjoint(holders):
             return
         before = self._get_random()
-        for name, holder in holders.items():
-            _load(holder, self._states, name)
+        with self._on_own_globals():
+            for name, holder in holders.items():
+                _load(holder, self._states, name)
         if self._saved["mark"][0]:
             after = self._get_random().items()
             self._restored.update((name, now) for name, now in after if now != before.get(name))
@@ -95,25 +123,35 @@ class SamplerCursor:
         if self._at_first is None:
             self._at_first = self._get_random()
         if "at_first" not in self._epochs:
-            self._epochs["at_first"] = epochs_of(self._sampler)
+            self._epochs["at_first"] = samplers.epochs_of(self._sampler)
         try:
-            indices = self._last = next(self._iterator)
+            indices = self._next_in_isolation() if self._isolating else next(self._iterator)
+            self._last = self.drawn + 1, indices
         except StopIteration:
             if self._states and not self.drawn:  # that state was the end of the epoch before
                 self._states = {}
-                self.attach(iter(self._sampler))
+                self.attach()
                 return self._draw()
             self.exhausted = True
             return END
         except Exception as error:
+            if raised_by_handler(error):
+                raise
             indices = Refused(error)
+            self._last = self.drawn + 1, self._last[1]
         self.drawn += 1
-        if self.marks.active and not self._is_short(indices):
-            self.marks.note(self.drawn)
+        if self.checkpoints.active and not self._is_short(indices):
+            self.checkpoints.note(self.drawn)
+        return indices
+
+    def _next_in_isolation(self) -> Any:
+        with self._on_own_globals():
+            indices = next(self._iterator)
+        self._isolating = not samplers.draws_only_at_start(self._sampler)
         return indices
 
     def _is_short(self, indices: Any) -> bool:
-        """After a short batch the sampler has ended, and its state is the next epoch's."""
+        """Whether it is a short batch, after which the sampler's state is the next epoch's."""
         return isinstance(self._sampler, BatchSampler) and (
             isinstance(indices, list) and len(indices) < getattr(self._sampler, "batch_size", 0)
         )
@@ -121,19 +159,21 @@ class SamplerCursor:
     def close(self) -> None:
         """Let go of the sampler's iterator now: it may reset the sampler as it ends."""
         self._iterator = iter(())
-        self.marks.holders.clear()
+        self.checkpoints.holders.clear()
 
     def state(self, oldest: int) -> dict[str, Any]:
         """What it takes to draw again from batch number `oldest` on."""
+        drawn, last = self._last
         return {
-            "mark": tuple(self.marks.latest(oldest)),
-            "drawn": 0 if self._streaming else self.drawn,
+            "mark": tuple(self.checkpoints.latest(oldest)),
+            "drawn": 0 if self._streaming else drawn,
             "exhausted": self.exhausted,
             "epochs": self._epochs,
-            "checksum": _checksum(self._last),
+            "checksum": _checksum(last),
             "at_start": self._at_start,
             "at_first": self._at_first,
             "now": self._get_random(),
+            **({} if self.seed is None else {"seed": self.seed}),
         }
 
     @contextlib.contextmanager
@@ -146,8 +186,9 @@ class SamplerCursor:
         saved, found, after_first = self._saved, {}, None
         self._set_random({**(saved.get("at_first") or {}), **self._restored})
         self._at_first = saved.get("at_first")
-        set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
+        samplers.set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
         self.drawn = start = saved["mark"][0]
+        self._last = start, None
         while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
             after_first = after_first or randomness.get_states()
             if self.drawn > position:
@@ -156,7 +197,7 @@ class SamplerCursor:
                 found[self.drawn - 1] = indices
         self.uses_global_generators = after_first not in (None, randomness.get_states())
         expected = saved["checksum"] if self.drawn > start else None
-        if self.drawn < saved["drawn"] or expected not in (None, _checksum(self._last)):
+        if self.drawn < saved["drawn"] or expected not in (None, _checksum(self._last[1])):
             warn(_ANOTHER_ORDER)
         if saved["exhausted"] and (indices := self._draw()) is not END:
             self._ahead.append(indices)
@@ -169,81 +210,51 @@ class SamplerCursor:
         if self.draw() is not END and saved["mark"][0] == saved["drawn"]:
             # It had started over before its last index, and has now been drawn from too early.
             self.close()
-            self._restore(_samplers(self._sampler))
+            self._restore(samplers.nested(self._sampler))
             self._set_random(saved["now"])
 
     def _get_random(self) -> dict[str, Any]:
-        generators = _generators(self._generator, self._sampler)
+        generators = samplers.held_generators(self._generator, self._sampler)
         states = randomness.get_states(list(generators.values()))
-        return dict(zip(generators, states, strict=True), globals=randomness.get_states())
+        shared = self._own_globals or randomness.get_states()
+        return dict(zip(generators, states, strict=True), globals=shared)
 
     def _set_random(self, states: dict[str, Any] | None) -> None:
-        generators = _generators(self._generator, self._sampler) if states else {}
+        generators = samplers.held_generators(self._generator, self._sampler) if states else {}
         for name, state in (states or {}).items():
-            if name == "globals":
-                randomness.set_states(state)
-            elif name in generators:
+            if name in generators:
                 randomness.set_states([state], [generators[name]])
+            elif name == "globals" and self._own_globals:
+                self._own_globals = state
+            elif name == "globals":
+                randomness.set_states(state)
 
 
 class _Watched:
-    def __init__(self, sampler: Any, marks: SamplerCheckpoints, states: dict[str, Any]) -> None:
-        self._sampler, self._marks, self._states = sampler, marks, states
+    """Stands for the sampler inside a BatchSampler, and shows its iterator to the checkpoints."""
+
+    def __init__(
+        self, sampler: Any, checkpoints: SamplerCheckpoints, states: dict[str, Any], whole: bool
+    ) -> None:
+        self._sampler, self._checkpoints = sampler, checkpoints
+        self._states, self._whole = states, whole
 
     def __iter__(self) -> Iterator[Any]:
-        iterator: Iterator[Any] = iter(self._sampler)
-        self._marks.holders["inner iterator"] = iterator
+        iterator = _iterate(self._sampler, self._whole)
+        self._checkpoints.holders["inner iterator"] = iterator
         _load(iterator, self._states, "inner iterator")
-        stateful = any(map(is_stateful, self._marks.holders.values()))
-        return self._marks.watching(iterator) if stateful else iterator
+        stateful = any(map(is_stateful, self._checkpoints.holders.values()))
+        return self._checkpoints.watching(iterator) if stateful else iterator
+
+
+def _iterate(sampler: Any, whole: bool) -> Iterator[Any]:
+    """Its iterator. With `whole`, a shuffle's generator ends up alike wherever the epoch stops."""
+    return iter(list(sampler) if whole and samplers.is_one_shuffle(sampler) else sampler)
 
 
 def _load(holder: Any, states: dict[str, Any], name: str) -> None:
     if name in states:
         holder.load_state_dict(copy.deepcopy(states[name]))
-
-
-def _samplers(outermost: object) -> dict[str, Any]:
-    """A sampler and those that it wraps."""
-    found: dict[str, Any] = {}
-    name, sampler = "sampler", outermost
-    while sampler is not None and len(found) < 8:
-        found[name] = sampler
-        name, sampler = f"{name}.sampler", namespace_of(sampler).get("sampler")
-    return found
-
-
-def epochs_of(outermost: object) -> dict[str, int]:
-    """What `set_epoch` last gave each sampler. Lightning resumes before it calls that."""
-    return {
-        path: epoch
-        for path, sampler in _samplers(outermost).items()
-        if type(epoch := namespace_of(sampler).get("epoch")) is int
-        and hasattr(type(sampler), "set_epoch")
-    }
-
-
-def set_epochs(outermost: object, epochs: dict[str, int]) -> None:
-    for path, epoch in epochs_of(outermost).items():
-        if epochs.get(path, epoch) != epoch:
-            _samplers(outermost)[path].set_epoch(epochs[path])
-
-
-def generators_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    """The random generators that the loader and its samplers hold, by path."""
-    return _generators(loader.generator, index_sampler(loader))
-
-
-def _generators(loaders_own: object, outermost: object) -> dict[str, Any]:
-    """They are looked up each time, since a sampler may replace its own."""
-    held = {"generator": loaders_own}
-    for path, sampler in _samplers(outermost).items():
-        held.update({f"{path}.{name}": value for name, value in namespace_of(sampler).items()})
-    return {
-        path: value
-        for path, value in held.items()
-        if isinstance(value, randomness.GENERATOR_TYPES) and type(value) is not random.SystemRandom
-    }
 
 
 def _checksum(indices: Any) -> int | None:

@@ -1,103 +1,136 @@
-"""Everything that a loader keeps between epochs. A copy of the loader gets a new one."""
+"""Runs the epochs of any torch loader."""
 
 from __future__ import annotations
 
 import copy
 import weakref
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.utils import data
+from torch.utils.data import DataLoader, IterableDataset
 
-from safeloader._check.startup import Inspector, sampler_parts
+from safeloader._device import release_unused
 from safeloader._epoch import resume
+from safeloader._epoch.context import LoaderContext
 from safeloader._epoch.iterator import Iterator
 from safeloader._epoch.local import LocalIterator
+from safeloader._epoch.options import Options
 from safeloader._epoch.parallel import ParallelIterator
-from safeloader._epoch.progress import Progress
-from safeloader._epoch.stats import EpochCounters, Stats
-from safeloader._errors import warn
-from safeloader._payload.pickler import Payload
-from safeloader._state.script import note_loader_use
-from safeloader._torch import loading
-from safeloader._workers.pool import Claim
-from safeloader._workers.relay import Announcer
+from safeloader._epoch.stats import Stats
+from safeloader._workers.fetching import reads_whole_batches
+from safeloader._workers.pool import shared_pool
+from safeloader._workers.spawning import is_worker
 
-if TYPE_CHECKING:
-    from safeloader._loader import DataLoader
+_FIRST_OF_AUTO = 2  # workers that start before anything is known
 
 
 class Engine:
-    def __init__(self) -> None:
-        self.announcer = Announcer()
-        self.started: Any = None  # by `state_dict`, for the next `iter()` to return
-        self.progress: Progress | None = None
-        self.counters: EpochCounters | None = None
-        self._inspector = Inspector()
-        self._claim: Claim | None = None
+    """All that safeloader keeps for one loader. It reads only torch's attributes of that loader.
+
+    It holds no reference to the loader, and a copy of it is a new engine with the same options.
+    `options` may be replaced at any time, and counts from the next epoch.
+    """
+
+    def __init__(self, options: Options) -> None:
+        self.started: Any = None  # by `state`, for the next `iter()` to return
+        self._context = LoaderContext(options)
         self._resumption: resume.Resumption | None = None
         self._dataset_at_end = False  # by a loaded state; the next fresh epoch must not be empty
         self._iterators: weakref.WeakSet[Iterator] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, ()
+        return Engine, (self.options,)
 
-    def pack(self, loader: DataLoader[Any], sending: bool = True) -> Payload:
-        """Check and pickle what workers need."""
-        if loader.num_workers:
-            note_loader_use(running=sending)
-        payload = self._inspector.pack(
-            loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn),
-            sampler_parts(loader),
-            pickling=loader.pickling,
-            import_script=loader.import_script,
-            copy_devices=sending,
-        )
-        for text in payload.warnings if sending else ():
-            if self.announcer.is_new(text):
-                warn(text)
-        return payload
+    @property
+    def options(self) -> Options:
+        return self._context.options
 
-    def claim(self, loader: DataLoader[Any]) -> Claim:
-        if self._claim is None or not self._claim.is_current:
-            self._claim = Claim(loader.dataset)
-        return self._claim
+    @options.setter
+    def options(self, options: Options) -> None:
+        self._context.options = options
+
+    def prepare(self, loader: DataLoader[Any]) -> None:
+        """Check a loader that has just been built, and start its workers."""
+        context, options = self._context, self.options
+        self._check_options(loader)
+        count = options.workers_for(loader)
+        if not count and options.pickling != "strict":
+            return
+        source = context.source(loader)
+        needs = context.needs(source, context.pack(source, sending=False))
+        if count and not is_worker():
+            count = min(count, _FIRST_OF_AUTO) if options.is_tuned(loader) else count
+            kind = id(context) if loader.persistent_workers else needs.init
+            for worker in shared_pool().expect(context, kind, count, needs):
+                context.used(worker)
 
     def new_iterator(self, loader: DataLoader[Any]) -> Iterator:
+        """What `loader._get_iterator()` is to return."""
+        context = self._context
+        self._check_options(loader)
+        context.warn_of_slow_sending()
         iterator: Iterator
-        if loader.num_workers:
-            iterator = ParallelIterator(loader, self, self._resumption)
+        if self.options.workers_for(loader):
+            iterator = ParallelIterator(loader, context, self._resumption)
         else:
             saved = self._resumption.state if self._resumption else None
-            iterator = LocalIterator(loader, saved, self._dataset_at_end)
+            iterator = LocalIterator(loader, context, saved, self._dataset_at_end)
             self._dataset_at_end &= saved is not None
         self._resumption = None
         self._iterators.add(iterator)
-        self.follow(iterator)
         return iterator
 
-    def follow(self, iterator: Iterator) -> None:
-        self.progress, self.counters = iterator.progress, iterator.counters
+    def _check_options(self, loader: DataLoader[Any]) -> None:
+        options, name = self.options, type(loader.dataset).__name__
+        streaming = isinstance(loader.dataset, IterableDataset)
+        if streaming and options.seeding == "batch":
+            raise ValueError(
+                f'seeding="batch" needs a map-style dataset, and {name} is iterable: its batches '
+                "depend on the worker that reads them. Fix: leave seeding out."
+            )
+        if options.fetch_threads == 1:
+            return
+        obstacles = {
+            f"{name} is iterable, and gives one sample after another": streaming,
+            "with batch_size=None, a batch is one sample": loader.batch_sampler is None,
+            f"{name} has __getitems__, and reads a whole batch itself": (
+                reads_whole_batches(loader.dataset)
+            ),
+        }
+        threads = f"fetch_threads={options.fetch_threads}"
+        if obstacle := next((text for text, holds in obstacles.items() if holds), None):
+            self._context.warn_once(f"{threads} does not apply: {obstacle}. Fix: leave it out.")
+        elif options.is_seeded_by_batch(loader):
+            self._context.warn_once(
+                f"With {threads}, a batch's samples share the random generators in no fixed "
+                'order, so seeding="batch" cannot make their draws repeatable. Fix: leave '
+                "fetch_threads out, if samples draw random numbers that must be the same each run."
+            )
 
     def stats(self) -> Stats:
-        return self.counters.stats() if self.counters else Stats()
+        counters = self._context.counters
+        return counters.stats() if counters else Stats()
 
     def state(self, loader: DataLoader[Any]) -> dict[str, Any]:
         if self._resumption:
             return copy.deepcopy(self._resumption.given)
-        if self.progress is None:
-            self.started = data.DataLoader.__iter__(loader)  # not a subclass's, which wraps it
-        assert self.progress is not None
-        return resume.save(loader, self.progress)
+        if self._context.progress is None:
+            self.started = DataLoader.__iter__(loader)  # not a subclass's, which wraps it
+        assert self._context.progress is not None
+        return resume.save(loader, self._context.progress)
 
     def load_state(self, loader: DataLoader[Any], state: Mapping[str, Any]) -> None:
-        self._resumption = None if state == {} else resume.Resumption(state, loader)
-        self._dataset_at_end = bool(self._resumption and self._resumption.ends_dataset)
-        self.started = self.progress = None
+        resumption = None if state == {} else resume.Resumption(state, loader, self.options)
+        self._resumption = resumption
+        self._dataset_at_end = bool(resumption and resumption.ends_dataset)
+        if resumption and resumption.epoch_seed is not None:
+            self._context.epoch_seed = resumption.epoch_seed
+        self.started = self._context.progress = None
 
     def close(self) -> None:
+        """End its iterators and the workers that it last used, and free its shared memory."""
         self.started = None
         for iterator in list(self._iterators):
             iterator.close()
-        if self._claim and self._claim.is_current:
-            self._claim.pool.close()
+        self._context.close()
+        release_unused()

@@ -3,175 +3,168 @@
 from __future__ import annotations
 
 import copy
-import functools
 import time
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.utils.data import IterDataPipe, MapDataPipe, graph_settings
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 
+from safeloader._epoch.context import LoaderContext
 from safeloader._epoch.cursor import END, Refused, SamplerCursor
-from safeloader._epoch.iterator import Iterator
-from safeloader._epoch.progress import Progress, lane_state
+from safeloader._epoch.in_trainer import TrainerFetcher
+from safeloader._epoch.iterator import Iterator, Taken
+from safeloader._epoch.progress import Position, log_state
 from safeloader._epoch.stats import EpochCounters
-from safeloader._errors import warn
-from safeloader._workers.failures import noted, summarise
-from safeloader._workers.fetching import NO_BATCH, Fetcher, describe, index_at
-from safeloader._workers.status import POSITION, STAGE, private_words
-
-if TYPE_CHECKING:
-    from safeloader._loader import DataLoader
+from safeloader._torch import loading
+from safeloader._workers.failures import LocalFailure, summarise
+from safeloader._workers.fetching import NO_BATCH, Fetcher
+from safeloader._workers.messages import Done
+from safeloader._workers.pacing import Pace
+from safeloader._workers.signals import raised_by_handler
 
 
 class LocalIterator(Iterator):
     def __init__(
-        self, loader: DataLoader[Any], saved: dict[str, Any] | None, just_loaded: bool
+        self,
+        loader: DataLoader[Any],
+        context: LoaderContext,
+        saved: dict[str, Any] | None,
+        just_loaded: bool,
     ) -> None:
+        super().__init__(loader, context)
         self.counters = EpochCounters(workers=0)
-        order = SamplerCursor(loader, saved["order"] if saved else None)
-        super().__init__(loader)
+        cursor = self._start_sampler(loader, saved)
         if self._timeout != 0:
             raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
-        order.attach(self._sampler_iter)
-        self._read_batching(loader)
         if isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)
-        self._words = private_words()
-        self._fetcher = Fetcher(self._dataset, self._collate_fn, self._batching, self._words)
-        self._fetcher.just_loaded = just_loaded
-        self._lane = _LocalLane(self._fetcher)
-        seeds = int(self._base_seed), self._shared_seed
-        self.progress = Progress(order, self._batching.iterable, *seeds, [], self._lane.state)
-        self._finalizer = weakref.finalize(self, self._lane.freeze, order)
+        self._maker = TrainerFetcher(self._dataset, self._collate_fn, self._batching)
+        self._maker.fetcher.just_loaded = just_loaded
+        self._log = _LocalLog(self._maker.fetcher)
+        self._finalizer = weakref.finalize(self, self._log.freeze, cursor)
         self._finalizer.atexit = False
-        self._stager = self._make_stager(loader)
-        self._owed: dict[int, Any] = {}  # the indices of the batches in `progress.missing`
+        self._missing: dict[int, Any] = {}  # the indices of batches that a saved epoch left out
+        self._drawn: tuple[int, Any] = -1, None  # kept, so that an interrupted batch is made again
         if saved:
-            self._carry_on(saved)
+            position = self._carry_on(cursor, saved)
         else:
-            self._fetcher.start()
+            position = Position()
+            self._maker.start(int(self._base_seed))
+        self._record(cursor, position, saved, workers=0)
+        self._log.committed = weakref.ref(self.progress)
+        self.progress.local_log = self._log.state
+        self._publish()
         self.counters.ready = time.perf_counter()
 
-    def _carry_on(self, saved: dict[str, Any]) -> None:
-        lane = saved["lanes"][0] if saved["lanes"] else lane_state(None, [], 0, False)
-        self._fetcher.start(lane["snapshot"])
-        self.progress.carry_on(saved)
-        self._num_yielded, self._lane.streamed = saved["batches"], lane["streamed"]
-        order = self.progress.order
-        with order.catching_up(saved["position"], saved["missing"]) as found:
-            self._owed = found
-            for _ in range(lane["streamed"]):
-                try:
-                    self._fetcher.fetch(order.draw())
-                except Exception:  # the first run has raised it already
-                    continue
+    def _start_sampler(
+        self, loader: DataLoader[Any], saved: dict[str, Any] | None
+    ) -> SamplerCursor:
+        if self._batching.seeded:
+            self._draw_seeds(loader, saved)
+            return self._seeded_cursor(loader, saved)
+        cursor = SamplerCursor(loader, saved and saved["order"])
+        loading.set_up_iterator(self, loader)
+        cursor.attach(self._sampler_iter)
+        return cursor
 
-    def _next_batch(self) -> Any:
-        """A batch is owed until it is made, so an interrupt, or its handler's state, keeps it."""
-        batch = NO_BATCH
-        while batch is NO_BATCH:
-            if not (self._owed or self._draw()):
-                self.progress.ended = True
-                self._release()
-                raise StopIteration
-            number = min(self._owed)
-            try:
-                batch = self._fetch(self._owed[number])
-                if self._stager and batch is not NO_BATCH:
-                    batch = self._stager.move(batch)
-            except Exception:
-                self._settle(number)
-                raise
-            except BaseException as error:
-                if self._batching.iterable:  # what it had read of the stream is gone
-                    self._fail(error)
-                raise
-            self._settle(number)
-        self.counters.samples += self._fetcher.count
-        return batch
+    def _carry_on(self, cursor: SamplerCursor, saved: dict[str, Any]) -> Position:
+        log = saved["lanes"][0] if saved["lanes"] else log_state(None, [], 0, False)
+        self._log.earlier = saved["position"] - log["streamed"], copy.deepcopy(log["snapshot"])
+        self._maker.start(int(self._base_seed), log["snapshot"])
+        with cursor.catching_up(saved["position"], saved["missing"]) as self._missing:
+            for _ in range(log["streamed"]):
+                self._maker.make(0, cursor.draw())  # the first run has raised its errors already
+        return Position(saved["position"], frozenset(self._missing))
 
-    def _draw(self) -> bool:
-        progress = self.progress
+    def _take(self) -> Taken | None:
+        position = self.progress.handed[0]
+        number = min(position.missing) if position.missing else position.number
+        if self._log.begun > number:  # what was read of the stream for that batch is gone
+            self._fail(None)
+            self._raise_if_failed()
         try:
-            indices = END if self._fetcher.ended else progress.order.draw()
+            if self._drawn[0] != number:
+                self._drawn = number, self._draw(number)
         except BaseException as error:  # an interrupted generator would seem to have ended
             self._fail(error)
             raise
+        indices = self._drawn[1]
         if indices is END:
-            return False
-        progress.order.marks.forget_before(progress.position)
-        self._owed[progress.position] = indices
-        if self._batching.iterable:
-            self._lane.reading = True
-        else:
-            progress.missing.add(progress.position)
-        progress.position += 1
-        return True
-
-    def _settle(self, number: int) -> None:
-        del self._owed[number]
-        self.progress.missing.discard(number)
-        self._lane.streamed += self._lane.reading
-        self._lane.reading = False
-
-    def _fetch(self, indices: Any) -> Any:
+            return None
         if type(indices) is Refused:
-            raise indices.error
-        fetcher, batching = self._fetcher, self._batching
+            done = Done(number, NO_BATCH, LocalFailure(indices.error))
+        elif self._batching.iterable:
+            done = self._read_stream(number, indices)
+        else:
+            done = self._maker.make(number, indices)
+        return Position(*position.after(number)), done, indices
+
+    def _draw(self, number: int) -> Any:
+        if number in self._missing:
+            return self._missing[number]
+        return END if self._maker.fetcher.ended else self.progress.cursor.draw()
+
+    def _read_stream(self, number: int, indices: Any) -> Done:
+        self._log.begin(number)
         try:
-            batch = fetcher.fetch(indices)
-        except Exception as error:
-            self._count_skipped(indices)
-            doing = describe(batching, self._words[STAGE], self._words[POSITION], indices)
-            noted(error, f"The DataLoader was {doing}.", self._over_limit())
+            return self._maker.make(number, indices)
+        except BaseException as error:
+            self._fail(error)
             raise
-        finally:
-            fetcher.samples = None
-        self._count_skipped(indices)
-        return batch
 
-    def _count_skipped(self, indices: Any) -> None:
-        for position, error in self._fetcher.skipped:
-            index = index_at(self._batching, position, indices)
-            note = f"The DataLoader was fetching the sample at index {index!r}."
-            self._skip(index, summarise(error), functools.partial(noted, error, note))
-
-    def _release(self) -> None:
+    def _release(self, keep_warm: bool = True) -> None:
+        super()._release()
         self._finalizer()
 
 
-class _LocalLane:
-    """The dataset is at hand, so its state is read only when it is asked for."""
+class _LocalLog:
+    """The replay log of the trainer's own dataset.
+
+    Between batches its state is read when it is asked for. In the middle of one, a stream has gone
+    too far, so the log is an earlier state and the number of batches since.
+    """
 
     def __init__(self, fetcher: Fetcher) -> None:
-        self.streamed = 0
-        self.reading = False  # whether the stream is in the middle of a batch
+        self.begun = 0  # one more than the number of the stream's last batch that was begun
+        self.earlier: tuple[int, dict[str, Any] | None] = 0, None  # before that batch
+        self.committed: Any = lambda: None  # gives the progress
         self._fetcher = fetcher
-        self._frozen: tuple[dict[str, Any] | None] | None = None
+        self._pace: Pace | None = None
+        self._frozen = False
 
-    def state(self) -> dict[str, Any]:
-        snapshot = self._frozen[0] if self._frozen else self._snapshot()
-        if snapshot and self.reading:
-            warn(
-                "state_dict() was called in the middle of a batch, so resuming will leave out the "
-                "samples that the dataset had read for it. Fix: save between batches; a signal "
-                "handler can set a flag for the loop."
-            )
-        return lane_state(snapshot, [], 0 if snapshot else self.streamed, False)
+    def begin(self, number: int) -> None:
+        if self._pace is None or self._pace.due():
+            self._pace = self._pace or Pace(eager=False)
+            with self._pace.taking():
+                self._keep(number)
+        self.begun = number + 1
+
+    def state(self, number: int) -> dict[str, Any]:
+        if not (self._frozen or self.begun > number) and (snapshot := self._snapshot()):
+            return log_state(snapshot, [], 0, False)
+        at, snapshot = self.earlier
+        return log_state(snapshot, [], number - at if self._fetcher.batching.iterable else 0, False)
+
+    def _keep(self, number: int) -> None:
+        if snapshot := self._snapshot():
+            self.earlier = number, snapshot
 
     def _snapshot(self) -> dict[str, Any] | None:
         if not self._fetcher.stateful:
             return None
         try:
-            snapshot = self._fetcher.snapshot()
-            del snapshot["random"]  # the order saves this process's generators
-            return copy.deepcopy(snapshot)
+            return copy.deepcopy(self._fetcher.snapshot())
         except Exception as error:
+            if raised_by_handler(error):
+                raise
             return {"error": summarise(error)}
 
-    def freeze(self, order: SamplerCursor) -> None:
+    def freeze(self, cursor: SamplerCursor) -> None:
         """Let go of the dataset's iterator, which may reset the dataset as it ends."""
         if self._fetcher.batching.iterable:
-            self._frozen = (self._snapshot(),)
+            progress = self.committed()
+            if progress and self.begun <= progress.handed[0].number:
+                self._keep(progress.handed[0].number)
+            self._frozen = True
         self._fetcher.stop()
-        order.close()
+        cursor.close()

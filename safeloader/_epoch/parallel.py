@@ -2,334 +2,321 @@
 
 from __future__ import annotations
 
-import pickle
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from typing import Any
 
-from safeloader._device import resolve_device
-from safeloader._epoch.crew import Crew, Lost
-from safeloader._epoch.cursor import END, Refused, SamplerCursor, generators_of
-from safeloader._epoch.iterator import Iterator
-from safeloader._epoch.listener import Listener, StagingListener
-from safeloader._epoch.progress import Progress, ReplayLog
-from safeloader._epoch.resume import Resumption, wanted_batches
-from safeloader._epoch.schedule import Schedule, Task
+from torch.utils.data import DataLoader
+
+from safeloader._epoch.balancing import Balancer
+from safeloader._epoch.context import LoaderContext
+from safeloader._epoch.cursor import END, Refused, SamplerCursor
+from safeloader._epoch.group import WorkerGroup
+from safeloader._epoch.iterator import Iterator, Taken
+from safeloader._epoch.progress import Position
+from safeloader._epoch.resume import Resumption, saved_logs, wanted_batches
+from safeloader._epoch.rotation import Rotation
+from safeloader._epoch.schedule import Task
 from safeloader._epoch.stats import EpochCounters
+from safeloader._epoch.supervisor import Lost, Phase, Rules, Silence, Supervisor
+from safeloader._epoch.tuning import Tuning, tuner_for
 from safeloader._errors import warn
-from safeloader._workers import messages, randomness
-from safeloader._workers.failures import noted
-from safeloader._workers.fetching import NO_BATCH, index_at, show
-from safeloader._workers.sender import PayloadSender
-from safeloader._workers.worker import Arrival, close_all
+from safeloader._torch import loading
+from safeloader._workers import randomness, signals
+from safeloader._workers.failures import LocalFailure
+from safeloader._workers.fetching import NO_BATCH
+from safeloader._workers.messages import Done, WorkerConfig
 
-if TYPE_CHECKING:
-    from safeloader._epoch.engine import Engine
-    from safeloader._loader import DataLoader
-
-STALL_SECONDS = 300.0
-_TICK = 1.0
-_LAST_BATCHES_SECONDS = 5.0  # for which batches before a lost one are still waited for
+_FORKED = (
+    "This iterator belongs to the process that this one was forked from. "
+    "Fix: call iter(loader) here."
+)
+_EXITING = (
+    "This iterator's workers have ended, because the program is exiting. "
+    "Fix: call iter(loader) to start a new epoch."
+)
 
 
 class ParallelIterator(Iterator):
-    _crew: Crew
+    """Draws indices for a supervisor, and waits on its group of workers for the results."""
+
+    _supervisor: Supervisor
+    _group: WorkerGroup
 
     def __init__(
-        self, loader: DataLoader[Any], engine: Engine, resumption: Resumption | None
+        self, loader: DataLoader[Any], context: LoaderContext, resumption: Resumption | None
     ) -> None:
-        if not loader.prefetch_factor:
+        if loader.prefetch_factor == 0:
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
-        self._prefetch, self._in_order = loader.prefetch_factor, loader.in_order
-        self._engine = weakref.ref(engine)
-        self._announcer = engine.announcer
-        self._read_batching(loader)
-        self.counters = EpochCounters(loader.num_workers)
+        super().__init__(loader, context)
+        self._tuning: Tuning | None = None
         # After a load, Lightning calls `iter` first and `set_epoch` second.
         self._held_back = resumption is not None and resumption.given["finished"]
-        if resumption is None or resumption.state is None:
-            super().__init__(loader)
-            self._start(loader, None)
-            return
-        with randomness.undisturbed(), randomness.undisturbed([*generators_of(loader).values()]):
-            super().__init__(loader)
-        self._base_seed = resumption.state["base_seed"]
-        if resumption.state["finished"]:
-            self._launch(loader)
-            self._begin(loader, SamplerCursor(loader), resumption.state, resumption.found)
+        saved = resumption.state if resumption else None
+        self._launch(loader, saved)
+        if resumption and saved and saved["finished"]:  # persistent workers go on from its end
+            self._guarded(self._begin, loader, SamplerCursor(loader), saved, resumption.found)
             self._reset(loader)
         else:
-            self._start(loader, resumption.state)
+            self._guarded(self._start, loader, saved)
+
+    def _launch(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> None:
+        """Draw the seeds and pickle the dataset, for a new group of workers."""
+        context = self._context
+        count = context.options.workers_for(loader)
+        self.counters = EpochCounters(count)
+        self._draw_seeds(loader, saved)
+        self._num_workers, self._failure = count, None
+        if context.options.is_tuned(loader):
+            helps = not (loader.worker_init_fn or context.needs_workers)
+            count = tuner_for(loader, context).count
+            self._supervisor = Balancer(self._rules(loader), count, trainer_helps=helps)
+        elif self._batching.seeded:
+            self._supervisor = Balancer(self._rules(loader), count)
+        else:
+            self._supervisor = Rotation(self._rules(loader), count)
+        self._watch_repeats = context.repeats.begin_epoch() and not self._batching.seeded
+        self._group = WorkerGroup(self._supervisor, context)
+        self._finalizer = weakref.finalize(self, self._group.close)
+        self._finalizer.atexit = False
+        if count:
+            self._group.send_dataset(context.source(loader), self.counters)
+
+    def _rules(self, loader: DataLoader[Any]) -> Rules:
+        prefetch, restarts = loader.prefetch_factor or 2, self._context.options.max_restarts
+        return Rules(prefetch, loader.in_order, self._batching.iterable, self._timeout, restarts)
 
     def _start(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> None:
-        self._launch(loader)
         callers, found = randomness.get_states() if saved else [], {}
         shared_seed = self._shared_seed
-        order = self._new_order(loader, saved)
+        cursor = self._new_cursor(loader, saved)
         self._shared_seed = shared_seed  # torch draws another here, but its workers get the first
         if saved:
-            with order.catching_up(saved["position"], wanted_batches(saved)) as found:
+            with cursor.catching_up(saved["position"], wanted_batches(saved)) as found:
                 pass
-            if not order.uses_global_generators:
+            if not cursor.uses_global_generators:
                 randomness.set_states(callers)
-        self._begin(loader, order, saved, found)
-        self._guarded(self._fill)
+        self._begin(loader, cursor, saved, found)
+        self._fill()
 
-    def _new_order(
-        self, loader: DataLoader[Any], saved: dict[str, Any] | None = None
-    ) -> SamplerCursor:
-        order = SamplerCursor(loader, saved["order"] if saved else None)
-        super()._reset(loader)
-        order.attach(self._sampler_iter)
-        return order
+    def _new_cursor(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> SamplerCursor:
+        if self._batching.seeded:
+            return self._seeded_cursor(loader, saved)
+        cursor = SamplerCursor(loader, saved and saved["order"])
+        loading.restart_sampler(self, loader)
+        cursor.attach(self._sampler_iter)
+        return cursor
 
-    def _launch(self, loader: DataLoader[Any]) -> None:
-        engine = self._engine()
-        assert engine is not None
-        payload = engine.pack(loader)
-        self.counters.pickling = time.perf_counter() - self.counters.began
-        claim = engine.claim(loader)
-        workers = claim.pool.acquire(self._num_workers, payload, warm=loader.reuse_workers)
-        try:
-            sender = PayloadSender(payload, claim.pool.cache, resolve_device(loader.device))
-        except BaseException:
-            close_all(workers)
-            raise
-        blank = (
-            [None] * loader.batch_size if loader.batch_size and self._batching.iterable else None
+    def _configure(self, cursor: SamplerCursor, shared_seed: int | None) -> None:
+        self._group.counters, self._group.cursor = self.counters, cursor
+        self._group.config = WorkerConfig(
+            0,
+            self._num_workers,
+            int(self._base_seed),
+            shared_seed,
+            self._batching,
+            cursor.is_stateful,
+            self._watch_repeats,
+            signals.survived(),
         )
-        self._crew = Crew(claim, workers, sender, pickle.dumps(blank))
-        self._failure, self._loaded = None, False
-        self._finalizer = weakref.finalize(self, self._crew.close, loader.reuse_workers)
-        self._finalizer.atexit = False
 
     def _begin(
         self,
         loader: DataLoader[Any],
-        order: SamplerCursor,
-        saved: dict[str, Any] | None = None,
-        found: dict[int, Any] | None = None,
+        cursor: SamplerCursor,
+        saved: dict[str, Any] | None,
+        found: dict[int, Any],
     ) -> None:
         """Lay out an epoch, for new workers or for persistent ones that have been rewound."""
-        crew, batching, base_seed = self._crew, self._batching, int(self._base_seed)
-        lanes = crew.lanes if self._loaded else [ReplayLog() for _ in range(self._num_workers)]
-        shared_seed = saved["shared_seed"] if saved else self._shared_seed
-        progress = self.progress = Progress(order, batching.iterable, base_seed, shared_seed, lanes)
-        self._late: deque[tuple[int, Any]] = deque()
+        group, supervisor, position = self._group, self._supervisor, Position()
+        self._configure(cursor, saved["shared_seed"] if saved else self._shared_seed)
         if saved:
-            self._carry_on(saved, found or {})
-        self._next_number = progress.position
-        schedule = Schedule(len(lanes), self._prefetch, self._in_order, progress.next_worker)
-        for at, lane in enumerate(lanes):
-            if lane.ended:
-                schedule.retire(at)
-        self._stager = self._make_stager(loader)
-        listener = StagingListener(self._stager) if self._stager else Listener()
-        role = messages.WorkerConfig(
-            0, len(lanes), base_seed, shared_seed, batching, order.is_stateful
-        )
-        crew.begin(role, schedule, progress, listener, self.counters, loader.max_restarts)
-        if not self._loaded:
-            self._loaded = True
-            self._guarded(crew.load)
-
-    def _carry_on(self, saved: dict[str, Any], found: dict[int, Any]) -> None:
-        self.progress.carry_on(saved)
-        self._num_yielded = saved["batches"]
-        self._late.extend((number, found[number]) for number in saved["missing"] if number in found)
-        dumps = self._crew.sender.dumps
-        for lane, state in zip(self.progress.lanes, saved["lanes"], strict=False):
-            lane.snapshot = state["snapshot"] and dumps(state["snapshot"])
-            lane.since = {n: dumps(found[n]) for n in state["since"] if n in found}
-            lane.streamed, lane.ended = state["streamed"], state["ended"]
+            logs = saved_logs(saved, found, group.sender.dumps) if group.sender else ()
+            position = Position.saved_in(saved)._replace(logs=logs)
+        self._late = deque((n, found[n]) for n in sorted(position.missing) if n in found)
+        self._next_number = position.number
+        supervisor.begin(position)
+        group.obey()
+        self._record(cursor, supervisor.position, saved, self._num_workers)
+        if isinstance(supervisor, Balancer) and self._context.options.is_tuned(loader):
+            self._tuning = Tuning(loader, self._context, group, supervisor)
+            self.counters.ready, self.counters.is_ready = time.perf_counter(), True
+        self._publish()
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start the next epoch of persistent workers."""
-        self.counters = EpochCounters(self._num_workers)
-        crew = self._crew
-        if crew.closed or crew.lost or crew.is_inherited:
-            self._release()
-            super().__init__(loader)
-            self._start(loader, None)
+        if self._supervisor.phase is Phase.RUNNING and not self._group.is_inherited:
+            self._guarded(self._rewind, loader, ends_epoch=True)
         else:
-            self._rewind(loader)
-        if engine := self._engine():
-            engine.follow(self)
+            self._release()
+            self._launch(loader, None)
+            self._guarded(self._start, loader, None)
 
     def _rewind(self, loader: DataLoader[Any]) -> None:
-        self.progress.order.close()
-        crew, order = self._crew, self._new_order(loader)
-        crew.count_in(self.counters, loader.max_restarts)
-        try:
-            crew.rewind(self._shared_seed)
-            self._wait_until(lambda: not crew.rewinding or crew.lost)
-            if crew.lost:
-                raise crew.lost.error
-            self._begin(loader, order)
-        except BaseException as error:
-            self._abort(error)
-            raise
+        supervisor, self._failure = self._supervisor, None
+        self.counters = EpochCounters(self._num_workers, self.counters.dataset_bytes)
+        self.progress.cursor.close()
+        if self._batching.seeded:
+            self._draw_seeds(loader, None)
+            self._num_workers = self.counters.workers
+        cursor = self._new_cursor(loader, None)
+        self._configure(cursor, self._shared_seed)
+        supervisor.rewind(self._rules(loader))
+        self._group.obey()
+        self._wait_until(lambda: supervisor.phase is not Phase.REWINDING)
+        if supervisor.lost:
+            raise supervisor.lost.error
+        self._begin(loader, cursor, None, {})
         self.counters.ready = time.perf_counter()
-        self._guarded(self._fill)
-
-    def _fill(self) -> None:
-        crew = self._crew
-        while not self._held_back and (worker := crew.schedule.free_worker()) is not None:
-            if self._late:
-                number, indices = self._late.popleft()
-            elif (indices := self.progress.order.draw()) is END:
-                return
-            else:
-                number, self._next_number = self._next_number, self._next_number + 1
-            task = Task(number, worker, indices)
-            crew.schedule.add(task)
-            message = indices if type(indices) is Refused else self._pickle(indices)
-            if type(message) is bytes:
-                crew.send(task, message)
-            else:
-                crew.schedule.finish(number, message)
-
-    def _pickle(self, indices: Any) -> bytes | Refused:
-        try:
-            return self._crew.sender.dumps(indices)
-        except Exception as error:
-            refusal = pickle.PicklingError(
-                f"The sampler gave {show(indices)}, which cannot be sent to a worker: {error}. "
-                "Fix: make it yield plain values, such as integers, strings or tuples of them."
-            )
-            refusal.__cause__ = error
-            return Refused(refusal)
-
-    def _next_batch(self) -> Any:
-        crew, batch = self._crew, NO_BATCH
-        if crew.is_inherited:
-            raise RuntimeError(
-                "This iterator belongs to the process that this one was forked from. "
-                "Fix: call iter(loader) here."
-            )
-        if self._held_back:
-            self._held_back = False
-            self._guarded(self._fill)
-        while batch is NO_BATCH:
-            if not crew.schedule.open:
-                self._raise_if_failed()  # closing empties the schedule too
-                self.progress.ended = True
-                self._release_if_spent()
-                raise StopIteration
-            task = self._wait_until(crew.schedule.take)
-            if type(task.result) is Lost:
-                self._abort(task.result.error)
-                raise task.result.error
-            self._guarded(self._advance, task)
-            try:
-                batch = self._open(task)
-            finally:
-                self._release_if_spent()
-        return batch
-
-    def _advance(self, task: Task) -> None:
-        done = task.result.done if type(task.result) is Arrival else None
-        self.progress.hand_out(task, done)
-        if done and done.exhausted:
-            self._crew.schedule.retire(task.worker)
         self._fill()
 
-    def _open(self, task: Task) -> Any:
-        result, task.result = task.result, None
-        if type(result) is Refused:
-            raise result.error
-        done, batch, error = result
-        if done.payload is None:
-            batch = NO_BATCH
-        elif self._stager and error is None:
-            batch = self._stager.claim(batch)
-        for position, failure in done.skipped:
-            index = index_at(self._batching, position, task.indices)
-            self._skip(index, failure.summary, failure.exception)
-        if done.failure:
-            raise done.failure.exception(self._over_limit())
-        if error:
-            raise noted(error, f"The DataLoader was receiving indices {show(task.indices)}.")
-        self.counters.samples += done.samples
-        return batch
+    def _fill(self) -> None:
+        """Draw indices for as long as the supervisor has room."""
+        supervisor, group = self._supervisor, self._group
+        while not self._held_back and supervisor.has_room():
+            if self._late:
+                task = Task(*self._late.popleft())
+            elif (indices := self.progress.cursor.draw()) is END:
+                return
+            else:
+                task, self._next_number = Task(self._next_number, indices), self._next_number + 1
+            if type(task.indices) is Refused:
+                task.result = Done(task.number, NO_BATCH, LocalFailure(task.indices.error))
+            elif supervisor.workers:
+                group.pickle_indices(task)
+            supervisor.submit(task)
+            group.obey()
+
+    def _take(self) -> Taken | None:
+        if self._group.is_inherited:
+            raise RuntimeError(_FORKED)
+        if self._supervisor.position is not self.progress.handed[0]:
+            self._abort(None)  # a batch was taken, and never reached the caller
+            self._raise_if_failed()
+        taken: Taken | None = self._guarded(self._advance)
+        return taken
+
+    def _advance(self) -> Taken | None:
+        supervisor = self._supervisor
+        if self._held_back:
+            self._held_back = False
+            self._fill()
+        if not supervisor.queue.open:
+            self._raise_if_failed()  # closing empties the queue too
+            return None
+        task = self._wait_until(supervisor.take)
+        done, task.result = task.result, None
+        if type(done) is Lost:
+            raise done.error
+        self._fill()
+        return supervisor.position, done, task.indices
+
+    def _upcoming(self) -> Iterable[tuple[int, Any]]:
+        self._guarded(self._group.listen, 0)
+        results = (task.result for task in self._supervisor.queue.finished())
+        return (
+            (done.number, done.batch)
+            for done in results
+            if type(done) is Done and done.batch is not NO_BATCH
+        )
+
+    def _after_batch(self, began: float) -> None:
+        if self._tuning:
+            self._guarded(self._tune, began)
+        # Frameworks start the next epoch without asking this one for its end.
+        if not (self._supervisor.queue.open or self._persistent_workers):
+            self._release()
+
+    def _tune(self, began: float) -> None:
+        assert self._tuning is not None
+        self._tuning.note_batch(began)
+        self._group.obey()
+
+    def _finish(self) -> None:
+        if self._persistent_workers:
+            self._close_transfer()
+        else:
+            self._release()
+        self._context.warn_of_slow_sending()
 
     def _wait_until(self, condition: Callable[[], Any]) -> Any:
-        crew = self._crew
-        heard = counted = time.monotonic()
-        warned = False
+        """Listen to the workers until `condition` gives something, and return that."""
+        group, supervisor, active = self._group, self._supervisor, True
         while True:
-            while crew.notices:
-                self._announce(crew.notices.popleft())
+            if group.notices:
+                group.waiting = True
+                self._announce()
+                group.waiting = False
             if outcome := condition():
                 return outcome
-            if self._guarded(crew.listen, min(_TICK, self._timeout / 4 or _TICK)):
-                heard = counted = time.monotonic()
+            if self._tuning and self._tuning.help_out():
                 continue
-            self._raise_if_failed()
-            now = time.monotonic()
-            if crew.lost and now - heard > _LAST_BATCHES_SECONDS:
-                self._abort(crew.lost.error)
-                raise crew.lost.error
-            if self._timeout and now - heard < STALL_SECONDS and crew.is_starting():
-                counted = now
-            if self._timeout and now - counted > self._timeout:
-                raise RuntimeError(
-                    f"DataLoader timed out after {self._timeout} seconds.\n{crew.stacks()}\n"
-                    "Fix: find what holds that line up, or raise timeout."
-                )
-            if now - heard > STALL_SECONDS and not (warned or self._timeout):
-                warned = True
-                warn(
-                    f"The DataLoader has had no batch for {now - heard:.0f} seconds.\n"
-                    f"{crew.stacks()}\nIt goes on waiting. Pass timeout= to make this an error."
-                )
+            if active:
+                supervisor.on_activity(time.monotonic())
+            active = group.listen(supervisor.patience())
+            if not active:
+                self._raise_if_failed()
+                self._on_silence()
 
-    def _announce(self, notice: Any) -> None:
-        if isinstance(notice, str):
-            warn(notice)
-        else:
-            self._announcer.announce(notice)
+    def _on_silence(self) -> None:
+        group, supervisor = self._group, self._supervisor
+        verdict = supervisor.on_silence(time.monotonic(), group.is_starting())
+        group.obey()
+        if verdict is Silence.GIVE_UP and supervisor.lost:
+            raise supervisor.lost.error
+        group.waiting = True
+        if verdict is Silence.TIMED_OUT:
+            raise RuntimeError(
+                f"DataLoader timed out after {self._timeout} seconds.\n{group.stacks()}\n"
+                "Fix: find what holds that line up, or raise timeout."
+            )
+        if verdict is Silence.STALLED:
+            warn(
+                f"The DataLoader has had no batch for {supervisor.stall_seconds:.0f} seconds.\n"
+                f"{group.stacks()}\nIt goes on waiting. Pass timeout= to make this an error."
+            )
+        group.waiting = False
 
-    def _guarded(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        """An interrupt in the middle of a step could lose a message, so it ends the epoch."""
+    def _announce(self) -> None:
+        while self._group.notices:
+            if isinstance(notice := self._group.notices.popleft(), str):
+                warn(notice)
+            else:
+                self._context.announcer.announce(notice)
+
+    def _guarded(self, step: Callable[..., Any], *arguments: Any, ends_epoch: bool = False) -> Any:
+        """Take a step. An exception ends the epoch, unless it came while nothing could be lost."""
         try:
             return step(*arguments)
         except BaseException as error:
+            group = self._group
+            waiting, group.waiting = group.waiting, False
             if isinstance(error, Exception):
-                self._raise_if_ended_from_outside()
-            if not self._crew.listener.waiting:
+                self._raise_if_ended_from_outside(error)
+            self._supervisor.on_interrupt(waiting and not ends_epoch)
+            if self._supervisor.phase is Phase.ENDED:
                 self._abort(error)
-            self._crew.listener.waiting = False
             raise
 
-    def _raise_if_ended_from_outside(self) -> None:
-        """A step breaks in any way when another thread, or a signal handler, ends the workers."""
-        if self._crew.was_ended_at_exit:
+    def _raise_if_ended_from_outside(self, error: Exception) -> None:
+        """Raise the true cause, if another thread or a signal handler has ended the workers."""
+        if self._group.was_ended_at_exit:
             if threading.current_thread().daemon:
                 raise SystemExit  # a thread that prefetches ends without a traceback
-            self._fail(
-                RuntimeError(
-                    "This iterator's workers have ended, because the program is exiting. "
-                    "Fix: call iter(loader) to start a new epoch."
-                )
-            )
-        self._raise_if_failed()
+            self._fail(RuntimeError(_EXITING))
+        if self._failure is not error:
+            self._raise_if_failed()
 
-    def _abort(self, error: BaseException) -> None:
+    def _abort(self, error: BaseException | None) -> None:
         self._fail(error)
-        self._crew.close(keep_warm=False)
-        self._release()
+        self._release(keep_warm=error is None)
 
-    def _release_if_spent(self) -> None:
-        """Frameworks start the next epoch without asking this one for its end."""
-        crew = self._crew
-        if not (self._persistent_workers or crew.schedule.open):
-            self._release()
-
-    def _release(self) -> None:
-        self._finalizer()
-        if self._stager:
-            self._stager.close()
+    def _release(self, keep_warm: bool = True) -> None:
+        super()._release()
+        if self._tuning:
+            self._tuning.close()
+            self._tuning = None
+        self._group.close(keep_warm)

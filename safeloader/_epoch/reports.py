@@ -6,13 +6,13 @@ import re
 import signal
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from safeloader._epoch.schedule import Task
+from safeloader._epoch.supervisor import Death
 from safeloader._inspect.places import is_user_file
 from safeloader._workers.fetching import Batching, describe
 from safeloader._workers.messages import REPLAY
-from safeloader._workers.status import BATCH, DOING, FETCHING, IDLE, POSITION, STAGE
+from safeloader._workers.status import BATCH, DOING, FETCHING, IDLE, POSITION, STAGE, positions
 from safeloader._workers.worker import Worker
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
@@ -23,11 +23,6 @@ _MEMORY = (
     "SIGKILL most often means that the system ran out of memory. Fix: lower num_workers, "
     "prefetch_factor or batch_size, or look for a sample that needs far more than the others."
 )
-
-
-class Death(NamedTuple):
-    text: str
-    cause: object  # equal for two deaths that plainly have one cause; None if it cannot be told
 
 
 def death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Task]) -> Death:
@@ -42,11 +37,13 @@ def death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Tas
         *([_MEMORY] if code == -_SIGKILL else []),
     ]
     cause: object = None
+    fatal = None
     if stage >= FETCHING and batch != REPLAY:
-        cause = stage, batch, position
+        # With threads the next try has none, so that a second death names the very sample.
+        cause, fatal = (stage, batch, position if batching.threads == 1 else None), batch
     elif stage != IDLE and code != -_SIGKILL:
         cause = stage, worker_id
-    return Death("\n".join(lines), cause)
+    return Death("\n".join(lines), cause, fatal)
 
 
 def _ending(code: int | None) -> str:
@@ -71,18 +68,23 @@ def stacks_of(stuck: Sequence[tuple[int, Worker, list[Task]]], batching: Batchin
 
 
 def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
-    stage, batch, position = (worker.status.words[word] for word in (STAGE, BATCH, POSITION))
+    words = worker.status.words
+    stage, batch = words[STAGE], words[BATCH]
     if stage >= FETCHING and batch == REPLAY:
         return "replaying batches that were already handed out"
     task = next((task for task in tasks if task.number == batch), None)
-    return describe(batching, stage, position, task.indices) if task else DOING[stage]
+    return describe(batching, stage, positions(words), task.indices) if task else DOING[stage]
 
 
 def _stack(dumped: str) -> list[str]:
-    """The last stack that faulthandler wrote, from the user's outermost frame inward."""
-    last = dumped.rpartition("Stack (most recent call first)")[2]  # 3.14 adds a "C stack trace"
-    plain = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), last)
-    frames = [frame for frame in _FRAME.findall(plain) if frame[0] != "<string>"]
+    """The stack of the last thread that was in the user's code, from its outermost frame inward."""
+    plain = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), dumped)
+    stacks = [
+        [frame for frame in _FRAME.findall(text) if frame[0] != "<string>"]
+        for text in reversed(plain.split("(most recent call first)"))
+    ]
+    in_users = (stack for stack in stacks if any(is_user_file(path) for path, _, _ in stack))
+    frames = next(in_users, None) or next(filter(None, stacks), [])
     own = [at for at, (path, _, _) in enumerate(frames) if is_user_file(path)]
     shown = frames[: own[-1] + 1] if own else frames[:_FRAMES_SHOWN]
     if len(shown) > _FRAMES_SHOWN:

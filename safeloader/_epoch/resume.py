@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeloader._epoch.cursor import SamplerCursor, epochs_of, set_epochs
-from safeloader._epoch.progress import Progress
+from safeloader._epoch.cursor import SamplerCursor
+from safeloader._epoch.options import Options
+from safeloader._epoch.progress import Progress, ReplayLog
+from safeloader._epoch.samplers import epochs_of, set_epochs
 from safeloader._errors import warn
 from safeloader._state.settings import rank_and_world_size
 from safeloader._torch import loading
 from safeloader._workers import randomness
+from safeloader._workers.fetching import load_dataset_state
 
 VERSION = 1
 _KEYS = {
@@ -66,17 +69,20 @@ class Resumption:
     epochs, such as `set_epoch` or seeding, comes after it as it did in the first run.
     """
 
-    def __init__(self, given: Mapping[str, Any], loader: DataLoader[Any]) -> None:
+    def __init__(self, given: Mapping[str, Any], loader: DataLoader[Any], options: Options) -> None:
         _check_format(given)
         self.given = copy.deepcopy(dict(given))
         self.state: dict[str, Any] | None = None
         self.found: dict[int, Any] = {}  # indices to replay, if the epoch was finished
         self.ends_dataset = False  # the trainer's own dataset is given the state of an epoch's end
         state = copy.deepcopy(self.given)
-        if not _fits(state, loader):
+        self.epoch_seed: int | None = None
+        self._workers = options.workers_for(loader)
+        if not _fits(state, loader, self._workers):
             return
-        _adapt(state, loader)
-        local = [] if loader.num_workers else [lane["snapshot"] or {} for lane in state["lanes"]]
+        _adapt(state, loader, self._workers, options.is_seeded_by_batch(loader))
+        self.epoch_seed = state["base_seed"]
+        local = [] if self._workers else [lane["snapshot"] or {} for lane in state["lanes"]]
         self.ends_dataset = any(
             "dataset" in snapshot and (snapshot["ended"] or state["finished"]) for snapshot in local
         )
@@ -89,24 +95,40 @@ class Resumption:
         callers = randomness.get_states()
         sampler = loading.index_sampler(loader)
         chosen = {path: epoch for path, epoch in epochs_of(sampler).items() if epoch}
-        order = SamplerCursor(loader, state["order"])
-        order.attach(iter(sampler))
-        with order.catching_up(state["position"], wanted_batches(state)) as self.found:
+        cursor = SamplerCursor(loader, state["order"])
+        cursor.attach(iter(sampler) if cursor.seed is None else None)
+        with cursor.catching_up(state["position"], wanted_batches(state)) as self.found:
             pass
-        order.wind_up()
-        order.close()
+        cursor.wind_up()
+        cursor.close()
         set_epochs(sampler, chosen)
-        if loader.num_workers:
+        if self._workers:
             randomness.set_states(callers)
         lanes = state["lanes"]
         if loader.persistent_workers and lanes and not any(map(_is_replayed, lanes)):
             self.state = state
         elif self.ends_dataset:
-            loader.dataset.load_state_dict(lanes[0]["snapshot"]["dataset"])  # type: ignore[attr-defined]
+            load_dataset_state(loader.dataset, lanes[0]["snapshot"]["dataset"])
 
 
 def wanted_batches(state: dict[str, Any]) -> set[int]:
+    """The numbers of the earlier batches whose indices are needed again."""
     return {*state["missing"], *(number for lane in state["lanes"] for number in lane["since"])}
+
+
+def saved_logs(
+    state: dict[str, Any], found: dict[int, Any], dumps: Callable[[object], bytes]
+) -> tuple[ReplayLog, ...]:
+    """The workers' replay logs. `found` has the indices of `wanted_batches`."""
+    return tuple(
+        ReplayLog(
+            log["snapshot"] and dumps(log["snapshot"]),
+            tuple((number, dumps(found[number])) for number in log["since"] if number in found),
+            log["streamed"],
+            log["ended"],
+        )
+        for log in state["lanes"]
+    )
 
 
 def _check_format(state: object) -> None:
@@ -128,10 +150,10 @@ def _check_format(state: object) -> None:
         )
 
 
-def _fits(state: dict[str, Any], loader: DataLoader[Any]) -> bool:
+def _fits(state: dict[str, Any], loader: DataLoader[Any], workers: int) -> bool:
     theirs, ours = dict(state["loader"]), _outline(loader)
     if isinstance(loader.dataset, IterableDataset):  # each worker has a stream of its own
-        theirs["num_workers"], ours["num_workers"] = state["num_workers"], loader.num_workers
+        theirs["num_workers"], ours["num_workers"] = state["num_workers"], workers
     differences = "; ".join(
         f"{name} was {theirs.get(name)} and is now {value}"
         for name, value in ours.items()
@@ -150,20 +172,27 @@ def _fits(state: dict[str, Any], loader: DataLoader[Any]) -> bool:
     return not differences
 
 
-def _adapt(state: dict[str, Any], loader: DataLoader[Any]) -> None:
-    rank = rank_and_world_size()[0]
+def _adapt(state: dict[str, Any], loader: DataLoader[Any], workers: int, seeded: bool) -> None:
+    """Take out of the state what belongs to another rank, worker count or kind of seeding."""
+    rank, was_seeded = rank_and_world_size()[0], state.get("seeding") == "batch"
     if state["rank"] != rank:  # or every rank would make the same random draws
         for key in ("at_start", "at_first", "now", "checksum"):
             state["order"][key] = None
         for lane in state["lanes"]:
             (lane["snapshot"] or {}).pop("random", None)
-        _reseed(state, rank)
-    if state["num_workers"] != loader.num_workers:
+    change = None
+    if seeded != was_seeded:
+        change = f'{"with" if was_seeded else "without"} seeding="batch", unlike this loader'
+    elif not seeded and state["num_workers"] != workers:
+        change = f"with num_workers={state['num_workers']}, and the loader has {workers}"
+    if change:
         warn(
-            f"This state was saved with num_workers={state['num_workers']}, and the loader has "
-            f"{loader.num_workers}. It resumes at the right sample, but random draws differ."
+            f"This state was saved {change}. It resumes at the right sample, but random draws "
+            "differ."
         )
+    if change or (seeded and (workers or state["num_workers"])):
         state.update(lanes=[], next_worker=0)
+    if not seeded and (change or state["rank"] != rank):
         _reseed(state, rank)
     if not state["finished"] and any(map(_is_replayed, state["lanes"])):
         warn(
@@ -178,6 +207,6 @@ def _is_replayed(lane: dict[str, Any]) -> bool:
 
 
 def _reseed(state: dict[str, Any], rank: int) -> None:
-    """The saved seed would repeat the draws with which the epoch began."""
+    """Replace the saved seed, which would repeat the draws with which the epoch began."""
     words = np.random.SeedSequence([state["base_seed"], state["position"], rank])
     state["base_seed"] = int(words.generate_state(1, np.uint64)[0]) >> 2

@@ -10,24 +10,53 @@ from safeloader._transport.memory import format_bytes
 from safeloader._workers.fetching import show
 
 _BOTTLENECK = 0.1  # of the epoch's time, spent waiting
-_SLOW_PICKLE = 0.25  # seconds
+_SLOW_PICKLE = 0.15  # seconds
+_LARGE_PICKLE = 1 << 20
+_SEND_LESS = (
+    "Small Python objects are pickled again for each epoch. Fix: keep them in a "
+    "safeloader.SharedList or in arrays, or set persistent_workers=True."
+)
 
 
 @dataclass(frozen=True)
 class Stats:
-    """The current or last epoch of a loader."""
+    """The figures of a loader's current or last epoch. Its text names the bottleneck.
+
+    Attributes:
+        batches: Batches handed out so far.
+        samples: Samples in those.
+        wait_seconds: Time spent in `next()`, start-up aside.
+        startup_seconds: From `iter()` until every worker had the dataset.
+        worker_busy: The share of their time that workers spent on batches, from 0 to 1.
+        shared_bytes: Shared memory held for the dataset and for batches.
+        restarts: Workers that died and were replaced.
+        skipped: The indices that were dropped; for an iterable dataset, positions in the stream.
+        workers: The number of workers.
+        workers_reason: With `num_workers="auto"`, why it is that number.
+        transfer: How batches went to the device: "direct", "pinned", "plain", or "" if they stay.
+        transfer_reason: Why that was not the direct way.
+
+    Example:
+        >>> loader = DataLoader(range(10), batch_size=4)
+        >>> batches = list(loader)
+        >>> loader.stats().samples
+        10
+    """
 
     __module__ = "safeloader"
 
     batches: int = 0
     samples: int = 0
-    wait_seconds: float = 0.0  # in next(), start-up aside
-    startup_seconds: float = 0.0  # from iter() until every worker had the dataset
-    worker_busy: float = 0.0  # the share of their time that workers spent on batches, 0 to 1
+    wait_seconds: float = 0.0
+    startup_seconds: float = 0.0
+    worker_busy: float = 0.0
     shared_bytes: int = 0
     restarts: int = 0
     skipped: tuple[Any, ...] = ()
-    _workers: int = field(default=0, repr=False)
+    workers: int = 0
+    workers_reason: str = ""
+    transfer: str = ""
+    transfer_reason: str = ""
     _seconds: float = field(default=0.0, repr=False)  # since start-up ended
     _pickling_seconds: float = field(default=0.0, repr=False)
 
@@ -39,19 +68,21 @@ class Stats:
             f"after {self.startup_seconds:.2f} s of start-up",
             f"The training loop waited {self.wait_seconds:.2f} s ({self._waiting:.0%}).",
         ]
-        if self._workers:
+        if self.workers:
             lines.append(
-                f"Workers: {self._workers}, {self.worker_busy:.0%} busy, "
+                f"Workers: {self.workers}, {self.worker_busy:.0%} busy, "
                 f"{format_bytes(self.shared_bytes)} of shared memory, {self.restarts} restarted"
             )
+        if self.workers_reason:
+            lines.append(f'num_workers="auto" has chosen {self.workers}: {self.workers_reason}.')
+        if self.transfer:
+            why = f" ({self.transfer_reason})" if self.transfer_reason else ""
+            lines.append(f"Copies to the device: {self.transfer}{why}")
         if self.skipped:
             lines.append(f"Skipped indices: {show(list(self.skipped))}")
         lines.append(self._verdict())
         if self._pickling_seconds > _SLOW_PICKLE:
-            lines.append(
-                f"Sending the dataset took {self._pickling_seconds:.1f} s. Small Python objects "
-                "are pickled again each epoch: keep them in arrays, or set persistent_workers=True."
-            )
+            lines.append(f"Sending the dataset took {self._pickling_seconds:.1f} s. {_SEND_LESS}")
         return "\n".join(lines)
 
     @property
@@ -61,7 +92,9 @@ class Stats:
     def _verdict(self) -> str:
         if self._waiting < _BOTTLENECK:
             return "Loading is not the bottleneck."
-        if not self._workers:
+        if self.workers_reason:
+            return "Loading is the bottleneck: make each sample cheaper."
+        if not self.workers:
             return "Loading is the bottleneck: set num_workers, so that it overlaps with training."
         if self.worker_busy < 0.5:
             return (
@@ -73,26 +106,48 @@ class Stats:
 class EpochCounters:
     """Counts while an epoch runs. Times are by `perf_counter`."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, dataset_bytes: int = 0) -> None:
+        self.workers, self.workers_reason = workers, ""
         self.began = self.ready = self.latest = time.perf_counter()
-        self.batches = self.samples = self.restarts = self.dataset_bytes = 0
-        self.waited = self.busy = self.pickling = 0.0
-        self.worker_bytes = [0] * workers
+        self.is_ready = False  # if so, workers that start later do not move `ready`
+        self.batches = self.samples = self.restarts = self.made = self.pickled_bytes = 0
+        self.waited = self.busy = self.cpu = self.pickling = 0.0
+        self.dataset_bytes = dataset_bytes
+        self.worker_bytes: dict[int, int] = {}
         self.skipped: list[Any] = []
+        self.transfer = "", ""  # the route, and its reason
+
+    def note_ready(self, clock_time: float) -> None:
+        """A worker had the dataset at this `time.time()`."""
+        if not (self.restarts or self.is_ready):
+            now = time.perf_counter()
+            self.ready = max(self.ready, min(now, now + clock_time - time.time()))
+
+    def advice_on_sending(self) -> str | None:
+        """A warning, if sending was a quarter of this epoch. Unpickling takes as long again."""
+        sending, rest = 2 * self.pickling, max(0.0, self.latest - self.ready)
+        if self.pickling < _SLOW_PICKLE or self.pickled_bytes < _LARGE_PICKLE or rest > 3 * sending:
+            return None
+        return (
+            f"Sending the dataset to the workers takes about {sending:.1f} s, of an epoch of "
+            f"{sending + rest:.1f} s. {_SEND_LESS}"
+        )
 
     def stats(self) -> Stats:
-        workers = len(self.worker_bytes)
-        seconds = max(0.0, self.latest - self.ready)
+        workers, seconds = self.workers, max(0.0, self.latest - self.ready)
         return Stats(
             batches=self.batches,
             samples=self.samples,
             wait_seconds=max(0.0, self.waited),
             startup_seconds=self.ready - self.began,
             worker_busy=min(1.0, self.busy / (workers * seconds)) if workers and seconds else 0.0,
-            shared_bytes=self.dataset_bytes + sum(self.worker_bytes),
+            shared_bytes=self.dataset_bytes + sum(self.worker_bytes.values()),
             restarts=self.restarts,
             skipped=tuple(self.skipped),
-            _workers=workers,
+            workers=workers,
+            workers_reason=self.workers_reason,
+            transfer=self.transfer[0],
+            transfer_reason=self.transfer[1],
             _seconds=seconds,
-            _pickling_seconds=self.pickling,
+            _pickling_seconds=self.pickling if self.pickled_bytes >= _LARGE_PICKLE else 0.0,
         )

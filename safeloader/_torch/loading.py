@@ -19,6 +19,27 @@ collate_ints: Callable[..., Any] = collate.collate_int_fn
 sharding_init_fn: Callable[..., None] = dataloader._sharding_worker_init_fn
 
 
+class _WithoutSampler:
+    _index_sampler = ()
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+
+def set_up_iterator(iterator: Any, loader: Any, start_sampler: bool = True) -> None:
+    """Copy a loader's settings to its iterator, and make the random draws that start an epoch."""
+    BaseIterator.__init__(iterator, loader if start_sampler else _WithoutSampler(loader))  # type: ignore[arg-type]
+    iterator._index_sampler = loader._index_sampler
+
+
+def restart_sampler(iterator: Any, loader: Any) -> None:
+    """Start the sampler again, as torch does for each epoch that has workers."""
+    BaseIterator._reset(iterator, loader)
+
+
 def added_collate_functions() -> dict[Any, Callable[..., Any]]:
     """The entries of `default_collate_fn_map` that are not torch's own."""
     return {
@@ -43,7 +64,7 @@ def roots(dataset: Any, collate_fn: object, worker_init_fn: object) -> dict[str,
 
 
 def unwrapped(dataset: Any) -> Any:
-    """A loader wraps a DataPipe in an object that insists on plain pickle."""
+    """The dataset without the wrapper, insisting on plain pickle, that a DataPipe is given."""
     is_wrapper = issubclass(type(dataset), datapipe._DataPipeSerializationWrapper)
     return dataset._datapipe if is_wrapper else dataset
 
@@ -75,7 +96,7 @@ def untyped_storage(storage: Any) -> Any:
 
 
 def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
-    """The public way warns that typed storages are deprecated, yet tensors pickle with them."""
+    """Make the storage that tensors pickle with, without the warning that it is deprecated."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
@@ -99,5 +120,5 @@ def _rebuild_subclass(plain: torch.Tensor, cls: Any, needs_grad: bool, state: ob
 
 
 def set_deterministic(enabled: bool, warn_only: bool) -> None:
-    """The public function also imports the compiler, which takes seconds."""
+    """Set deterministic mode, without the seconds that importing the compiler would take."""
     torch._C._set_deterministic_algorithms(enabled, warn_only=warn_only)

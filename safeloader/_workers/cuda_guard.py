@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import torch
 
 from safeloader._errors import SafeLoaderWarning, WorkerCudaError
-from safeloader._inspect.places import is_user_file
+from safeloader._inspect.places import user_line
 from safeloader._torch import cuda as internals
 
 _BEFORE_TORCHS_OWN = 7  # a priority among the deserializers, of which torch's start at 10
@@ -56,7 +56,7 @@ def set_destination(device: str | None) -> None:
 
 @functools.cache
 def install() -> None:
-    """Call this before the user's code is imported: libraries keep what they find on Tensor."""
+    """Guard the entry points, before the user's code is imported and keeps what it finds."""
     internals.intercept_startup(_refuser("uses CUDA"))
     _replace(torch.Tensor, "to", _guarded_to(torch.Tensor.to))
     _replace(torch.Tensor, "cuda", _guarded_cuda)
@@ -76,8 +76,7 @@ def explained(error: BaseException) -> BaseException:
     """
     if isinstance(error, WorkerCudaError) or not _NO_CUDA.search(_text(error)):
         return error
-    steps = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    refusal = _refusal(_culprit(steps[::-1]), "uses CUDA", _STAY_ON_THE_HOST)
+    refusal = _refusal(_culprit(error), "uses CUDA", _STAY_ON_THE_HOST)
     refusal.__cause__ = error
     return refusal.with_traceback(error.__traceback__)
 
@@ -118,7 +117,7 @@ def _is_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _defer(caller: FrameType) -> None:
     """Let a move be left to the loader, or raise."""
-    filename, line = place = _running_line(caller)
+    filename, line = place = _culprit(caller)
     if internals.moves_a_module(caller):
         raise _refusal(place, "moves a module to CUDA", _STAY_ON_THE_HOST)
     if _destination is None:
@@ -134,7 +133,7 @@ def _defer(caller: FrameType) -> None:
 
 def _refuser(what: str, fix: str = _STAY_ON_THE_HOST) -> Callable[..., NoReturn]:
     def refuse(*args: object, **kwargs: object) -> NoReturn:
-        raise _refusal(_running_line(sys._getframe(1)), what, fix)
+        raise _refusal(_culprit(sys._getframe(1)), what, fix)
 
     return refuse
 
@@ -146,14 +145,9 @@ def _refusal(place: tuple[str, int], what: str, fix: str) -> WorkerCudaError:
     )
 
 
-def _running_line(frame: FrameType) -> tuple[str, int]:
-    return _culprit([(each.f_code.co_filename, n) for each, n in traceback.walk_stack(frame)])
-
-
-def _culprit(steps: list[tuple[str, int]]) -> tuple[str, int]:
-    """The user's innermost line, else the innermost. Spawn's own `python -c` is nobody's code."""
-    own = (step for step in steps if is_user_file(step[0]) and step != ("<string>", 1))
-    return next(own, steps[0] if steps else ("<unknown>", 0))
+def _culprit(origin: FrameType | BaseException) -> tuple[str, int]:
+    line = user_line(origin, or_innermost=True)
+    return (line.filename, line.lineno) if line else ("<unknown>", 0)
 
 
 def _restore(storage: Any, location: str) -> Any:

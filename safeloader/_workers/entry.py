@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import faulthandler
 import gc
 import os
 import socket
-import sys
 from typing import Any
 
-from safeloader._workers.spawning import prepare_interpreter
+from safeloader._workers import signals
+from safeloader._workers.spawning import flush_output, prepare_interpreter
 from safeloader._workers.status import Status
 
 
@@ -27,9 +26,12 @@ class AtSpawn:
         return bytes, (bytes(ForkingPickler.dumps(self._objects)),)
 
 
-def main(end: socket.socket, status_path: str, given: bytes) -> None:
+def main(end: socket.socket, status_path: str, given: bytes, survived: frozenset[int]) -> None:
+    """Run a worker until its socket closes."""
     gc.disable()  # importing torch makes a million objects and no garbage
     prepare_interpreter()
+    signals.note_survived(survived)
+    signals.follow_trainer()
     status = Status(status_path)
     report = status.record_crashes()
     ended_well: list[bool] = []
@@ -48,15 +50,9 @@ def main(end: socket.socket, status_path: str, given: bytes) -> None:
 
 
 def _skip_teardown(ended_well: list[bool]) -> None:
-    """Runs after every other exit handler. Tearing torch's modules down takes a second."""
+    """End at once, after every other exit handler: tearing torch down takes a second."""
     if ended_well:
         _exit(0)
-
-
-def flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
 
 
 def _exit(code: int) -> None:

@@ -7,18 +7,23 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from safeloader._errors import PicklabilityError
-from safeloader._inspect.places import is_user_file
+from safeloader._errors import PicklabilityError, WorkerCudaError
+from safeloader._inspect.places import user_line
+from safeloader._state.advice import setup_advice
+
+RECEIVING = "The DataLoader was receiving"  # a note that lacks only the indices
 
 
 class _Verbatim(str):
-    """KeyError shows the repr of its argument, which would put a traceback on one line."""
+    """A string that is its own repr, which is what KeyError shows of its argument."""
 
     def __repr__(self) -> str:
         return str(self)
 
 
 class Failure(NamedTuple):
+    """An exception of a worker, in a form that can always be sent."""
+
     kind: bytes  # the pickled class
     summary: str  # one line: class, message and place
     text: str
@@ -39,32 +44,40 @@ class Failure(NamedTuple):
         return RuntimeError(text)
 
 
+class LocalFailure(NamedTuple):
+    """An exception of the trainer's own, which is raised as itself."""
+
+    error: Exception
+    note: str = ""
+
+    @property
+    def summary(self) -> str:
+        return summarise(self.error)
+
+    def exception(self, advice: str = "") -> Exception:
+        """The error, with its note. Python shows notes from 3.11 on."""
+        if self.note:
+            vars(self.error).setdefault("__notes__", []).append(self.note + advice)
+        return self.error
+
+
 def _caused(error: Exception, text: str) -> Exception:
-    """For a class whose message ignores its argument."""
+    """Attach the text as a cause, for a class whose message ignores its argument."""
     error.__cause__ = RuntimeError(text)
     return error
 
 
-def noted(error: Exception, note: str, advice: str = "") -> Exception:
-    """For an exception that is raised in the trainer. Python shows the note from 3.11 on."""
-    vars(error).setdefault("__notes__", []).append(note + advice)
-    return error
-
-
 def summarise(error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if is_user_file(frame.filename)] or frames
+    """One line: the error's class, its message and the user's line."""
+    line = user_line(error, or_innermost=True)
     first_line = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-    return f"{first_line} at {_place(own[-1])}" if own else first_line
-
-
-def _place(frame: traceback.FrameSummary) -> str:
-    return f"{frame.filename}:{frame.lineno}"
+    return f"{first_line} at {line}" if line else first_line
 
 
 def capture(
     error: BaseException, worker_id: int, doing: str, dumps: Callable[[object], bytes]
 ) -> Failure:
+    """Describe an error that a worker met while `doing` something."""
     try:
         kind = dumps(type(error))
     except Exception:
@@ -75,4 +88,5 @@ def capture(
     if report is not None:
         return Failure(kind, summary, f"{heading}\nIt was {doing}.\n{error}", report)
     trace = "".join(traceback.format_exception(error))
+    trace += "" if isinstance(error, WorkerCudaError) else setup_advice(error)
     return Failure(kind, summary, f"{heading}\nIt was {doing}: {summary}\nOriginal {trace}")

@@ -3,14 +3,15 @@
     trainer                      worker
     Load ----------------------> rebuilds the dataset, seeds, runs worker_init_fn
          <---------------------- Ready
-    Task ----------------------> fetches and collates; every Task gets one Done, in order
-         <---------------------- Done
+    Task ----------------------> fetches and collates; every Task gets one answer, in order
+         <---------------------- Done, or Returned if the trainer revoked it in time
     Rewind --------------------> a persistent worker starts its next epoch
          <---------------------- Rewound
     Drop ----------------------> forgets the dataset, and is warm for the next Load
          <---------------------- Dropped
 
-A worker may send NewSegment, Logged and Warned at any time. It ends when the socket closes.
+A worker may send NewSegment, Logged, Warned and Sighting at any time. It ends when the socket
+closes. Task and Done, one of each for every batch, travel as plain tuples, which pickle faster.
 """
 
 from __future__ import annotations
@@ -20,8 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     from safeloader._payload.unpacking import PayloadRef
     from safeloader._state.settings import Settings
-    from safeloader._transport.arena import SlotRef
-    from safeloader._workers.failures import Failure
+    from safeloader._workers.failures import Failure, LocalFailure
     from safeloader._workers.fetching import Batching
 
 
@@ -49,31 +49,27 @@ class WorkerConfig(NamedTuple):
     shared_seed: int | None  # for DataPipes
     batching: Batching
     snapshot_always: bool
+    watch_repeats: bool
+    survived_signals: frozenset[int]
+    unthreaded: int | None = None  # a batch that killed a worker, to be fetched sample by sample
 
 
 class Load(NamedTuple):
     delivery: Delivery
-    role: WorkerConfig
+    config: WorkerConfig
     snapshot: bytes | None  # to carry on from
 
 
-class Task(NamedTuple):
-    number: int  # REPLAY if only its effect on the worker's state is wanted
-    indices: bytes
-    returned: list[int]  # slots
-
-
-REPLAY = -1
+Task = tuple[int, bytes, list[int]]  # the batch's number, its pickled indices, slots given back
+REPLAY = -1  # as a number: only the task's effect on the worker's state is wanted
 
 
 class Rewind(NamedTuple):
-    shared_seed: int | None
-    new_memory: bool
+    config: WorkerConfig
 
 
 class Drop(NamedTuple):
     returned: list[int]
-    new_memory: bool
 
 
 class Ready(NamedTuple):
@@ -84,14 +80,21 @@ class Ready(NamedTuple):
 
 class Done(NamedTuple):
     number: int
-    payload: bytes | SlotRef | None  # None if there is no batch
-    failure: Failure | None
-    exhausted: bool
-    samples: int
-    skipped: list[tuple[int, Failure]]  # positions in the batch, or in the stream
-    snapshot: bytes | None  # the worker's state after this batch
-    busy_seconds: float
-    shared_bytes: int
+    batch: Any  # as sent, it is encoded, or None if there is none
+    failure: Failure | LocalFailure | None = None
+    exhausted: bool = False
+    samples: int = 0
+    # Positions in the batch, or in the stream.
+    skipped: tuple[tuple[int, Failure | LocalFailure], ...] = ()
+    snapshot: bytes | None = None  # the worker's state after this batch
+    busy_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    shared_bytes: int = 0
+
+
+class Returned(NamedTuple):
+    number: int
+    serial: int  # its place among all the tasks that this worker has been sent, from 1
 
 
 class Rewound(NamedTuple):
@@ -99,7 +102,7 @@ class Rewound(NamedTuple):
 
 
 class Dropped(NamedTuple):
-    pass
+    clean: bool
 
 
 class Logged(NamedTuple):
@@ -112,3 +115,11 @@ class Warned(NamedTuple):
     filename: str
     lineno: int
     module: str | None
+
+
+class Sighting(NamedTuple):
+    """A mark of what a worker has drawn or read. Two equal ones show that data is repeated."""
+
+    generator: str | None  # its path; None for the stream's samples
+    digest: bytes
+    across_epochs: bool = False  # whether an equal one from another epoch counts too

@@ -1,4 +1,4 @@
-"""The three global random generators: Python's, NumPy's and torch's."""
+"""Reads and sets the states of random generators: by default, Python's, NumPy's and torch's own."""
 
 from __future__ import annotations
 
@@ -9,15 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-
-GENERATOR_TYPES = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-
-
-def seed_worker(base_seed: int, worker_id: int) -> None:
-    """Seed them as torch's workers do."""
-    random.seed(base_seed + worker_id)
-    torch.default_generator.manual_seed(base_seed + worker_id)
-    np.random.seed(np.random.SeedSequence([worker_id, base_seed]).generate_state(4))
 
 
 def _global_generators() -> list[Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._inspect.places import namespace_of
+from safeloader._inspect.places import frames, namespace_of
 from safeloader._workers.messages import Logged, Warned
 
 _PLAIN = (str, int, float, bool, type(None))
@@ -58,14 +58,14 @@ def forward_to(send: Callable[[object], None]) -> None:
 
 
 def _module_running(filename: str) -> str | None:
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame, _ in frames():
         if frame.f_code.co_filename == filename:
             return frame.f_globals.get("__name__")
     return None
 
 
 class Announcer:
-    """In the trainer. It gives each of safeloader's own warnings once, whichever worker sent it."""
+    """Logs and warns in the trainer. Each of safeloader's own warnings is given only once."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()

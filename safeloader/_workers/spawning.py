@@ -15,65 +15,59 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from multiprocessing import spawn
 from multiprocessing.context import SpawnProcess
-from typing import Any
+from typing import Any, ClassVar
 
+from safeloader._torch import processes
 from safeloader._transport.memory import remove_files_of, uses_proc
+from safeloader._workers import signals
 
-HIDDEN = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+# Not the empty string: on Windows, assigning that deletes the variable.
+HIDDEN = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 _FOLLOW_OMP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OTHER_POOLS = ("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _start_lock = threading.RLock()
+_is_worker = False
 
 
 class FreshProcess(SpawnProcess):
     """A spawned process that does not import the main script, nor fix the global start method."""
 
+    blocked_at_start: ClassVar[frozenset[int]] = frozenset({signal.SIGINT})
+
     def start(self) -> None:
         with (
             _start_lock,
-            _interrupts_deferred(),
-            _without_script(),
+            signals.interrupts_deferred(),  # a half-started child could not be ended
+            processes.children_allowed(),
+            processes.plain_preparation(),
             _with_hash_seed(),
-            _interrupts_blocked(),
+            signals.blocked(self.blocked_at_start),
         ):
             super().start()
 
 
-@contextlib.contextmanager
-def _without_script() -> Iterator[None]:
-    original, starter = spawn.get_preparation_data, threading.get_ident()
+class WorkerProcess(FreshProcess):
+    """A process of the pool, which outlives the signals that its trainer handles."""
 
-    def preparation_data(name: str) -> dict[str, Any]:
-        data = original(name)
-        if threading.get_ident() == starter:
-            data.pop("init_main_from_name", None)
-            data.pop("init_main_from_path", None)
-        return data
+    blocked_at_start = FreshProcess.blocked_at_start | signals.NOTICES
 
-    unset = multiprocessing.get_start_method(allow_none=True) is None
-    spawn.get_preparation_data = preparation_data
-    try:
-        yield
-    finally:
-        spawn.get_preparation_data = original
-        if unset:
-            multiprocessing.set_start_method(None, force=True)
+    def terminate(self) -> None:
+        self.kill()
 
 
 @functools.cache
 def _hash_seed() -> str:
-    """One for all workers, even if the trainer assigns the variable again."""
+    """The hash seed of all workers, even if the trainer assigns the variable again."""
     chosen = os.environ.get("PYTHONHASHSEED", "")
     return chosen if chosen.isdigit() else str(1 + int.from_bytes(os.urandom(3), "little"))
 
 
 @contextlib.contextmanager
 def _with_hash_seed() -> Iterator[None]:
-    """The interpreter reads it as it starts, so it cannot be set in the child."""
+    """Put the seed into this process's environment: the child reads it before any of our code."""
     chosen = os.environ.get("PYTHONHASHSEED")
     os.environ["PYTHONHASHSEED"] = _hash_seed()
     try:
@@ -85,54 +79,22 @@ def _with_hash_seed() -> Iterator[None]:
             os.environ["PYTHONHASHSEED"] = chosen
 
 
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """A half-started child could not be ended. A mask is not enough: any thread takes a signal."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    came: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: came.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if came:
-            handler(signal.SIGINT, sys._getframe())
-
-
-@contextlib.contextmanager
-def _interrupts_blocked() -> Iterator[None]:
-    """The child inherits the mask, and so is quiet on Ctrl-C from its first instruction."""
-    if sys.platform == "win32":
-        yield
-    else:
-        from multiprocessing import resource_tracker
-
-        resource_tracker.ensure_running()  # it would lift the mask
-        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-        try:
-            yield
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def disown(process: FreshProcess) -> None:
-    """In a forked child: keep multiprocessing from ending the parent's worker at exit."""
-    multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
-
-
 def worker_environment(trainers: Mapping[str, str]) -> dict[str, str]:
     pools = _OTHER_POOLS if "OMP_NUM_THREADS" in trainers else _OTHER_POOLS + _FOLLOW_OMP
     return {**dict.fromkeys(pools, "1"), **trainers, **HIDDEN}
 
 
+def is_worker() -> bool:
+    """Whether safeloader started this process, or it has only begun to import a script."""
+    return _is_worker or processes.is_importing_main()
+
+
 def prepare_interpreter() -> None:
-    """The first thing that a worker does."""
+    """Set up signals, environment and allocator. It is the first thing that a worker does."""
+    global _is_worker
+    _is_worker = True
     signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, subprocesses do not inherit it
-    if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+    signals.unblock({signal.SIGINT})
     os.environ.update(worker_environment(os.environ))
     _keep_cuda_hidden()
     _die_with_trainer()
@@ -187,7 +149,7 @@ def _glibc_function(name: str) -> Callable[..., int] | None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each batch's samples to the system, and fault them in again."""
+    """Stop glibc from returning each batch's samples to the system, to fault them in again."""
     chosen = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP")) for name in os.environ)
     if not chosen and (mallopt := _glibc_function("mallopt")):
         mallopt(_M_MMAP_THRESHOLD, 1 << 25)
@@ -197,3 +159,18 @@ def _keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     if trim := _glibc_function("malloc_trim"):
         trim(0)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _renew_lock() -> None:
+    global _start_lock
+    _start_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -14,9 +14,14 @@ import traceback
 from safeloader._transport.memory import Mapping, open_shared
 
 SIZE = 4096
-# The words of the page. The trainer writes CANCELLED, and the worker writes the rest.
-STAGE, BATCH, POSITION, CANCELLED = range(4)
-WHOLE_BATCH = -1  # as a POSITION
+# The words that the worker writes: where it is, and how many Tasks and Drops it has come to.
+STAGE, BATCH, POSITION, TASKS_BEGUN, DROPS_DONE = range(5)
+# The trainer's: the Drops that it has sent, and how many of its Tasks are to be left if not begun.
+DROPS_SENT, TASKS_REVOKED = range(8, 10)
+# With fetch threads, one word for each from here on: its sample's position plus one, or zero.
+THREADS = 16
+MOST_THREADS = SIZE // 8 - THREADS
+WHOLE_BATCH, SEVERAL = -1, -2  # as a POSITION
 
 STARTING, IMPORTING, LOADING, IDLE, DROPPING, INITIALISING, FETCHING, COLLATING, SENDING = range(9)
 DOING = {
@@ -24,7 +29,7 @@ DOING = {
     IMPORTING: "importing the main script",
     LOADING: "loading the dataset",
     IDLE: "idle",
-    DROPPING: "dropping the last epoch's dataset",
+    DROPPING: "letting go of the last epoch's dataset",
     INITIALISING: "running worker_init_fn or the dataset's __iter__",
     FETCHING: "fetching",
     COLLATING: "collating",
@@ -39,10 +44,19 @@ else:
 
 def private_words() -> memoryview:
     """A page for code that runs in the trainer itself."""
-    return memoryview(bytearray(64)).cast("q")
+    return memoryview(bytearray(SIZE)).cast("q")
+
+
+def positions(words: memoryview) -> list[int]:
+    """The places in its batch, or in its stream, of the samples that a worker is on."""
+    if words[POSITION] != SEVERAL:
+        return [words[POSITION]]
+    return sorted(word - 1 for word in words[THREADS:] if word) or [WHOLE_BATCH]
 
 
 class Status:
+    """One process's view of the page."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._read = SIZE
@@ -53,7 +67,7 @@ class Status:
         descriptor = open_shared(self._path, os.O_APPEND)
         faulthandler.enable(descriptor, all_threads=False)
         if sys.platform != "win32":
-            faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=False)
+            faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
         return descriptor
 
     def record_exit(self, descriptor: int, error: BaseException) -> None:

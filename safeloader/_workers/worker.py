@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import multiprocessing.util  # noqa: F401  its exit handler must be registered first, to run after ours
+import multiprocessing.util  # its exit handler must be registered first, to run after ours
 import os
 import selectors
 import socket
@@ -12,43 +12,44 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from safeloader._transport.arena import Abandoned, NewSegment
+from safeloader._torch.processes import disown
+from safeloader._transport.arena import NewSegment
 from safeloader._transport.channel import Channel
 from safeloader._transport.inbox import Inbox
 from safeloader._transport.layouts import decode
 from safeloader._transport.memory import SharedFile, explaining_shortage, remove_files_of
 from safeloader._transport.waiting import Selector
-from safeloader._workers import entry, messages, status
-from safeloader._workers.spawning import FreshProcess, disown
-from safeloader._workers.status import CANCELLED, STAGE
+from safeloader._workers import entry, messages, signals, status
+from safeloader._workers.failures import RECEIVING, LocalFailure
+from safeloader._workers.fetching import NO_BATCH
+from safeloader._workers.spawning import WorkerProcess
+from safeloader._workers.status import DROPS_SENT, STAGE, TASKS_BEGUN, TASKS_REVOKED
 
 DESCRIPTORS = 4  # that the trainer holds for each worker
 _GRACE = 1.0  # seconds for a worker to finish its sample when it is told to end
 _CLEANUP_GRACE = 5.0  # and for the dataset's finalizers
 
 _alive: set[Worker] = set()
-
-
-class Arrival(NamedTuple):
-    """A `Done` message, decoded."""
-
-    done: messages.Done
-    batch: Any
-    error: Exception | None  # from decoding
+_exit_hook: multiprocessing.util.Finalize[None] | None = None
 
 
 class Died(NamedTuple):
-    pass
+    """Follows a worker's last message."""
 
 
 class Worker:
+    """A running process. It was given the objects in `at_start` as it started."""
+
     def __init__(self, at_start: list[object], needed_descriptors: int) -> None:
         self.inbox = Inbox()
         self.reusable = True
         self.closed = False
+        self.has_served = False
         self.ended_at_exit = False
         self.at_start = at_start  # their ids stay theirs for as long as this worker lives
         self._dropping: list[object] = []  # for each Drop on its way, what the worker may open
+        self._tasks_sent = 0
+        self._taken_back: set[int] = set()  # the serials of revoked tasks that surely will not run
         with explaining_shortage(descriptors=needed_descriptors), contextlib.ExitStack() as undo:
             self._status_file = SharedFile(status.SIZE)
             undo.callback(self._status_file.close)
@@ -56,8 +57,8 @@ class Worker:
             ours, theirs = socket.socketpair()
             undo.enter_context(ours)
             given = entry.AtSpawn({id(obj): obj for obj in at_start})
-            arguments = theirs, self._status_file.path, given
-            self.process = FreshProcess(target=entry.main, args=arguments, daemon=True)
+            arguments = theirs, self._status_file.path, given, signals.survived()
+            self.process = WorkerProcess(target=entry.main, args=arguments, daemon=True)
             undo.callback(_kill, self.process)  # before the path of its status page is reused
             with theirs:
                 self.process.start()
@@ -66,22 +67,36 @@ class Worker:
         self.channel = Channel(ours)
         self.send = self.channel.send
         _alive.add(self)
+        _close_when_a_child_exits()
+
+    @property
+    def stage(self) -> int:
+        return self.status.words[STAGE]
 
     def send_task(self, number: int, indices: bytes) -> None:
-        self.send(messages.Task(number, indices, self.inbox.take_returned()))
+        self._tasks_sent += 1
+        self.send((number, indices, self.inbox.take_returned()))
 
-    def rewind(self, shared_seed: int | None) -> None:
-        self.send(messages.Rewind(shared_seed, self._wants_new_memory()))
+    def revoke(self) -> int:
+        """Take back the tasks that it has not begun. Returns how many of the latest those are.
+
+        One that it was just coming to may be left as well. That one is answered with `Returned`.
+        """
+        words = self.status.words
+        earlier, words[TASKS_REVOKED] = words[TASKS_REVOKED], self._tasks_sent
+        serials = range(max(earlier, words[TASKS_BEGUN]) + 1, self._tasks_sent + 1)
+        self._taken_back.update(serials)
+        return len(serials)
+
+    def rewind(self, config: messages.WorkerConfig) -> None:
+        self.send(messages.Rewind(config))
 
     def drop(self, in_use: object) -> None:
         """End its part in an epoch. Whatever it sends until it has done so is discarded."""
-        self.status.words[CANCELLED] = 1
+        self.status.words[DROPS_SENT] += 1
         self._dropping.append(in_use)
-        self.send(messages.Drop(self.inbox.take_returned(), self._wants_new_memory()))
-
-    def _wants_new_memory(self) -> bool:
-        withheld, self.inbox.withheld = self.inbox.withheld, False
-        return withheld
+        self._taken_back.clear()
+        self.send(messages.Drop(self.inbox.take_returned()))
 
     def receive(self) -> list[Any]:
         """What has come, once the socket is readable."""
@@ -95,46 +110,51 @@ class Worker:
         events: list[Any] = []
         for message in received:
             kind = type(message)
-            if kind is messages.Done:
-                message = self._decode(message)
+            if kind is tuple:
+                message = self._decode(*message)
             elif kind is NewSegment:
-                if (
-                    not self.inbox.add(message)
-                    and not self._dropping
-                    and self.exit_code() is not None
-                ):
+                if not (self.inbox.add(message) or self._dropping or self.exit_code() is None):
                     self.reusable = False
                     return [*events, Died()]  # its memory went with it
                 continue
-            elif kind is Abandoned:
-                self.inbox.abandon()
-                continue
             elif kind is messages.Ready:
                 self.reusable &= message.reusable
-            if kind is messages.Dropped:
+                self.has_served = True
+            elif kind is messages.Returned and message.serial in self._taken_back:
+                self._taken_back.remove(message.serial)
+                continue
+            elif kind is messages.Dropped:
+                self.reusable &= message.clean
                 del self._dropping[0]
-            elif not self._dropping:
+                continue
+            if not self._dropping:
                 events.append(message)
         return events
 
-    def _decode(self, done: messages.Done) -> Arrival:
+    def _decode(self, number: int, encoded: Any, failure: Any, *rest: Any) -> messages.Done:
         try:
-            return Arrival(done, done.payload and decode(done.payload, self.inbox), None)
+            batch = NO_BATCH if encoded is None else decode(encoded, self.inbox)
         except Exception as error:
-            return Arrival(done, None, error)
+            if signals.raised_by_handler(error):
+                raise
+            batch, failure = NO_BATCH, LocalFailure(error, RECEIVING)
+        return messages.Done(number, batch, failure, *rest)
 
     def settle(self, deadline: float) -> bool:
-        """Whether it can take a new epoch. One that is still inside a sample gets until then."""
+        """Wait until it has let go of its dataset, and return whether it can take another.
+
+        One that is still importing has run none of the dataset's code, and never will.
+        """
         with Selector() as selector:
             selector.register(self.channel.socket, selectors.EVENT_READ)
             while self.reusable:
-                stuck = bool(self._dropping) and self.status.words[STAGE] >= status.INITIALISING
-                if selector.select(0.01 if stuck else 0):
+                busy = bool(self._dropping) and self.stage > status.IMPORTING
+                if selector.select(0.01 if busy else 0):
                     self.receive()
-                elif not stuck:
-                    return True
+                elif not busy:
+                    return self.process.is_alive()
                 elif time.monotonic() > deadline:
-                    break
+                    return self.stage == status.LOADING
         return False
 
     def notice_death(self) -> None:
@@ -143,7 +163,7 @@ class Worker:
             self.channel.hang_up()
 
     def exit_code(self) -> int | None:
-        """None if the process does not end within a moment."""
+        """The process's exit code, or None if it does not end within a moment."""
         deadline = time.monotonic() + _GRACE
         while self.process.is_alive() and time.monotonic() < deadline:
             time.sleep(0.002)
@@ -153,13 +173,13 @@ class Worker:
         if status.DUMP_SIGNAL is not None and self.process.is_alive():
             os.kill(self.pid, status.DUMP_SIGNAL)
 
-    def _finish(self, told_at: float) -> None:
+    def _finish(self, told_at: float, patient: bool) -> None:
         while self.process.is_alive():
-            stage = self.status.words[STAGE]
-            grace = _CLEANUP_GRACE if stage in (status.IDLE, status.DROPPING) else _GRACE
-            if stage <= status.IMPORTING or time.monotonic() > told_at + grace:
+            grace = _CLEANUP_GRACE if self.stage in (status.IDLE, status.DROPPING) else _GRACE
+            waited = time.monotonic() - told_at
+            if self.stage <= status.IMPORTING or not patient or waited > grace:
                 self.process.kill()
-            if time.monotonic() > told_at + 2 * _CLEANUP_GRACE:
+            if waited > 2 * _CLEANUP_GRACE:
                 break  # not even SIGKILL ends a process that is stuck in the kernel
             time.sleep(0.002)
         else:
@@ -168,36 +188,46 @@ class Worker:
         self._status_file.close()
         self.inbox.abandon()
         self._dropping.clear()
+        self.at_start = []
         del self.status
         remove_files_of(self.pid)
 
 
-def _kill(process: FreshProcess) -> None:
+def _kill(process: WorkerProcess) -> None:
     if process.is_alive():
         process.kill()
         process.join()
 
 
-def close_all(workers: Iterable[Worker]) -> None:
-    """End these workers side by side."""
+def close_all(workers: Iterable[Worker], patient: bool = True) -> None:
+    """End these workers side by side. If `patient`, they may finish a sample and clean up."""
     closing = [worker for worker in workers if not worker.closed]
     for worker in closing:
         worker.closed, worker.reusable = True, False
-        worker.status.words[CANCELLED] = 1
+        worker.status.words[DROPS_SENT] += 1
         worker.channel.hang_up()
     told_at = time.monotonic()
     for worker in closing:
-        worker._finish(told_at)
+        worker._finish(told_at, patient)
         _alive.discard(worker)
 
 
 def _disown_all() -> None:
-    """A forked child has copies of the handles, but the workers are not its own."""
+    """In a forked child: let go of the handles, since the workers are not its own."""
+    global _exit_hook
+    _exit_hook = None
     for worker in _alive:
         worker.closed, worker.reusable = True, False
         worker.channel.socket.close()
         disown(worker.process)
     _alive.clear()
+
+
+def _close_when_a_child_exits() -> None:
+    """Register with multiprocessing's exit, which is all that one of its children runs."""
+    global _exit_hook
+    if _exit_hook is None or not _exit_hook.still_active():
+        _exit_hook = multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
 
 
 @atexit.register

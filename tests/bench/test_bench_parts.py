@@ -14,13 +14,14 @@ from cudasim import needs_gpu
 from torch.utils import data
 
 import safeloader
-from safeloader._bench import cpus, rivals
+from safeloader._bench import rivals
 from safeloader._bench.advice import recommend
 from safeloader._bench.measuring import run_round
 from safeloader._bench.recipe import Recipe
 from safeloader._bench.result import Row
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._bench.touching import large_arrays, touch
+from safeloader._epoch import limits as cpus
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 from toys import outcomes
 
 import safeloader
-from safeloader._epoch import parallel
+from safeloader._epoch import supervisor
 
 both = pytest.mark.parametrize("workers", [0, 2])
 
@@ -172,10 +172,11 @@ def test_a_timeout_shows_the_stuck_sample_and_can_be_outlived(tmp_path):
 
 
 def test_a_long_stall_is_a_warning(box, tmp_path, monkeypatch):
+    list(toys.loader(box))  # so that both workers are warm
+    monkeypatch.setattr(supervisor, "STALL_SECONDS", 1.5)
     iterator = iter(toys.loader(box.fill(stuck_until(tmp_path / "go"), 4), batch_size=2))
     assert next(iterator).tolist() == [0, 1]
-    monkeypatch.setattr(parallel, "STALL_SECONDS", 1.5)
-    threading.Timer(5, (tmp_path / "go").touch).start()
+    threading.Timer(3.5, (tmp_path / "go").touch).start()
     with pytest.warns(safeloader.SafeLoaderWarning, match=f"(?s)no batch for.*{STUCK}"):
         assert next(iterator).tolist() == [2, 3]
 

@@ -63,7 +63,7 @@ def test_a_fault_inside_an_epoch(box, tmp_path, stage, how):
 
 
 @pytest.mark.parametrize("how", HOWS)
-def test_a_fault_while_starting(tmp_path, monkeypatch, how):
+def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
     write(tmp_path / "sitecustomize.py", faults.SITE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FLAG", str(tmp_path / "flag"))

@@ -148,9 +148,10 @@ def test_an_interrupted_batch_is_not_lost_in_silence(kind):
         return
     with pytest.raises(RuntimeError, match="ended by KeyboardInterrupt"):
         next(iterator)
-    with pytest.warns(safeloader.SafeLoaderWarning, match="middle of a batch|will replay"):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Stream has no state_dict")
         second.load_state_dict(first.state_dict())
-    assert kind is toys.StatefulStream or toys.outcomes(second) == rest
+    assert toys.outcomes(second) == rest
 
 
 def test_an_interrupted_sampler_does_not_end_the_epoch_in_silence():

@@ -17,7 +17,7 @@ def run(schedule, count, make, rng, capacity):
         while (worker := schedule.free_worker()) is not None:
             if (number := next(numbers, None)) is None:
                 break
-            schedule.add(Task(number, worker, None))
+            schedule.add(Task(number, None, worker))
             queues.setdefault(worker, []).append(number)
         assert len(schedule.open) <= capacity
         if not schedule.open:
@@ -71,5 +71,5 @@ def test_out_of_order_a_slow_worker_gets_no_more_than_its_share():
         if schedule.free_worker() is None:
             schedule.finish(schedule.unfinished(1)[0].number, "done")
             schedule.take()
-        schedule.add(Task(number, schedule.free_worker(), None))
+        schedule.add(Task(number, None, schedule.free_worker()))
     assert [task.number for task in schedule.tasks_of(0)] == [0, 2]

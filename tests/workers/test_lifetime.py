@@ -14,52 +14,10 @@ import psutil
 import pytest
 import torch
 import toys
+from processes import gone, linux, pid, pids, posix
 from programs import run_script, write
 
-from safeloader._workers import pool
 from safeloader._workers.worker import Worker
-
-posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals and limits")
-linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-
-
-def pid(_):
-    return os.getpid()
-
-
-def pids(loader):
-    return {int(batch) for batch in loader}
-
-
-def gone(processes, seconds=5):
-    def alive(number):
-        try:
-            return psutil.Process(number).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + seconds
-    while any(map(alive, processes)) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    return not any(map(alive, processes))
-
-
-def test_warm_workers_belong_to_one_dataset_object(box, monkeypatch):
-    dataset = toys.Map().fill(pid)
-    first = pids(toys.loader(dataset, num_workers=1))
-    loader = toys.loader(dataset, num_workers=1)
-    for _ in loader:
-        break
-    assert pids(loader) == pids(loader) == first
-    assert first.isdisjoint(pids(toys.loader(box.fill(pid))))
-    monkeypatch.setattr(pool, "LINGER_SECONDS", 0.1)
-    del loader
-    assert gone(first)
-
-
-def test_workers_end_with_their_dataset():
-    workers = pids(toys.loader(toys.Map().fill(pid), num_workers=1))
-    assert len(workers) == 1 and gone(workers, seconds=0)
 
 
 def test_without_reuse_each_epoch_has_new_processes():
@@ -91,7 +49,7 @@ def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced(box, tmp_path):
 
 
 @linux
-def test_close_leaves_nothing_and_the_loader_starts_again(memory, tmp_path, monkeypatch):
+def test_close_leaves_nothing_and_the_loader_starts_again(cold, memory, tmp_path, monkeypatch):
     def held():
         with open("/proc/self/maps") as maps:
             mapped = [line for line in maps if "safeloader-" in line]
@@ -217,6 +175,7 @@ def test_running_out_of_descriptors_or_memory_gives_the_amount_needed(tmp_path):
             limit(resource.RLIMIT_FSIZE, 1 << 20)
 
         loader = DataLoader([torch.ones(1 << 20)], num_workers=2)
+        loader.close()
         for spare in range(8):
             usual = limit(resource.RLIMIT_NOFILE, len(os.listdir("/proc/self/fd")) + spare)
             text = refusal(loader)

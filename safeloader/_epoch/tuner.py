@@ -1,0 +1,139 @@
+"""Chooses the number of workers during a run, from timings. It does no I/O.
+
+Time is cut into windows, and after each the tuner may make one move:
+
+- up, if the loop waits and the workers are busy;
+- down, if fewer workers would do, or if the trainer would make the batches as quickly itself.
+
+The next window judges the move. One that did not pay is undone and becomes a bound, so the count
+cannot swing. Bounds are dropped when the step or the samples change, and otherwise tried again at
+ever longer intervals, since noise may have set them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+_WAITING = 0.05  # of the time: the loop waits if it is more, and a move must gain as much
+_NEGLIGIBLE = 0.03
+_BUSY = 0.6  # of the workers' time; below that, more of them cannot help
+_GROWTH = 4
+_MOSTLY_ASLEEP = 0.35  # a worker's CPU time, over the time that its batches take
+_MOST_FOR_A_CPU = 4  # of such workers
+_FIRST_RETRY = 40  # windows
+
+_FIRST = "nothing has been measured yet"
+_CHEAP = "the main process makes these batches as quickly as workers would"
+_ENOUGH = "the training loop does not wait for them"
+_NO_GAIN = "more of them did not help"
+_IDLE = "they are often idle, so more would not help"
+_TRYING = "the training loop was waiting, so more are being tried"
+_CPUS = "that is this rank's share of the CPUs"
+_MEMORY = "memory has no room for more"
+
+
+@dataclass
+class Window:
+    """Sums over some batches, in seconds."""
+
+    batches: int = 0
+    seconds: float = 0.0
+    waited: float = 0.0  # in next()
+    made: int = 0  # batches, by the workers or the trainer
+    busy: float = 0.0  # making those
+    cpu: float = 0.0
+
+    @property
+    def period(self) -> float:
+        return self.seconds / self.batches
+
+    @property
+    def wait(self) -> float:
+        return self.waited / self.batches
+
+    @property
+    def step(self) -> float:
+        return max(0.0, self.period - self.wait)
+
+    @property
+    def cost(self) -> float:
+        return self.busy / self.made
+
+
+class Tuner:
+    """Add each batch to `window`, and call `decide` once it `is_due`. Then read `count`."""
+
+    def __init__(self, cpus: int, least: int = 0) -> None:
+        self.least = least
+        self.count = min(cpus, _GROWTH) if least else 0
+        self.reason = _FIRST
+        self.window = Window()
+        self._cpus = self._most_by_cpu = cpus
+        self._floor, self._ceiling = 0, math.inf
+        self._move: tuple[int, Window] | None = None  # the count and window before it
+        self._usual: Window | None = None
+        self._retry_after = self._until_retry = _FIRST_RETRY
+
+    def is_due(self) -> bool:
+        window, count = self.window, self.count
+        long_enough = window.seconds > (0.25 if count else 0.1)
+        return long_enough and window.batches >= max(2, 4 * count) and window.made > 0
+
+    def decide(self, room: int) -> None:
+        """End the window. `room` is the number of further workers that memory could hold."""
+        window, self.window = self.window, Window()
+        if self.count <= self._cpus:  # more would be waiting for each other's CPUs
+            share = max(window.cpu / max(window.busy, 1e-9), 1 / _MOST_FOR_A_CPU)
+            self._most_by_cpu = int(self._cpus / share) if share < _MOSTLY_ASLEEP else self._cpus
+        if self._move and self._undo_if_in_vain(window, *self._move):
+            return
+        self._review_bounds(window)
+        wanted = self._choose(window, room)
+        if wanted != self.count:
+            self._move, self._usual, self.count = (self.count, window), None, wanted
+
+    def _undo_if_in_vain(self, window: Window, count: int, before: Window) -> bool:
+        self._move = None
+        if self.count > count:
+            quicker = window.period < (1 - _WAITING) * before.period
+            if quicker or window.wait < _NEGLIGIBLE * window.period:
+                return False
+            self._ceiling, self.reason = count, _NO_GAIN if count else _CHEAP
+        elif window.wait > before.wait + _WAITING * before.period:
+            self._floor = self.count + 1
+        else:
+            return False
+        self.count = count
+        return True
+
+    def _review_bounds(self, window: Window) -> None:
+        usual = self._usual = self._usual or window
+        pairs = (window.step, usual.step), (window.cost, usual.cost)
+        changed = any(max(x) > 2 * min(x) and max(x) - min(x) > window.period / 5 for x in pairs)
+        self._until_retry -= 1
+        if changed or not self._until_retry:
+            self._floor, self._ceiling, self._usual = 0, math.inf, window
+            self._retry_after = _FIRST_RETRY if changed else 4 * self._retry_after
+            self._until_retry = self._retry_after
+
+    def _choose(self, window: Window, room: int) -> int:
+        count, period, cost = self.count, window.period, window.cost
+        at_work = cost / period  # workers, on average
+        if window.wait <= _WAITING * period:
+            self.reason = _ENOUGH if count else _CHEAP
+        elif at_work < _BUSY * count:
+            self.reason = _IDLE
+        else:
+            bounds = {_NO_GAIN: self._ceiling, _CPUS: self._most_by_cpu, _MEMORY: count + room}
+            reason, most = min(bounds.items(), key=lambda bound: bound[1])
+            if most > count:
+                self.reason = _TRYING
+                by_step = math.ceil(1.1 * cost / max(window.step, 1e-9))
+                return int(min(most, max(count + 1, min(by_step, _GROWTH * max(1, count)))))
+            self.reason = _CHEAP if reason == _NO_GAIN and not count else reason
+        floor = max(self._floor, self.least)
+        if cost < _NEGLIGIBLE * period or window.step + cost < (1 - _NEGLIGIBLE) * period:
+            return min(count, floor)
+        enough = math.ceil(at_work + min(0.3 * at_work, 0.7))
+        return min(count, max(floor, min(enough, self._most_by_cpu)))

@@ -1,0 +1,22 @@
+"""The private part of NumPy's global generator that seeding a batch in the trainer relies on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_SMALL_STATE = np.random.SFC64(0)
+
+
+def holds_a_normal() -> bool:
+    """Whether the global generator has a normal deviate in store, from the last pair that it made.
+
+    `get_state` tells, but takes 80 microseconds to copy a Mersenne Twister's state as well.
+    """
+    own: Any = np.random.mtrand._rand
+    bits, own._bit_generator = own._bit_generator, _SMALL_STATE
+    try:
+        return bool(own.get_state(legacy=False)["has_gauss"])
+    finally:
+        own._bit_generator = bits

@@ -1,0 +1,131 @@
+"""In a worker: reports marks of its draws and samples, by which the trainer sees them repeated."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import io
+import pickle
+import random
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from safeloader._inspect.generators import random_generators
+from safeloader._workers.fetching import Fetcher, stream_length
+from safeloader._workers.messages import Sighting
+from safeloader._workers.randomness import get_states
+
+_MOST_GENERATORS = 32
+_LAST_LOOK = 64  # the batch after which generators are no longer looked at
+_SEARCHED_BYTES = 1 << 18  # of a generator's output, for the place where it now stands
+_FIRST_SAMPLES = 32
+_HASHING_SECONDS = 0.05  # after which only the first samples are hashed
+
+Send = Callable[[object], None]
+
+
+def _digest(value: object) -> bytes:
+    file = io.BytesIO()
+    _ContentPickler(file).dump(value)
+    return hashlib.blake2b(file.getbuffer(), digest_size=16).digest()
+
+
+class _ContentPickler(pickle.Pickler):
+    """Leaves out what differs between processes, such as the address of a tensor's storage."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            flat = obj.detach().as_subclass(torch.Tensor).contiguous().reshape(-1)
+            return tuple, ((tuple(obj.shape), flat.view(torch.uint8).numpy().tobytes()),)
+        if isinstance(obj, type) and "<locals>" in obj.__qualname__:
+            return str, (obj.__qualname__,)
+        return NotImplemented
+
+
+class GeneratorWatch:
+    """Reports each of the dataset's own generators once it has been drawn from.
+
+    Draws are repeated if two workers start from one state and draw on from it, or arrive at one
+    state. A generator that the dataset seeds for each sample or each worker does neither.
+    """
+
+    def __init__(self, fetcher: Fetcher, send: Send) -> None:
+        self._send = send
+        self._batches = 0
+        # A stream may well shuffle its shards alike in each worker, before its first sample.
+        self._first_batch = 1 if fetcher.batching.iterable else 0
+        found = random_generators({"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
+        self._live = dict([*found.items()][:_MOST_GENERATORS])
+        self._at_start = copy.deepcopy(self._live)
+        self._marks = self._current_marks()
+
+    def after_batch(self) -> None:
+        self._batches += 1
+        if not self._live or self._batches > _LAST_LOOK or self._batches.bit_count() > 1:
+            return
+        before, self._marks = self._marks, self._current_marks()
+        for path, mark in self._marks.items():
+            if mark != before[path] and self._batches > self._first_batch:
+                live, at_start = self._live.pop(path), self._at_start.pop(path)
+                self._send(Sighting(path, mark))
+                origin = _digest(get_states([at_start]))
+                if _output(copy.deepcopy(live), 32)[8:] in _output(at_start, _SEARCHED_BYTES):
+                    self._send(Sighting(path, origin, across_epochs=True))
+
+    def _current_marks(self) -> dict[str, bytes]:
+        return {path: _digest(get_states([one])) for path, one in self._live.items()}
+
+
+def _output(generator: Any, size: int) -> bytes:
+    if isinstance(generator, torch.Generator):
+        blank = torch.empty(size // 4, dtype=torch.uint8, device="cpu")
+        return blank.random_(generator=generator).numpy().tobytes()
+    if isinstance(generator, random.Random):
+        return generator.randbytes(size)
+    return bytes(generator.bytes(size))
+
+
+class StreamWatch:
+    """Reports a stream's first samples, and at its end its length and all of it, in any order."""
+
+    def __init__(self, fetcher: Fetcher, send: Send) -> None:
+        self._fetcher, self._send = fetcher, send
+        self._digests: list[bytes] = []
+        self._spent = 0.0
+        self._ended = False
+        fetcher.on_sample = self._see
+
+    def _see(self, sample: object) -> None:
+        began = time.thread_time()
+        try:
+            self._digests.append(_digest(sample))
+        except Exception:
+            self._fetcher.on_sample = None
+            return
+        self._spent += time.thread_time() - began
+        if len(self._digests) == _FIRST_SAMPLES and 2 * len(set(self._digests)) > _FIRST_SAMPLES:
+            self._send(Sighting(None, b"".join(self._digests)))
+        if self._spent > _HASHING_SECONDS * (1 if len(self._digests) >= _FIRST_SAMPLES else 20):
+            self._fetcher.on_sample = None
+
+    def after_batch(self) -> None:
+        fetcher = self._fetcher
+        if not fetcher.ended or self._ended:
+            return
+        self._ended, count = True, fetcher.drawn - 1
+        if count == len(self._digests) and len(set(self._digests)) > 1:
+            self._send(Sighting(None, _digest(b"".join(sorted(self._digests)))))
+        elif (
+            count > 1 and count == stream_length(fetcher.dataset) and not _asks_for_worker(fetcher)
+        ):
+            self._send(Sighting(None, b"its whole length"))
+
+
+def _asks_for_worker(fetcher: Fetcher) -> bool:
+    """Whether its class may shard it, so that `len` is of one worker's share."""
+    members = (value for cls in type(fetcher.dataset).__mro__ for value in vars(cls).values())
+    codes = (getattr(member, "__code__", None) for member in members)
+    return any(code and "get_worker_info" in code.co_names for code in codes)

@@ -1,0 +1,110 @@
+"""Keeps a signal to the whole process group from ending a worker whose trainer lives on.
+
+A worker imports this module before torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+
+# Those that end a process by default, and that a scheduler or a user sends from outside.
+_NAMES = "SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGTERM SIGXCPU SIGPWR SIGBREAK"
+NOTICES = frozenset(int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name))
+if sys.platform == "linux":
+    NOTICES |= frozenset(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
+
+_last_told: set[int] = set()
+
+
+def survived() -> frozenset[int]:
+    """The notices that this process handles or ignores."""
+    return frozenset(n for n in NOTICES if signal.getsignal(n) != signal.SIG_DFL)
+
+
+def note_survived(by_trainer: Iterable[int]) -> None:
+    """In a worker: take the trainer's `survived()`, for systems where it cannot be looked up."""
+    _last_told.clear()
+    _last_told.update(by_trainer)
+
+
+def follow_trainer() -> None:
+    """In a worker: from now on, a notice ends this process only if it would end the trainer."""
+    for number in NOTICES:
+        signal.signal(number, _on_notice)
+    unblock(NOTICES)
+
+
+def _on_notice(number: int, _frame: object) -> None:
+    if not _trainer_survives(number):
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
+def _trainer_survives(number: int) -> bool:
+    try:
+        with open(f"/proc/{os.getppid()}/status", "rb") as file:
+            masks = re.findall(rb"^Sig(?:Ign|Cgt):\s*(\w+)", file.read(), re.MULTILINE)
+    except OSError:
+        masks = []
+    if not masks:
+        return number in _last_told
+    return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
+
+
+@contextlib.contextmanager
+def blocked(numbers: Iterable[int]) -> Iterator[None]:
+    """Block these signals. A child inherits the mask, and so is safe from its first instruction."""
+    if sys.platform == "win32":
+        yield
+    else:
+        from multiprocessing import resource_tracker
+
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+        try:
+            resource_tracker.ensure_running()  # it lifts part of the mask
+            signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def unblock(numbers: Iterable[int]) -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """Put off Ctrl-C until the block has ended. A mask is not enough: any thread takes a signal."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    came: list[int] = []
+    signal.signal(signal.SIGINT, lambda number, _: came.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if came:
+            handler(signal.SIGINT, None)
+
+
+def raised_by_handler(error: BaseException) -> bool:
+    """Whether a signal's handler raised this, and not the code that it interrupted.
+
+    An alarm does not count: that is how a dataset limits the time of one sample.
+    """
+    numbers = {*NOTICES, signal.SIGINT} - {getattr(signal, "SIGALRM", None)}
+    handlers = [signal.getsignal(number) for number in numbers]
+    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
+    step = error.__traceback__
+    while step is not None and not any(step.tb_frame.f_code is code for code in codes):
+        step = step.tb_next
+    return step is not None
