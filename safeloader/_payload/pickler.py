@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from safeloader._payload import instances, unpacking
+from safeloader._payload import collector, instances, unpacking
 from safeloader._payload.arrays import Arrays
 from safeloader._payload.packer import NanPacker, Packer
 from safeloader._payload.spawning import as_if_spawning
@@ -72,7 +72,7 @@ def pack(
     has_failed = False
     while True:
         try:
-            with as_if_spawning():
+            with as_if_spawning(), collector.paused():
                 payload = _attempt(obj, script, attributes, hints.has_nan, options)
         except Exception:
             if has_failed or not (attributes or _known_picklable):
