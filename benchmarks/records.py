@@ -85,11 +85,17 @@ def small_tensors(scale: float) -> Iterator[Row]:
     count = int(ROWS * scale)
     rows = tokenised(count)
     with ours(rows) as loader:
-        later, forked, building = medians(3, epoch(loader), epoch(fork(rows)), timed(lambda: ours(rows)))
-        yield ratio(f"Later epoch, {count:,} rows of three tensors, over fork's", later, forked, 2.5)
+        later, forked, building = medians(
+            3, epoch(loader), epoch(fork(rows)), timed(lambda: ours(rows))
+        )
+        yield ratio(
+            f"Later epoch, {count:,} rows of three tensors, over fork's", later, forked, 2.5
+        )
         yield ratio("Building the loader, over fork's epoch", building, forked, 1)
         rows.records = tokenised(count, lambda tokens: tokens.numpy().copy()).records
-        yield ratio("Later epoch, arrays, over fork's", *medians(2, epoch(loader), epoch(fork(rows))), 2.5)
+        yield ratio(
+            "Later epoch, arrays, over fork's", *medians(2, epoch(loader), epoch(fork(rows))), 2.5
+        )
         costs = []
         for size in (count // 2, 5 * count):
             rows.records = tokenised(size).records
@@ -103,7 +109,9 @@ def private_bytes(_batch: object) -> tuple[int, int]:
 
 def shared_list(scale: float) -> Iterator[Row]:
     count = int(PATHS * scale)
-    paths = [f"/datasets/imagenet/train/n{n % 1000:08}/n{n % 1000:08}_{n}.JPEG" for n in range(count)]
+    paths = [
+        f"/datasets/imagenet/train/n{n % 1000:08}/n{n % 1000:08}_{n}.JPEG" for n in range(count)
+    ]
     shared = safeloader.SharedList(paths)
     dataset = Records(shared)
     with ours(dataset) as loader:
