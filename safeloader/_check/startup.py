@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -27,6 +29,9 @@ _LEFT_BEHIND = (
     'in a worker is an error. pickling="quiet" hides this warning.'
 )
 _MOST_INSTANCES = 1000
+
+# The owners of the attributes that have been warned of: a framework builds its loaders many times.
+_announced: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
 
 
 class Inspector:
@@ -96,7 +101,7 @@ class Inspector:
         new = {name: part for name, part in kept.items() if id(part) not in self._kept}
         carried = payload.carried
         if self._pickling == "strict":
-            carried = carried | {(id(each.cls), each.name) for each in payload.left_behind}
+            carried = carried | {(id(type(each.owner)), each.name) for each in payload.left_behind}
         if carried <= self._carried:
             causes = verdicts.plain_causes(new, skipped=sent.values()) if new else []
         else:
@@ -130,9 +135,12 @@ class Inspector:
         """Warn of the attributes that stay in the trainer, each once."""
         lines = []
         for each in left_behind:
-            if (key := (each.cls.__qualname__, each.name)) not in self._warned:
-                self._warned.add(key)
+            key, on_owner = (type(each.owner).__qualname__, each.name), (id(each.owner), each.name)
+            if key not in self._warned and on_owner not in _announced:
                 lines.append(f"  {each.path}: {each.reason}")
+                with contextlib.suppress(TypeError):  # not every object has weak references
+                    _announced[on_owner] = each.owner
+            self._warned.add(key)
         if lines:
             warn("\n".join([_LEFT_BEHIND, *lines]))
 

@@ -33,6 +33,7 @@ class Handles:
         self.origins = origins
         self.open_files = files.OpenFiles()
         self.lmdb = databases.Lmdb(self.open_files)
+        self.hdf5_files: dict[object, Any] = {}  # h5py makes a new File each time that it is asked
         self.met_held_lock = False
 
 
@@ -115,9 +116,9 @@ def _hdf5_file(handles: Handles, file: Any) -> Reduction:
     return files.reopen, (type(file), handles.open_files.path(file.filename), options, 0)
 
 
-def _hdf5_object(_: Handles, node: Any) -> Reduction:
+def _hdf5_object(handles: Handles, node: Any) -> Reduction:
     files.require_read_only(node and node.name)
-    return operator.getitem, (node.file, node.name)
+    return operator.getitem, (handles.hdf5_files.setdefault(node.id.fileno, node.file), node.name)
 
 
 def _sound_file(handles: Handles, file: Any) -> Reduction:

@@ -24,7 +24,7 @@ from safeloader._payload.shared_list import SharedList, reduce_shared_list
 from safeloader._payload.spawning import AtStart
 from safeloader._payload.training import AttributeFilter, reduce_distributed
 from safeloader._state.analyzer import GlobalsAnalyzer
-from safeloader._state.bindings import Reduction
+from safeloader._state.bindings import Binding, Reduction
 from safeloader._state.caches import CACHED_FUNCTION
 from safeloader._state.modules import ModuleIndex
 
@@ -79,7 +79,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             reducer = self._reducers[cls]
         except KeyError:
             reducer = self._choose_reducer(cls)
-            if self._most_instances is not None:
+            if self._most_instances is not None and not issubclass(cls, (type, Binding)):
                 reducer = _bounded(reducer, self._most_instances)
             self._reducers[cls] = reducer
         return (reducer and reducer(self, obj)) or NotImplemented
@@ -222,7 +222,7 @@ def _bounded(inner: Reducer | None, most: int) -> Reducer:
     numbers = itertools.count()
 
     def reducer(packer: Packer, obj: Any) -> Any:
-        if next(numbers) < most or obj is int:
+        if next(numbers) < most:
             return inner and inner(packer, obj)
         packer.skipped.append(obj)
         return int, ()

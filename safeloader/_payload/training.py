@@ -54,7 +54,7 @@ class LeftBehind(NamedTuple):
 
     path: str
     reason: str
-    cls: type
+    owner: object
     name: str
     value: object
 
@@ -124,9 +124,9 @@ class AttributeFilter:
     def reconsider(self) -> bool:
         """End an attempt. Tell whether code that it met later reads what it has left behind."""
         self._answers.clear()
-        wrong = [each for each in self.left if self._is_read(each.cls, each.name)]
+        wrong = [each for each in self.left if self._is_read(type(each.owner), each.name)]
         for each in wrong:
-            self._findings.read[each.cls.__qualname__].add(each.name)
+            self._findings.read[type(each.owner).__qualname__].add(each.name)
         return bool(wrong)
 
     def _filter(self, obj: object, state: Any, number: int) -> Any:
@@ -157,10 +157,10 @@ class AttributeFilter:
         return UNPICKLABLE if try_pickling and not self._can_pickle(value) else None
 
     def _leave(self, obj: object, name: str, value: object, reason: str) -> Withheld:
-        cls, node = type(obj), self._nodes.get(id(obj))
+        cls, node = type(obj), self._nodes.get(id(obj)) or self._inner_nodes.get(id(obj))
         path = f"{node.path() if node else cls.__name__}.{name}"
         self._findings.suspect[cls.__qualname__].add(name)
-        self.left.append(LeftBehind(path, reason, cls, name, value))
+        self.left.append(LeftBehind(path, reason, obj, name, value))
         return Withheld(path, _WHY)
 
     def _is_read(self, cls: type, name: str) -> bool:
@@ -212,17 +212,25 @@ class AttributeFilter:
                 (bound if is_self else held).add(type(child))
                 yield step, key, child
 
-        nodes = itertools.islice(graph.walk(self._roots, edges), _MOST_NODES)
-        found = {id(node.obj): node for node in nodes}
+        found = self._walk(edges)
         self.usage.only_bound |= bound - held
         return found
 
-    def _edges(self, node: Node, is_bound: bool) -> Iterator[Edge]:
+    @functools.cached_property
+    def _inner_nodes(self) -> dict[int, Node]:
+        """The objects near the roots, with those inside a trainer or a model that is sent."""
+        return self._walk(lambda node: self._edges(node, True))
+
+    def _walk(self, edges: Callable[[Node], Iterator[Edge]]) -> dict[int, Node]:
+        nodes = itertools.islice(graph.walk(self._roots, edges), _MOST_NODES)
+        return {id(node.obj): node for node in nodes}
+
+    def _edges(self, node: Node, into_training: bool) -> Iterator[Edge]:
         obj = node.obj
         if type(obj) is types.FunctionType:
             if not self._modules.of_namespace(obj.__globals__).library:
                 yield from _variables(obj)
-        elif not issubclass(type(obj), _LEAVES) and (is_bound or not self._kind(obj, 0)):
+        elif not issubclass(type(obj), _LEAVES) and (into_training or not self._kind(obj, 0)):
             yield from graph.contents(obj, _FIRST_ITEMS)
             yield from (e for e in graph.attributes(obj) if type(e[2]) not in graph.ATOMS)
 
@@ -241,7 +249,8 @@ def _is_attribute(obj: object, name: object, value: object) -> bool:
     own = namespace_of(obj)
     if type(name) is not str:
         return False
-    if own.get(name) is value or own.get(SUBMODULES, {}).get(name) is value:
+    submodules = own.get(SUBMODULES, {}) if issubclass(type(obj), torch.nn.Module) else {}
+    if own.get(name) is value or (name in submodules and submodules[name] is value):
         return True
     return type(graph.class_attribute(type(obj), name)) is types.MemberDescriptorType
 

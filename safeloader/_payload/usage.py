@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dis
 import functools
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -27,6 +26,7 @@ _NOT_RUN = {
     *("__eq__", "__ne__", "__copy__", "__replace__"),
 }
 _LOOKUPS = {"__getattr__", "__getattribute__", "__setattr__", "__delattr__", "__setstate__"}
+_ONLY_LOOK = {"getattr", "hasattr", "setattr", "isinstance", "type", "id"}
 _WRAPPED_IN = "__wrapped__", "__func__", "func", "fget", "fset"
 
 
@@ -47,6 +47,7 @@ class Usage:
         self._on_self: defaultdict[type, set[str]] = defaultdict(set)
         self._followed: defaultdict[type, set[str]] = defaultdict(set)
         self._computed: set[type] = set()  # classes that read their attributes by computed names
+        self._any_method = False  # whether the user's code computes a name on some object
         self._libraries: list[type] = []
         self.trusted: set[type] = set()  # library classes whose code counts as the user's does
         self.only_bound: set[type] = set()  # classes that are used through bound methods alone
@@ -94,7 +95,10 @@ class Usage:
     def _follow_names(self) -> bool:
         """Queue the methods whose names are newly read, and tell whether there are any."""
         for cls in list(self._on_self):
-            names = (self._names(cls) - _NOT_RUN | _LOOKUPS) - self._followed[cls]
+            names = self._names(cls)
+            if cls in self._computed or (self._any_method and cls not in self.only_bound):
+                names.update(*(vars(x) for x in cls.__mro__ if not self._modules.is_library(x)))
+            names = (names - _NOT_RUN | _LOOKUPS) - self._followed[cls]
             self._followed[cls] |= names
             for base in cls.__mro__:
                 skipped = _LOOKUPS if self._modules.is_library(base) else set()
@@ -116,9 +120,13 @@ class Usage:
                 self._on_any |= code.self_attributes
         is_generic = not is_users and (cls in self.trusted or cls in NAMESPACES)
         if function.__name__ not in _LOOKUPS and not is_generic:
-            if cls is not None and (code.any_attribute or "__dict__" in code.self_attributes):
+            takers = _takers_of_self(function.__code__)
+            self._any_method |= is_users and code.any_attribute
+            if cls and ((takers and code.any_attribute) or "__dict__" in code.self_attributes):
                 self._computed.add(cls)
-            if _uses_whole_self(function.__code__):
+            if cls and "getattr" in takers:
+                self._on_self[cls] |= code.attributes  # these include its strings
+            if takers - _ONLY_LOOK:
                 self.only_bound -= {cls} if cls else {*self.only_bound}
         for name in code.globals if is_users else ():
             self._meet_global(function.__globals__.get(name), code.attributes)
@@ -154,13 +162,16 @@ def _functions_in(member: Any, depth: int = 4) -> Iterator[FunctionType]:
 
 
 @per_code
-def _uses_whole_self(code: CodeType) -> bool:
-    """Whether it does more with `self` than use its attributes, such as call or index it."""
+def _takers_of_self(code: CodeType) -> set[object]:
+    """For each use of `self` as a whole, the global that it is passed to first, or else None."""
+    found: set[object] = set()
     for part in nested_code(code):
-        for step, following in itertools.pairwise(dis.get_instructions(part)):
-            loaded = step.argval[-1:] if type(step.argval) is tuple else (step.argval,)
-            is_load = "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF"
-            harmless = ("ATTR", "METHOD", "EXTENDED_ARG")
-            if is_load and loaded == ("self",) and not any(x in following.opname for x in harmless):
-                return True
-    return False
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for at, step in enumerate(steps):
+            if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
+                continue
+            names = step.argval if type(step.argval) is tuple else (step.argval,)
+            is_owner = steps[at + 1].opname.endswith(("_ATTR", "_METHOD"))
+            if "self" in (names[:-1] if is_owner else names):
+                found.add(steps[at - 1].argval if steps[at - 1].opname == "LOAD_GLOBAL" else None)
+    return found

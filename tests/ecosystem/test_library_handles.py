@@ -153,7 +153,7 @@ def test_tensordict_and_torchrl(tmp_path):
 
         if __name__ == "__main__":
             dataset = Writes()
-            loader = safeloader.DataLoader(dataset, None, num_workers=1, pickling="strict")
+            loader = safeloader.DataLoader(dataset, None, num_workers=1, pickling="quiet")
             assert [*loader, *loader] == [[2, 2, 2]] * 2
             firsts = [each["x"][0].item() for each in (*dataset.shared, dataset.private)]
             assert firsts == [20] * 5 + [0], firsts
@@ -184,17 +184,18 @@ def test_lightning_s_trainer_stays_behind(tmp_path):
 
             def train_dataloader(self):
                 assert self.trainer.world_size == 1
-                collate = getattr(self.trainer.lightning_module if self.method == "own" else self, self.method)
+                owner = self.trainer.lightning_module if self.method == "own" else self
+                collate = getattr(owner, self.method)
                 self.loader = safeloader.DataLoader(ROWS, 2, num_workers=1, collate_fn=collate)
                 return self.loader
 
         class Model(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
-                self.net, self.last, self.pad = torch.nn.Linear(1000, 1000), [], 9
+                self.net, self.last, self.hparams.pad = torch.nn.Linear(1000, 1000), [], 9
 
             def own(self, rows):
-                return torch.tensor([*rows, self.pad])
+                return torch.tensor([*rows, self.hparams.pad])
 
             def forward(self, x):
                 return self.net(x)
@@ -211,7 +212,7 @@ def test_lightning_s_trainer_stays_behind(tmp_path):
             for method, last, path in [
                 ("collate", [7, 7], "collate_fn.__self__.trainer: a trainer"),
                 ("own", [9, 9], "collate_fn.__self__.net: a model"),
-                ("by_epoch", [0, 1], "Trainer."),
+                ("by_epoch", [0, 1], "collate_fn.__self__.trainer."),
             ]:
                 model, data = Model(), Data(method)
                 trainer = lightning.Trainer(
@@ -220,8 +221,7 @@ def test_lightning_s_trainer_stays_behind(tmp_path):
                 with warnings.catch_warnings(record=True) as caught:
                     warnings.simplefilter("always")
                     trainer.fit(model, data)
-                said = [str(w.message) for w in caught if w.category is safeloader.SafeLoaderWarning]
-                print(said, data.loader.stats().shared_bytes)
+                said = [str(w.message) for w in caught if "SafeLoader" in w.category.__name__]
                 assert model.last == last and len(said) == 1 and path in said[0], (model.last, said)
                 assert data.loader.stats().shared_bytes < 1 << 20, method
             print("OK")

@@ -41,6 +41,9 @@ class Run:
     def pick(self, name):
         return getattr(self, name)
 
+    def fields(self, rows):
+        return [getattr(row, name) for row, name in rows] * hasattr(self, "pad")
+
     def fit(self):
         step(self)
 
@@ -101,8 +104,8 @@ def test_one_warning_names_all_that_stays_behind():
         "  collate_fn.__self__.writer: it cannot be pickled",
     ]
     assert len(payload.arrays.spans) == 2
-    assert check((), run.collate, inspector=inspector)[1] == []
-    assert check((), run.collate, pickling="quiet")[1] == []
+    assert check((), run.collate, inspector=inspector)[1] == check((), run.collate)[1] == []
+    assert check((), Run(net=net).collate, pickling="quiet")[1] == []
 
 
 def test_strict_and_check_picklable_still_report_it():
@@ -113,7 +116,8 @@ def test_strict_and_check_picklable_still_report_it():
 
 
 @pytest.mark.parametrize(
-    ("method", "expected"), [("collate", [".net"]), ("label", []), ("pick", [])]
+    ("method", "expected"),
+    [("collate", [".net"]), ("label", []), ("pick", []), ("fields", [".net"])],
 )
 def test_a_bound_method_takes_what_it_reads(method, expected):
     assert left(collate_fn=getattr(Run(net=model()), method)) == expected
@@ -144,6 +148,12 @@ def test_code_that_is_met_later_can_read_it():
     dataset = Rows(net=model(), writer=unpicklable())
     assert left(dataset) == ["dataset.net", "dataset.writer"]
     assert left(dataset, lambda _: data.get_worker_info().dataset.net) == ["dataset.writer"]
+
+
+def test_a_method_with_a_computed_name_can_read_it():
+    dataset = Rows(transform=Run(net=model()))
+    assert left(dataset) == ["dataset.transform.net"]
+    assert left(dataset, lambda name: getattr(dataset.transform, name)()) == []
 
 
 def test_it_stays_behind_inside_what_is_read():
