@@ -130,8 +130,11 @@ class SideStream(Route):
     def _start(self, batch: Any, consumer: Any) -> _Copy:
         sources = self._sources
         copier = Copier(self._device, sources, functools.partial(self._wait_for_held, consumer))
-        with self._backend.stream(self._stream):
+        try:  # the context manager takes longer than a small batch's copies
+            self._backend.set_stream(self._stream)
             moved = copier.copy(batch)
+        finally:
+            self._backend.set_stream(consumer)
         done = self._stream.record_event()
         if sources is not None and sources.readers:  # with any that an error has left
             self._reading.append((done, sources.readers))
@@ -174,7 +177,7 @@ def choose_route(device: torch.device | None, pin: bool) -> Route:
     if device is None or device.type == "cpu":
         owner = accelerator() if pin else None
         return Route() if owner is None or owner.type == "mps" else PinOnly(with_index(owner))
-    needed = ("Stream", "stream", "current_stream", "device")
+    needed = ("Stream", "set_stream", "current_stream", "device")
     if all(hasattr(backend(device), name) for name in needed):
         return SideStream(with_index(device))
     return PlainCopy(with_index(device))
