@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import signal
 from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from safeloader._device.registry import Reader
 from safeloader._device.sources import DIRECT, Sources
 from safeloader._device.staging import pin_as_torch_does
 from safeloader._device.walk import tensors_in
+from safeloader._inspect.handlers import came_from_handler
 from safeloader._torch.cuda import dense_parts
 
 AHEAD = 2  # batches that are copied before their turn
@@ -155,9 +157,12 @@ class SideStream(Route):
             early.pop(number, None)
         for number, batch in waiting[: AHEAD - len(early)]:
             early[number] = batch, None
-            # It is tried again in its turn. A kept error would keep the caller's frames alive.
-            with contextlib.suppress(Exception):
+            try:
                 early[number] = batch, self._start(batch, consumer)
+            except Exception as error:
+                # It is tried again in its turn. A kept error would keep the caller's frames alive.
+                if came_from_handler(error, signal.valid_signals()):
+                    raise
 
     def _wait_for_held(self, consumer: Any, value: object) -> None:
         """Order the side stream after the device tensors that an object's own `to` may read."""

@@ -17,6 +17,7 @@ from safeloader._torch.cuda import pin_batch
 
 _BYTES_PER_THREAD = 1 << 22  # at least: this takes about ten times as long as starting one
 _MOST_THREADS = 8
+_ONE_THREAD = 1 << 15  # bytes that torch copies without its pool of threads
 
 
 def is_one_run(tensor: torch.Tensor) -> bool:
@@ -37,15 +38,21 @@ def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.pin_memory()
     # Unlike pin_memory(), this closes gaps, which would force a pageable copy later.
     copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
-    if tensor.nbytes < 2 * _BYTES_PER_THREAD or not is_one_run(tensor):
+    if tensor.nbytes < _ONE_THREAD or not is_one_run(tensor):
         return copy.copy_(tensor)
     copy_bytes(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
     return copy
 
 
 def copy_bytes(target: int, source: int, size: int) -> None:
-    """Copy between two addresses on threads of our own, since torchrun leaves torch only one."""
-    threads = max(1, min(size // _BYTES_PER_THREAD, _MOST_THREADS, _cpus()))
+    """Copy between two addresses, on several threads if that pays.
+
+    torch's own threads will not do: torchrun leaves it one, and they stall on busy cores.
+    """
+    threads = min(size // _BYTES_PER_THREAD, _MOST_THREADS, _cpus())
+    if threads < 2:
+        ctypes.memmove(target, source, size)
+        return
     step = -(-size // threads)
     run_on_threads(
         functools.partial(ctypes.memmove, target + at, source + at, min(step, size - at))
@@ -70,7 +77,7 @@ class _ThreadedPinning(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func is torch.Tensor.pin_memory and type(tensor := args[0]) is torch.Tensor:
-            large = tensor.is_cpu and is_one_run(tensor) and tensor.nbytes >= _BYTES_PER_THREAD
+            large = tensor.is_cpu and is_one_run(tensor) and tensor.nbytes >= _ONE_THREAD
             if large and not tensor.is_pinned():
                 return pinned_copy(tensor)
         return func(*args, **(kwargs or {}))

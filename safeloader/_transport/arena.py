@@ -50,10 +50,6 @@ class NewSegment(NamedTuple):
     size: int
 
 
-class Abandoned(NamedTuple):
-    """Tells the trainer that the segments so far will not be used again."""
-
-
 class SlotRef(NamedTuple):
     """Bytes that now belong to the trainer, until it gives `slot` back."""
 

@@ -67,8 +67,6 @@ def lease_of(tensor: torch.Tensor) -> Lease | None:
 class Inbox:
     """Maps a worker's segments, makes arrays in them, and collects the slots that can go back."""
 
-    withheld = False
-
     def __init__(self) -> None:
         self._segments: dict[int, Segment | OSError] = {}
         self._kept_for: dict[forks.Fork, list[Lease]] = {}

@@ -14,7 +14,7 @@ from loopback import Loopback
 from tensor_samples import describe
 from test_cuda_transfer import CUDA, assert_overlapped, through
 
-from safeloader._device import Transfer, release_unused, routes, sources
+from safeloader._device import Transfer, release_unused, routes
 from safeloader._transport import memory
 
 pytestmark = [pytest.mark.cuda, needs_gpu, pytest.mark.filterwarnings("ignore:.*(beta|prototype)")]
@@ -29,20 +29,6 @@ def link(monkeypatch):
     link.inbox.abandon()
     gc.collect(1)
     release_unused()
-
-
-@pytest.fixture
-def staged(monkeypatch):
-    """The large tensors that were copied on the host."""
-
-    def pinned_copy(tensor):
-        if tensor.layout is not torch.strided or tensor.is_nested or tensor.nbytes >= 1 << 15:
-            found.append(tensor.dtype)
-        return real(tensor)
-
-    found, real = [], sources.pinned_copy
-    monkeypatch.setattr(sources, "pinned_copy", pinned_copy)
-    return found
 
 
 def total(lines, name):

@@ -1,16 +1,20 @@
 """`device=` and `pin_memory=` from end to end, with real workers."""
 
+import gc
 import os
 import signal
+import time
 import warnings
 
 import pytest
 import torch
 import toys
-from cudasim import SIMULATED, events, logged, needs_gpu
+from cudasim import SIMULATED, calls, events, logged, needs_gpu, needs_simulator
+from test_cuda_direct import changing_sizes, total
 from test_cuda_transfer import COUNT, WIDTH, assert_in_order, assert_overlapped, consume
 
 import safeloader
+from safeloader._device import release_unused
 
 pytestmark = [pytest.mark.cuda, needs_gpu]
 WORKERS = [{"num_workers": 0}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
@@ -34,6 +38,55 @@ def test_batches_arrive_on_the_device(box, workers):
             seen = consume(loader, x)
         assert_in_order(seen)
         assert_overlapped(lines)
+        stats = loader.stats()
+        assert stats.transfer == ("direct" if workers["num_workers"] else "pinned")
+        assert workers["num_workers"] or "num_workers=0" in stats.transfer_reason
+
+
+def changing(box, offset=0, crash=None):
+    def read(index):
+        if crash and index == 300 and not crash.exists():
+            crash.touch()
+            signal.raise_signal(signal.SIGTERM)
+        return torch.full((sizes[index],), offset + index, dtype=torch.int32)
+
+    sizes = changing_sizes()
+    return toys.loader(box.fill(read, len(sizes)), batch_size=None, device="cuda")
+
+
+def last_elements(loader):
+    seen = torch.empty(len(loader), dtype=torch.int32, device="cuda")
+    for index, batch in enumerate(loader):
+        seen[index].copy_(batch[-1])
+    return seen.tolist()
+
+
+@needs_simulator
+def test_changing_sizes_arrive_when_registering_is_refused(box, monkeypatch):
+    monkeypatch.setenv("CUDASIM_REFUSE_REGISTER", "1")
+    release_unused()
+    with logged() as lines:
+        loader = changing(box)
+        assert last_elements(loader) == list(range(600))
+        release_unused()
+    assert_overlapped(lines)
+    assert len(events(lines, "refused")) == 1
+    assert loader.stats().transfer == "pinned" and "refused" in loader.stats().transfer_reason
+
+
+@needs_simulator
+@pytest.mark.parametrize("option", [{"device": "cuda"}, {"pin_memory": True}], ids=str)
+def test_no_cuda_call_is_made_between_steps_or_after_a_break(box, option):
+    gc.collect()
+    iterator, kept = iter(toys.loader(box.fill(row, COUNT), **option)), []
+    for _ in range(6):
+        kept.append(next(iterator))
+        before = calls()
+        time.sleep(0.05)  # later batches come meanwhile
+        assert calls() == before
+    del iterator
+    gc.collect()
+    assert calls() == before
 
 
 def test_no_worker_uses_cuda_though_the_dataset_asks_it_to():
@@ -76,3 +129,19 @@ def test_errors_and_deaths_keep_their_place(box, tmp_path):
         first, failed, unmoved, *rest = toys.outcomes(loader)
     assert (type(failed), type(unmoved)) == (ZeroDivisionError, ValueError)
     assert [first, *rest] == [0, 3, 4, 5, 6] and loader.stats().restarts == 1
+
+
+@pytest.mark.filterwarnings("ignore::safeloader.SafeLoaderWarning")
+def test_changing_sizes_go_directly_across_datasets_and_a_restart(box, tmp_path, staged):
+    release_unused()
+    with logged() as lines:
+        assert last_elements(changing(toys.Map())) == list(range(600))
+        on_host = list(toys.loader(box.fill(row, COUNT)))
+        with changing(toys.Map(), 1000, tmp_path / "died") as loader:
+            assert last_elements(loader) == list(range(1000, 1600))
+            assert (loader.stats().transfer, loader.stats().restarts) == ("direct", 1)
+    assert_overlapped(lines)
+    assert not any(batch["image"].is_pinned() or batch["image"].any() for batch in on_host)
+    assert len(staged) <= 4  # what the dead worker had sent, from a segment that was not yet read
+    assert SIMULATED <= len(events(lines, "register")) <= 36
+    assert total(lines, "unregister") == total(lines, "register")

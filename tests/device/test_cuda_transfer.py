@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -156,6 +157,21 @@ def test_an_error_waits_for_its_turn():
     with pytest.raises(ValueError, match="stays here"):
         transfer.deliver(*come[1], come[2:])
     assert transfer.deliver(*come[2]).x.item() == 2
+
+
+def test_a_signal_handlers_error_is_not_taken_for_an_upcoming_batchs():
+    class Interrupted(MovesInPlace):
+        def to(self, device):
+            signal.raise_signal(signal.SIGTERM)
+
+    transfer, before = Transfer(CUDA, False), signal.signal(signal.SIGTERM, lambda *_: 1 / 0)
+    try:
+        with pytest.raises(ZeroDivisionError):
+            transfer.deliver(0, torch.ones(1), [(1, Interrupted(torch.ones(1)))])
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert transfer.deliver(0, torch.ones(1)).item() == 1
 
 
 def test_batches_may_be_repeated_replaced_or_never_asked_for():

@@ -1,6 +1,5 @@
 """Choosing a device, finding the tensors of a batch, and copying on threads. No GPU is needed."""
 
-import ctypes
 import threading
 import types
 
@@ -138,14 +137,14 @@ def test_a_device_without_streams_gets_plain_copies():
     assert (transfer.route, transfer.reason) == ("plain", "the meta device has no streams")
 
 
-@pytest.mark.parametrize(("size", "threads"), [(5, 1), ((12 << 20) + 1, 3), ((40 << 20) + 3, 8)])
+@pytest.mark.parametrize(("size", "threads"), [(5, 0), ((12 << 20) + 1, 3), ((40 << 20) + 3, 8)])
 def test_a_large_copy_is_shared_among_threads(monkeypatch, size, threads):
-    def memmove(*arguments):
-        seen.add(threading.current_thread())
-        real(*arguments)
+    def counting(calls):
+        seen.extend(calls)
+        run_on_threads(seen)
 
-    seen, real = set(), ctypes.memmove
-    monkeypatch.setattr(ctypes, "memmove", memmove)
+    seen = []
+    monkeypatch.setattr(staging, "run_on_threads", counting)
     monkeypatch.setattr(staging, "_cpus", lambda: 64)
     source, target = np.resize(np.arange(1, 252, dtype="u1"), size + 1), np.zeros(size + 1, "u1")
     staging.copy_bytes(target.ctypes.data, source.ctypes.data, size)
@@ -155,8 +154,8 @@ def test_a_large_copy_is_shared_among_threads(monkeypatch, size, threads):
 def test_an_error_on_a_thread_reaches_the_caller_once_all_have_ended():
     ran = []
     with pytest.raises(ZeroDivisionError):
-        run_on_threads([lambda: 1 / 0, lambda: ran.append(1)])
-    assert ran == [1]
+        run_on_threads([lambda: 1 / 0, lambda: ran.append(threading.current_thread())])
+    assert len(ran) == 1 and ran[0] is not threading.current_thread()
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is something to pin for")

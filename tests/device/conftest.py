@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from safeloader._device import sources
+
+
+@pytest.fixture
+def staged(monkeypatch):
+    """The large tensors that were copied on the host."""
+
+    def pinned_copy(tensor):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.nbytes >= 1 << 15:
+            found.append(tensor.dtype)
+        return real(tensor)
+
+    found, real = [], sources.pinned_copy
+    monkeypatch.setattr(sources, "pinned_copy", pinned_copy)
+    return found
