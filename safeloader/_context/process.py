@@ -85,7 +85,7 @@ class Process(FreshProcess):
 class _Waking(FreshProcess):
     """Stands for the process until the interpreter is ready to load its class."""
 
-    _ticket: tuple[str, int, bytes]
+    _ticket: tuple[list[Any], bytes]
 
     def run(self) -> None:
         gc.disable()  # importing torch makes a million objects and no garbage

@@ -24,6 +24,7 @@ from safeloader._payload.store import PayloadCache
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.script import choose_script
 from safeloader._transport.encoding import TokenPickler
+from safeloader._transport.memory import with_files
 
 Refer = Callable[[Any], Any]  # gives a definition's reduction, or None
 
@@ -64,9 +65,13 @@ class _Pickler(ForkingPickler):
 
 
 def seal(obj: object, refer: Refer = tokens.reduce_copy) -> Sealed:
+    return Sealed(with_files(_dumps, obj, refer))
+
+
+def _dumps(obj: object, refer: Refer) -> bytes:
     file = io.BytesIO()
     _Pickler(file, refer).dump(obj)
-    return Sealed(file.getvalue())
+    return file.getvalue()
 
 
 class _Library:

@@ -12,7 +12,7 @@ from safeloader._context.queues import Sealed, seal
 from safeloader._payload import unpacking
 from safeloader._torch.loading import wrapped
 from safeloader._torch.workers import worker_arguments
-from safeloader._transport.memory import Mapping
+from safeloader._transport.memory import Mapping, SharedFile
 from safeloader._workers.messages import Delivery
 from safeloader._workers.status import private_words
 from safeloader._workers.unloading import PayloadLoader
@@ -35,8 +35,9 @@ class Manifest(NamedTuple):
     part: WorkerPart | None
 
 
-def receive(path: str, size: int, given: bytes) -> Job:
-    delivery, part = pickle.loads(Mapping(path, size, private=True).buffer)
+def receive(files: list[SharedFile], given: bytes) -> Job:
+    """Load the job. The first file is its manifest, which refers to the others."""
+    delivery, part = pickle.loads(Mapping(files[0], private=True).buffer)
     loader = PayloadLoader(given, private_words())
     if part is not None:
         return _worker_job(loader, delivery, part)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import weakref
 from collections import defaultdict
-from multiprocessing import process, util
+from multiprocessing import process
 
 from safeloader._check.startup import Inspector
 from safeloader._context.process import Job
@@ -18,7 +18,7 @@ from safeloader._payload.store import PayloadCache
 from safeloader._state.script import note_loader_use
 from safeloader._torch import loading
 from safeloader._torch.workers import WorkerCall, read_worker_call
-from safeloader._transport.memory import SharedFile
+from safeloader._transport.memory import SharedFile, collecting_files
 from safeloader._workers.entry import AtSpawn
 from safeloader._workers.relay import Announcer
 from safeloader._workers.sender import PayloadSender
@@ -43,8 +43,6 @@ class _Cargo:
             warn(text)
         self.sender = PayloadSender(payload, PayloadCache(), None)
         self.at_start, self.definitions = payload.at_start, payload.definitions
-        for block in self.sender.shared[0].blocks:
-            _keep_through_exit(block.file)
 
 
 class SpawnPayload:
@@ -54,14 +52,14 @@ class SpawnPayload:
         self, cargo: _Cargo, part: WorkerPart | None = None, own: list[object] | None = None
     ) -> None:
         delivery, at_start = cargo.sender.delivery, [*cargo.at_start, *(own or ())]
-        manifest = pickle.dumps(Manifest(delivery, part))
+        with collecting_files() as attached:
+            manifest = pickle.dumps(Manifest(delivery, part))
         file = SharedFile(len(manifest))
         file.write(0, memoryview(manifest))
-        _keep_through_exit(file)
         for queue in at_start:
             if isinstance(queue, Sealing):
                 queue.meet_reader(delivery.script is not None, at_start)
-        self.ticket: object = file.path, file.size, AtSpawn({id(obj): obj for obj in at_start})
+        self.ticket: object = [file, *attached], AtSpawn({id(obj): obj for obj in at_start})
         self._memory: object = file, cargo
         self._definitions = cargo.definitions  # what the child has sent may refer to them
 
@@ -97,10 +95,3 @@ def _for_worker(job: Job, call: WorkerCall) -> SpawnPayload:
         {name: id(value) for name, value in given.items()},
     )
     return SpawnPayload(cargo, part, [*given.values()])
-
-
-def _keep_through_exit(file: SharedFile) -> None:
-    """A child may still be starting when its parent exits and waits for it."""
-    if detached := file.close.detach():
-        _, close, arguments, _ = detached
-        util.Finalize(file, close, arguments, exitpriority=-10)  # after the children are joined

@@ -7,13 +7,13 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from safeloader._state.settings import rank_and_world_size
+from safeloader._transport import cgroups
 
 MOST_WORKERS = 32  # each is an interpreter with torch in it
 WORKER_BYTES = 400 << 20  # of one that holds a small dataset
-_OWN = Path("/proc/self")
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _SLURM_RANKS = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
 
@@ -24,7 +24,7 @@ def default_workers(cpus: int) -> list[int]:
     return sorted({0, most, *(1 << power for power in range(most.bit_length()))})
 
 
-def usable_cpus(proc: Path = _OWN) -> int:
+def usable_cpus(proc: Path = cgroups.SELF) -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
     return min([allowed, *map(math.ceil, quotas(proc))])
@@ -50,7 +50,9 @@ def share_of_cpus() -> int:
 
 def room_for_workers(each: int) -> int:
     """How many more workers of this many bytes fit into half of this rank's free memory."""
-    return min([_available_bytes(), *spare_bytes(_OWN)]) // (2 * local_ranks() * each)
+    spare = cgroups.spare_memory(with_swap=False)
+    free = _available_bytes() if spare is None else min(_available_bytes(), spare)
+    return free // (2 * local_ranks() * each)
 
 
 def _available_bytes() -> int:
@@ -63,40 +65,12 @@ def _available_bytes() -> int:
     return 8 << 30
 
 
-def spare_bytes(proc: Path) -> Iterator[int]:
-    """What each of the process's control groups may still use, once its file cache is dropped."""
-    with contextlib.suppress(OSError, ValueError):
-        for folder in _cgroup_folders(proc, "memory"):
-            for limit, used in (("max", "anon"), ("limit_in_bytes", "total_rss")):
-                with contextlib.suppress(OSError, ValueError, KeyError):  # no file, or "max"
-                    lines = (folder / "memory.stat").read_text().splitlines()
-                    figures = dict(line.split() for line in lines)
-                    most = int((folder / f"memory.{limit}").read_text())
-                    yield max(0, most - int(figures[used]) - int(figures.get("shmem", 0)))
-
-
 def quotas(proc: Path) -> Iterator[float]:
     """The limits, in CPUs, of the process's control groups and of those above them."""
-    with contextlib.suppress(OSError, ValueError):
-        for folder in _cgroup_folders(proc, "cpu"):
-            for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-                with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                    words = " ".join((folder / name).read_text() for name in names).split()
-                    quota, period = map(int, words)
-                    if quota > 0 and period > 0:
-                        yield quota / period
-
-
-def _cgroup_folders(proc: Path, controller: str) -> Iterator[Path]:
-    groups = {}  # by the type of file system that shows them
-    for line in (proc / "cgroup").read_text(errors="replace").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
-        mount, _, source = line.partition(" - ")
-        if (group := groups.get(source.partition(" ")[0])) is not None:
-            root, folder = (word.replace(r"\040", " ") for word in mount.split()[3:5])
-            # A container may be shown only its own group, as the top of the mount.
-            inner = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
-            yield from (Path(folder, part) for part in (inner, *inner.parents))
+    for folder in cgroups.folders("cpu", proc):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                words = " ".join((folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                if quota > 0 and period > 0:
+                    yield quota / period

@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from safeloader._payload.spawning import is_shared_ctypes
-from safeloader._transport.memory import PREFIX, descriptor_path, uses_proc
+from safeloader._transport.memory import PREFIX, Mapping, SharedFile, descriptor_path, uses_proc
 
 # A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
 _MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
@@ -41,6 +41,9 @@ class MappedFile:
     writable: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.path.startswith("/proc/") and os.path.islink(self.path):  # it has been deleted
+            file = SharedFile.borrow(int(os.path.basename(self.path)))
+            return _map_sent, (file, self.writable)
         return _map_again, (self.path, self.inode, self.writable)
 
     def is_there(self) -> bool:
@@ -60,6 +63,10 @@ def _map_again(path: str, inode: int, writable: bool) -> mmap.mmap:
         return mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         )
+
+
+def _map_sent(file: SharedFile, writable: bool) -> Any:
+    return Mapping(file).buffer if writable else mmap.mmap(file.handle, 0, access=mmap.ACCESS_READ)
 
 
 class _Range(NamedTuple):

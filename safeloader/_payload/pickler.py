@@ -21,6 +21,7 @@ from safeloader._state.edits import library_flags
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.script import Script, choose_script
 from safeloader._torch.loading import added_collate_functions
+from safeloader._transport.memory import SharedFile, collecting_files
 
 _PICKLED_NANS = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in unpacking.NANS}
 
@@ -41,6 +42,7 @@ class Payload:
     warnings: list[str]
     left_behind: list[LeftBehind]
     skipped: list[object]  # if there are any, the pickle cannot be loaded
+    files: list[SharedFile] = field(default_factory=list)  # the pickle refers to these
 
 
 @dataclass
@@ -72,8 +74,9 @@ def pack(
     has_failed = False
     while True:
         try:
-            with as_if_spawning(), collector.paused():
+            with as_if_spawning(), collector.paused(), collecting_files() as files:
                 payload = _attempt(obj, script, attributes, hints.has_nan, options)
+            payload.files = files
         except Exception:
             if has_failed or not (attributes or _known_picklable):
                 hints.attributes = Findings()

@@ -49,7 +49,7 @@ class SharedList(Sequence[_T]):
         if len(encoded) >= _OWN_FILE:
             file = SharedFile(len(encoded))
             file.write(0, encoded)
-        memory = _map(file.path, file.size) if file else np.array(encoded)
+        memory = _map(file) if file else np.array(encoded)
         memory[:: mmap.PAGESIZE].sum()  # or a page would count as private to its only reader
         self.__setstate__((memory, count, definitions))
         self._file = (file, os.getpid()) if file else None
@@ -112,11 +112,11 @@ class _Mapped:
         self._file = file
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (self._file.path, self._file.size)
+        return _map, (self._file,)
 
 
-def _map(path: str, size: int) -> np.ndarray[Any, Any]:
-    return np.frombuffer(Mapping(path, size, private=True).buffer, np.uint8)
+def _map(file: SharedFile) -> np.ndarray[Any, Any]:
+    return np.frombuffer(Mapping(file, private=True).buffer, np.uint8)
 
 
 class _ItemPickler(pickle.Pickler):

@@ -57,7 +57,7 @@ class Block:
         """Whether it has the bytes that these pieces have now."""
         if _extent(pieces) != self.file.size:
             return False
-        self._mapping = self._mapping or Mapping(self.file.path, self.file.size)
+        self._mapping = self._mapping or Mapping(self.file)
         start, compare = self._mapping.address, libc().memcmp
 
         def equal(piece: _Piece) -> bool:
@@ -110,7 +110,8 @@ class PayloadCache:
         offsets = [_add(pieces[0], part.ctypes.data, part.nbytes) for part in (places, data)]
         blocks = [self._block(at, part) for at, part in enumerate(pieces) if part]
         ref = PayloadRef(
-            files=[(block.file.path, block.file.size) for block in blocks],
+            files=[block.file for block in blocks],
+            attached=payload.files,
             places=(offsets[0], len(places)),
             pickle=(offsets[1], data.nbytes),
             buffers=[(n, payload.arrays.spans[n][1]) for n in payload.arrays.buffer_spans],

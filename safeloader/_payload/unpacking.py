@@ -11,7 +11,7 @@ import numpy as np
 
 from safeloader._payload import files
 from safeloader._payload.arrays import locate_span
-from safeloader._transport.memory import Mapping
+from safeloader._transport.memory import Mapping, SharedFile
 
 NANS = np.nan, math.nan  # code tells these by identity, so a pickle refers to them by position
 
@@ -22,7 +22,8 @@ started_with: dict[int, object] = {}
 class PayloadRef(NamedTuple):
     """Where a payload is. `places` and `pickle` are in the first file."""
 
-    files: list[tuple[str, int]]  # path, size
+    files: list[SharedFile]
+    attached: list[SharedFile]  # those that the pickle refers to
     places: tuple[int, int]  # offset and length of the table of (file, offset) for each span
     pickle: tuple[int, int]  # offset, size
     buffers: list[tuple[int, int]]  # span and size of each of pickle's out-of-band buffers
@@ -45,7 +46,7 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(ref: PayloadRef) -> Any:
     """Rebuild the packed object, and assign the state that its code reads."""
-    buffers = [Mapping(path, size, private=True).buffer for path, size in ref.files]
+    buffers = [Mapping(file, private=True).buffer for file in ref.files]
     offset, count = ref.places
     places = np.ndarray((count, 2), np.int64, buffers[0], offset).tolist()
 

@@ -10,6 +10,7 @@ read it: such a segment is given up whole, once most of it has stayed free.
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections import defaultdict
@@ -28,6 +29,7 @@ SMALL = 1 << 15  # anything smaller travels in the message itself
 BLOCK = 1 << 23  # a slot lies within one block of its segment, or is a run of whole blocks
 _SMALLEST_SLOT = 1 << 16  # a whole number of pages everywhere
 _FIRST_SEGMENT = 1 << 24
+_IS_SPARSE = sys.platform != "win32"  # whether a segment costs only the pages that are used
 _SPARE_AFTER = 32  # batches for which a free slot keeps its pages
 _RETIRE_AFTER = 128  # and for which it keeps a segment that cannot discard them
 
@@ -42,12 +44,19 @@ def tensor_over(array: Array) -> torch.Tensor:
     return tensor
 
 
+def _capacity(size: int) -> int:
+    """The size of slot for `size` bytes: a power of two, or finer where unused room has a cost."""
+    capacity = max(_SMALLEST_SLOT, 1 << (size - 1).bit_length())
+    if _IS_SPARSE or capacity <= BLOCK:
+        return capacity
+    return size + -size % max(BLOCK, capacity // 8)
+
+
 class NewSegment(NamedTuple):
     """Tells the trainer of a segment, before any batch that uses it."""
 
     number: int
-    path: str
-    size: int
+    file: SharedFile
 
 
 class SlotRef(NamedTuple):
@@ -106,7 +115,7 @@ class Arena:
 
     def take(self, size: int) -> Slot:
         """A free slot with pages for `size` bytes."""
-        capacity = max(_SMALLEST_SLOT, 1 << (size - 1).bit_length())
+        capacity = _capacity(size)
         with self._lock:
             free = self._free[capacity]
             slot = free.pop() if free else self._cut(capacity)
@@ -207,7 +216,11 @@ class Arena:
         return slot
 
     def _grow(self, capacity: int) -> _Segment:
-        ample = _FIRST_SEGMENT + sum(segment.file.size for segment in self._segments)
+        so_far = sum(segment.file.size for segment in self._segments)
+        if _IS_SPARSE:
+            ample = _FIRST_SEGMENT + so_far
+        else:  # an eighth more, in whole slots
+            ample = max(1 << 20, so_far // 8) // capacity * capacity
         try:
             return self._add_segment(max(ample, capacity))
         except OSError:
@@ -216,7 +229,7 @@ class Arena:
     def _add_segment(self, size: int) -> _Segment:
         file = SharedFile(size)
         self._count += 1
-        segment = _Segment(self._count, file, Mapping(file.path, size))
+        segment = _Segment(self._count, file, Mapping(file))
         self._segments.append(segment)
-        self._announce(NewSegment(segment.number, file.path, size))
+        self._announce(NewSegment(segment.number, file))
         return segment

@@ -39,6 +39,7 @@ class Segment:
     def close(self) -> None:
         """Give back every page that no batch is using."""
         self.closed = True
+        self.mapping.release_file()
         if refs := sorted(self.borrowed.copy().values(), key=lambda ref: ref.offset):
             start = 0
             for ref in refs:
@@ -77,7 +78,7 @@ class Inbox:
     def add(self, new: NewSegment) -> bool:
         """Map a segment. Returns whether that was possible."""
         try:
-            self._segments[new.number] = Segment(Mapping(new.path, new.size))
+            self._segments[new.number] = Segment(Mapping(new.file))
         except OSError as error:  # raised for each batch that needs it
             self._segments[new.number] = error
             return False

@@ -1,168 +1,212 @@
-"""Shared memory that one process owns and others open by path.
+"""Memory that several processes map, and the ways in which it reaches them.
 
-On Linux it is a memfd, reached through /proc: it has no /dev/shm limit, and nothing is left after
-a kill. Elsewhere, or with SAFELOADER_MEMORY=files, it is a temporary file.
+A `SharedFile` is sent by pickling it. A `Channel`, the start of a process and multiprocessing's
+queues carry its descriptor along. Any other pickle only refers to it, so whoever makes one also
+sends the files that `collecting_files` found in it. Where no descriptor came, as on Windows, the
+receiver opens the memory by name, which works only while the sender still holds it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import ctypes
 import errno
-import functools
-import glob
 import mmap
 import os
 import sys
-import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from multiprocessing import reduction
 from typing import Any
 
-if sys.platform == "linux":
-    import fcntl
+from safeloader._transport import cgroups
+from safeloader._transport.backends import (
+    PREFIX,
+    bytes_at,
+    descriptor_path,
+    libc,
+    uses_memfd,
+    uses_proc,
+)
+from safeloader._transport.shortage import explaining_shortage, format_bytes
 
-PREFIX = "safeloader-"
-# Windows deletes such a file with its last handle, and only lets others open it the same way.
-_OPEN_FLAGS = os.O_RDWR | getattr(os, "O_BINARY", 0) | getattr(os, "O_TEMPORARY", 0)
-_MAP_NORESERVE, _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _PR_GET_DUMPABLE = 0x4000, 1, 2, 3
-_F_ADD_SEALS, _F_SEAL_FUTURE_WRITE, _MADV_POPULATE_READ = 1033, 0x10, 22
-_EXHAUSTED = {errno.ENOMEM, errno.ENOSPC, errno.EFBIG, errno.EDQUOT}
+if sys.platform == "win32":
+    from safeloader._transport import windows as system
+else:
+    from safeloader._transport import posix as system
 
+__all__ = [
+    "PREFIX",
+    "Mapping",
+    "SharedFile",
+    "bytes_at",
+    "collecting_files",
+    "descriptor_path",
+    "explaining_shortage",
+    "format_bytes",
+    "libc",
+    "system",
+    "uses_proc",
+    "with_files",
+]
 
-def uses_proc() -> bool:
-    """Whether memory is a memfd. A process that changed its user closes its /proc to others."""
-    if sys.platform != "linux":
-        return False
-    else:
-        if os.environ.get("SAFELOADER_MEMORY") == "files" or not os.path.isdir("/proc/self/fd"):
-            return False
-        return hasattr(libc(), "memfd_create") and libc().prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1
+_MADV_POPULATE_READ = 22
+_UNCHECKED_BYTES = 1 << 24  # that a process may claim between two looks at its limit
 
-
-def descriptor_path(descriptor: int) -> str:
-    """A path by which another process can open this one's descriptor."""
-    return f"/proc/{os.readlink('/proc/self')}/fd/{descriptor}"
-
-
-@functools.cache
-def libc() -> ctypes.CDLL:
-    library = ctypes.CDLL("msvcrt" if sys.platform == "win32" else None, use_errno=True)
-    pointer, size, integer = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    library.memcmp.argtypes = pointer, pointer, size
-    if sys.platform == "linux":
-        library.mmap.argtypes = pointer, size, integer, integer, integer, ctypes.c_long
-        library.mmap.restype = pointer
-        library.munmap.argtypes = pointer, size
-        library.madvise.argtypes = pointer, size, integer
-    return library
-
-
-def bytes_at(address: int, size: int) -> Any:
-    """A buffer over memory that the caller keeps alive."""
-    return memoryview(_AnySize.from_address(address)).cast("B")[:size]
-
-
-_AnySize: Any = ctypes.c_char * (1 << 46)
-
-
-def format_bytes(size: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}"
-        size /= 1024
-    return f"{size:.1f} GiB"
-
-
-@contextlib.contextmanager
-def explaining_shortage(size: int = 0, descriptors: int = 1) -> Iterator[None]:
-    """Turn running out of memory or descriptors into an error that gives the amount needed."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno in _EXHAUSTED and size:
-            where = "memory" if uses_proc() else f"space in {tempfile.gettempdir()}"
-            raise OSError(
-                error.errno,
-                f"safeloader needs {format_bytes(size)} ({size} bytes) more of shared memory and "
-                f"cannot get it: {error.strerror}. Fix: free some {where} or raise its limit, "
-                "keep fewer batches, or lower batch_size, prefetch_factor or num_workers",
-            ) from None
-        if error.errno in (errno.EMFILE, errno.ENFILE):
-            raise OSError(error.errno, _descriptor_advice(descriptors)) from None
-        raise
-
-
-def _descriptor_advice(needed: int) -> str:
-    limit = ""
-    if sys.platform != "win32":
-        limit = f", and all {os.sysconf('SC_OPEN_MAX')} that it may have are in use"
-    return (
-        f"Too many open files: safeloader needs {needed} more file descriptors in this "
-        f"process{limit}. Fix: raise the limit with `ulimit -n`, or lower num_workers"
-    )
+_open_files: weakref.WeakValueDictionary[Hashable, SharedFile] = weakref.WeakValueDictionary()
+_claimed = 0
+# The files that the pickle in progress refers to, by key.
+pickled_files: contextvars.ContextVar[dict[Hashable, SharedFile] | None] = contextvars.ContextVar(
+    "pickled_files", default=None
+)
 
 
 class SharedFile:
-    """Zero-filled memory. Others can open `path` until it is closed or dropped."""
+    """Zero-filled memory, which lasts while any process holds or maps it."""
+
+    _handle: int | OSError  # or why there is none
 
     def __init__(self, size: int) -> None:
-        self.size = size
         with explaining_shortage(size):
-            if sys.platform == "linux" and uses_proc():
-                self._descriptor = _new_memfd()
-                self.path, leftover = descriptor_path(self._descriptor), None
-            else:
-                name = f"{PREFIX}{os.getpid()}-{os.urandom(8).hex()}"
-                self.path = leftover = os.path.join(tempfile.gettempdir(), name)
-                self._descriptor = os.open(self.path, _OPEN_FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
-            self.close = weakref.finalize(self, _close, self._descriptor, leftover, os.getpid())
-            os.ftruncate(self._descriptor, size)
+            self._own(*system.create(size), size)
+        self._unwritten = size
+
+    @classmethod
+    def adopt(cls, handle: int, key: Hashable, size: int) -> SharedFile:
+        """Take over an open handle. A process has one object for each memory."""
+        if (file := _open_files.get(key)) is not None:
+            system.close(handle)
+            return file
+        file = cls.__new__(cls)
+        file._own(handle, key, size)
+        return file
+
+    @classmethod
+    def borrow(cls, descriptor: int) -> SharedFile:
+        """A way to send any open file, on Linux and macOS. Its owner must keep it open."""
+        file, status = cls.__new__(cls), os.fstat(descriptor)
+        file._handle, file.size = descriptor, status.st_size
+        file._key = status.st_dev, status.st_ino
+        return file
+
+    def _own(self, handle: int, key: Hashable, size: int) -> None:
+        self._handle, self._key, self.size, self._unwritten = handle, key, size, 0
+        self._finalizer = weakref.finalize(self, system.close, handle)
+        self._finalizer.atexit = False  # a child may still be starting
+        _open_files[key] = self
+
+    @property
+    def handle(self) -> int:
+        """The descriptor, or on Windows the handle. Raises OSError if it is closed or was lost."""
+        if isinstance(self._handle, OSError):
+            raise OSError(self._handle.errno, self._handle.strerror)
+        return self._handle
+
+    def close(self) -> None:
+        """Let go of the memory now. Mappings stay valid."""
+        if not isinstance(self._handle, OSError):
+            self._handle = OSError(errno.EBADF, "This shared memory has been closed")
+            _open_files.pop(self._key, None)
+            self._finalizer()
 
     def write(self, offset: int, data: memoryview) -> None:
+        """Fill a part. The first call checks that there is room for all of it."""
         with explaining_shortage(self.size):
-            os.lseek(self._descriptor, offset, os.SEEK_SET)
-            while data:
-                data = data[os.write(self._descriptor, data[: 1 << 30]) :]
+            _check_limit(self._unwritten)
+            self._unwritten = 0
+            system.write(self.handle, offset, data)
 
     def reserve(self, offset: int, size: int) -> None:
-        """Claim pages now, so that a full file system is an error and not a SIGBUS."""
-        if sys.platform == "linux":
-            with explaining_shortage(size):
-                try:
-                    os.posix_fallocate(self._descriptor, offset, size)
-                except OSError as error:
-                    if error.errno in _EXHAUSTED:
-                        raise
+        """Claim pages, so that a lack of them is an error and not a crash. It may zero them."""
+        with explaining_shortage(size):
+            _check_limit(size)
+            system.reserve(self.handle, offset, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        name = system.name_of(self.handle, self._key)
+        if (files := pickled_files.get()) is not None:
+            files[self._key] = self
+        return _find, (self._key, self.size, name)
 
 
-def _new_memfd() -> int:
-    """conda's Python is built for an old C library, and so lacks `os.memfd_create`."""
-    flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
-    descriptor: int = libc().memfd_create(f"{PREFIX}memory".encode(), flags)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
+def _check_limit(size: int) -> None:
+    """Raise ENOMEM where Linux would grant `size` bytes and then kill a process for them."""
+    global _claimed
+    _claimed += size
+    if _claimed >= _UNCHECKED_BYTES:
+        _claimed = 0
+        if uses_memfd() and (spare := cgroups.spare_memory()) is not None and size > spare:
+            reason = f"only {format_bytes(spare)} is left under the machine's or container's limit"
+            raise OSError(errno.ENOMEM, reason)
 
 
-def _close(descriptor: int, path: str | None, owner: int) -> None:
-    os.close(descriptor)
-    if path and owner == os.getpid():
-        with contextlib.suppress(OSError):
-            os.unlink(path)
+def _find(key: Hashable, size: int, name: str | None) -> SharedFile:
+    """Unpickle a file. A failure is kept for whoever maps it, so the message still arrives."""
+    if (file := _open_files.get(key)) is not None:
+        return file
+    try:
+        with explaining_shortage():
+            if name is None:  # the system drops a descriptor for which there is no room
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+            return SharedFile.adopt(system.open_named(name, key), key, size)
+    except OSError as error:
+        file = SharedFile.__new__(SharedFile)
+        file._handle, file._key, file.size = OSError(error.errno, error.strerror), key, size
+        return file
 
 
-def remove_files_of(pid: int) -> None:
-    """Delete the temporary files that a process left when it was killed."""
-    if not uses_proc():
-        for path in glob.glob(os.path.join(glob.escape(tempfile.gettempdir()), f"{PREFIX}{pid}-*")):
-            with contextlib.suppress(OSError):
-                os.unlink(path)
+if sys.platform != "win32":
+
+    def received(descriptor: int) -> SharedFile:
+        """Take over a descriptor that another process has sent."""
+        os.set_inheritable(descriptor, False)
+        key = system.key_of(descriptor)
+        return SharedFile.adopt(descriptor, key, os.fstat(descriptor).st_size)
+
+    def _reduce_for_multiprocessing(file: SharedFile) -> tuple[Any, ...]:
+        if pickled_files.get() is not None:
+            return file.__reduce__()
+        return _detach, (reduction.DupFd(file.handle),)
+
+    def _detach(duplicate: Any) -> SharedFile:
+        return received(duplicate.detach())
+
+    reduction.register(SharedFile, _reduce_for_multiprocessing)
 
 
-def open_shared(path: str, flags: int = 0) -> int:
-    with explaining_shortage():
-        return os.open(path, _OPEN_FLAGS | flags)
+@contextlib.contextmanager
+def collecting_files() -> Iterator[list[SharedFile]]:
+    """Give a list that, after the block, has the files to which its pickles refer.
+
+    Send them with those pickles, and hold them in the receiver while it unpickles.
+    """
+    files: list[SharedFile] = []
+    found: dict[Hashable, SharedFile] = {}
+    token = pickled_files.set(found)
+    try:
+        yield files
+    finally:
+        pickled_files.reset(token)
+        files += found.values()
+
+
+def with_files(dumps: Callable[..., bytes], *args: Any) -> bytes:
+    """Call `dumps`, and return bytes that take the pickle's files along wherever they are sent."""
+    found: dict[Hashable, SharedFile] = {}
+    token = pickled_files.set(found)  # not `collecting_files`, since this runs for each batch
+    try:
+        data = dumps(*args)
+    finally:
+        pickled_files.reset(token)
+    if found:
+        data = _PickleWithFiles(data)
+        data.files = list(found.values())
+    return data
+
+
+class _PickleWithFiles(bytes):
+    files: list[SharedFile]
 
 
 class Mapping:
@@ -171,18 +215,18 @@ class Mapping:
     Writes to a private mapping stay in this process.
     """
 
-    def __init__(self, path: str, size: int, private: bool = False) -> None:
-        self.size = size
-        self._path = path
+    def __init__(self, file: SharedFile, *, private: bool = False) -> None:
+        self.size = file.size
         self._sealed: Mapping | None = None
-        descriptor = open_shared(path)
-        try:
-            self._identity = os.fstat(descriptor)
-            with explaining_shortage(size):
-                self.buffer = _map(descriptor, size, private)
-        finally:
-            os.close(descriptor)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        with explaining_shortage(self.size):
+            self.buffer = system.view(file.handle, self.size, private)
+        self.address = ctypes.addressof(self.buffer)
+        # macOS has no CUDA to seal for, and few descriptors.
+        self._file = None if sys.platform == "darwin" else file
+
+    def release_file(self) -> None:
+        """Stop holding a descriptor. The memory stays mapped, but can no longer be sealed."""
+        self._file = None
 
     def discard(self, offset: int, size: int) -> bool:
         """Give whole pages back to the system. Returns whether it took them."""
@@ -201,28 +245,9 @@ class Mapping:
         Raises OSError if that cannot be promised. On Linux, nobody can map the memory afterwards.
         """
         if self._sealed is None:
-            descriptor = open_shared(self._path)
-            try:
-                second = Mapping(self._path, self.size)
-                for found in (second._identity, os.fstat(descriptor)):
-                    if not os.path.samestat(found, self._identity):
-                        raise FileNotFoundError(errno.ENOENT, "its owner has closed it")
-                if sys.platform == "linux":  # elsewhere, `discard` does nothing
-                    fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_FUTURE_WRITE)
-                self._sealed = second
-            finally:
-                os.close(descriptor)
+            if (file := self._file) is None:
+                raise OSError(errno.EBADF, "This shared memory has been released")
+            second = Mapping(file)
+            system.seal(file.handle)
+            self._sealed, self._file, second._file = second, None, None
         return self._sealed
-
-
-def _map(descriptor: int, size: int, private: bool) -> Any:
-    if sys.platform == "linux" and uses_proc():
-        # The mmap module would keep a descriptor open for as long as the caller keeps a batch.
-        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
-        address = libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        buffer = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(buffer, libc().munmap, address, size).atexit = False
-        return buffer
-    return mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)

@@ -9,9 +9,10 @@ import os
 import socket
 from typing import Any
 
+from safeloader._transport.memory import SharedFile, explaining_shortage
 from safeloader._workers import signals
 from safeloader._workers.spawning import flush_output, prepare_interpreter
-from safeloader._workers.status import Status
+from safeloader._workers.status import Status, record_crashes, record_exit
 
 
 class AtSpawn:
@@ -26,23 +27,27 @@ class AtSpawn:
         return bytes, (bytes(ForkingPickler.dumps(self._objects)),)
 
 
-def main(end: socket.socket, status_path: str, given: bytes, survived: frozenset[int]) -> None:
+def main(
+    end: socket.socket, page: SharedFile, log: int, given: bytes, survived: frozenset[int]
+) -> None:
     """Run a worker until its socket closes."""
     gc.disable()  # importing torch makes a million objects and no garbage
     prepare_interpreter()
     signals.note_survived(survived)
     signals.follow_trainer()
-    status = Status(status_path)
-    report = status.record_crashes()
+    record_crashes(log)
     ended_well: list[bool] = []
     atexit.register(_skip_teardown, ended_well)
     end.set_inheritable(False)
     try:
-        from safeloader._workers.loop import serve
+        with explaining_shortage():  # on Windows, importing torch is where memory runs out
+            status = Status(page)
+            page.close()
+            from safeloader._workers.loop import serve
 
         serve(end, status, given)
     except BaseException as error:
-        status.record_exit(report, error)
+        record_exit(log, error)
         code = error.code if isinstance(error, SystemExit) else 1
         _exit(code if isinstance(code, int) else int(code is not None))
     faulthandler.disable()

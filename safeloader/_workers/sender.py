@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import marshal
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from safeloader._state.bindings import Reduction
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.settings import Settings
 from safeloader._transport.encoding import TokenPickler
+from safeloader._transport.memory import with_files
 from safeloader._workers.messages import Delivery, ScriptCode
 
 if TYPE_CHECKING:
@@ -30,7 +32,9 @@ class PayloadSender:
             script = ScriptCode(marshal.dumps(source.code), source.path, payload.script.package)
         destination = None if device is None else str(device)
         self.delivery = Delivery(Settings.capture(), script, self.shared[0].ref, destination)
-        self.dumps = TokenPickler(_References(payload, self.shared)).dumps
+        self.dumps = functools.partial(
+            with_files, TokenPickler(_References(payload, self.shared)).dumps
+        )
 
 
 class _References:

@@ -19,7 +19,7 @@ from multiprocessing.context import SpawnProcess
 from typing import Any, ClassVar
 
 from safeloader._torch import processes
-from safeloader._transport.memory import remove_files_of, uses_proc
+from safeloader._transport.backends import uses_proc
 from safeloader._workers import signals
 
 # Not the empty string: on Windows, assigning that deletes the variable.
@@ -135,8 +135,6 @@ def _die_with_trainer() -> None:
         # A process that the trainer forked keeps that pipe open.
         while trainer.is_alive() and (sys.platform == "win32" or os.getppid() == pid):
             time.sleep(0.5)
-        remove_files_of(pid)
-        remove_files_of(os.getpid())
         os._exit(1)
 
     threading.Thread(

@@ -1,6 +1,6 @@
 """A page that says what a worker is doing. The trainer can read it when the worker cannot speak.
 
-Stack dumps are appended to the same file.
+Stack dumps go to a log beside it.
 """
 
 from __future__ import annotations
@@ -11,7 +11,8 @@ import signal
 import sys
 import traceback
 
-from safeloader._transport.memory import Mapping, open_shared
+from safeloader._transport.log import SharedLog
+from safeloader._transport.memory import Mapping, SharedFile
 
 SIZE = 4096
 # The words that the worker writes: where it is, and how many Tasks and Drops it has come to.
@@ -55,35 +56,26 @@ def positions(words: memoryview) -> list[int]:
 
 
 class Status:
-    """One process's view of the page."""
+    """One process's view of the page. The trainer's can read the log too."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._read = SIZE
-        self.words = memoryview(Mapping(path, SIZE).buffer).cast("B").cast("q")
-
-    def record_crashes(self) -> int:
-        """In the worker: send stack dumps here. Returns the descriptor that they go to."""
-        descriptor = open_shared(self._path, os.O_APPEND)
-        faulthandler.enable(descriptor, all_threads=False)
-        if sys.platform != "win32":
-            faulthandler.register(DUMP_SIGNAL, descriptor, all_threads=True)
-        return descriptor
-
-    def record_exit(self, descriptor: int, error: BaseException) -> None:
-        """In the worker: write the stack of an exception that ends it, as faulthandler would."""
-        frames = reversed(traceback.extract_tb(error.__traceback__))
-        lines = [f'  File "{f.filename}", line {f.lineno} in {f.name}\n' for f in frames]
-        os.write(descriptor, "".join([f"Raised {error!r}\n", *lines]).encode(errors="replace"))
+    def __init__(self, page: SharedFile, log: SharedLog | None = None) -> None:
+        self.words = memoryview(Mapping(page).buffer).cast("B").cast("q")
+        self._log = log
 
     def new_text(self) -> str:
-        """In the trainer: what has been dumped since the last call."""
-        try:
-            descriptor = open_shared(self._path)
-        except OSError:
-            return ""
-        with open(descriptor, "rb") as file:
-            file.seek(self._read)
-            text = file.read()
-        self._read += len(text)
-        return text.decode(errors="replace")
+        """What the worker has dumped since the last call."""
+        return self._log.read_new().decode(errors="replace") if self._log else ""
+
+
+def record_crashes(log: int) -> None:
+    """In the worker: send stack dumps to this descriptor."""
+    faulthandler.enable(log, all_threads=False)
+    if sys.platform != "win32":
+        faulthandler.register(DUMP_SIGNAL, log, all_threads=True)
+
+
+def record_exit(log: int, error: BaseException) -> None:
+    """In the worker: write the stack of an exception that ends it, as faulthandler would."""
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    lines = [f'  File "{f.filename}", line {f.lineno} in {f.name}\n' for f in frames]
+    os.write(log, "".join([f"Raised {error!r}\n", *lines]).encode(errors="replace"))

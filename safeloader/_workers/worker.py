@@ -7,7 +7,7 @@ import contextlib
 import multiprocessing.util  # its exit handler must be registered first, to run after ours
 import os
 import selectors
-import socket
+import sys
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -17,7 +17,9 @@ from safeloader._transport.arena import NewSegment
 from safeloader._transport.channel import Channel
 from safeloader._transport.inbox import Inbox
 from safeloader._transport.layouts import decode
-from safeloader._transport.memory import SharedFile, explaining_shortage, remove_files_of
+from safeloader._transport.log import SharedLog
+from safeloader._transport.memory import SharedFile, explaining_shortage
+from safeloader._transport.sockets import socket_pair
 from safeloader._transport.waiting import Selector
 from safeloader._workers import entry, messages, signals, status
 from safeloader._workers.failures import RECEIVING, LocalFailure
@@ -25,7 +27,7 @@ from safeloader._workers.fetching import NO_BATCH
 from safeloader._workers.spawning import WorkerProcess
 from safeloader._workers.status import DROPS_SENT, STAGE, TASKS_BEGUN, TASKS_REVOKED
 
-DESCRIPTORS = 4  # that the trainer holds for each worker
+DESCRIPTORS = 6  # that the trainer holds for each worker: four, and one for each segment
 _GRACE = 1.0  # seconds for a worker to finish its sample when it is told to end
 _CLEANUP_GRACE = 5.0  # and for the dataset's finalizers
 
@@ -51,18 +53,21 @@ class Worker:
         self._tasks_sent = 0
         self._taken_back: set[int] = set()  # the serials of revoked tasks that surely will not run
         with explaining_shortage(descriptors=needed_descriptors), contextlib.ExitStack() as undo:
-            self._status_file = SharedFile(status.SIZE)
-            undo.callback(self._status_file.close)
-            self.status = status.Status(self._status_file.path)
-            ours, theirs = socket.socketpair()
+            self._page, self._log = SharedFile(status.SIZE), SharedLog()
+            undo.callback(self._page.close)
+            undo.callback(self._log.close)
+            self.status = status.Status(self._page, self._log)
+            ours, theirs = socket_pair()
             undo.enter_context(ours)
             given = entry.AtSpawn({id(obj): obj for obj in at_start})
-            arguments = theirs, self._status_file.path, given, signals.survived()
+            arguments = theirs, self._page, self._log, given, signals.survived()
             self.process = WorkerProcess(target=entry.main, args=arguments, daemon=True)
-            undo.callback(_kill, self.process)  # before the path of its status page is reused
+            undo.callback(_kill, self.process)
             with theirs:
                 self.process.start()
             undo.pop_all()
+        if sys.platform != "win32":  # there, the worker has yet to open it by name
+            self._page.close()
         self.pid = self.process.pid or 0
         self.channel = Channel(ours)
         self.send = self.channel.send
@@ -185,12 +190,12 @@ class Worker:
         else:
             self.process.close()
         self.channel.socket.close()
-        self._status_file.close()
+        self._page.close()
+        self._log.close()
         self.inbox.abandon()
         self._dropping.clear()
         self.at_start = []
         del self.status
-        remove_files_of(self.pid)
 
 
 def _kill(process: WorkerProcess) -> None:

@@ -297,7 +297,7 @@ def test_a_slot_that_goes_back_before_its_event_spoils_batches(link, monkeypatch
 @pytest.mark.parametrize("sealing", [True, False])
 def test_only_the_seal_keeps_a_discard_from_spoiling_batches(link, monkeypatch, sealing):
     if not sealing:
-        monkeypatch.setattr(memory, "_F_SEAL_FUTURE_WRITE", 0)
+        monkeypatch.setattr(memory.system, "_F_SEAL_FUTURE_WRITE", 0)
     with logged(faults=not sealing):
         wrong = wrong_batches(link, [BIG] * 8 + [8 * BIG] * 70 + [BIG] * 8)
     assert bool(wrong) != sealing
