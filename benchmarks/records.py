@@ -10,6 +10,7 @@ import os
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -97,10 +98,10 @@ def small_tensors(scale: float) -> Iterator[Row]:
             "Later epoch, arrays, over fork's", *medians(2, epoch(loader), epoch(fork(rows))), 2.5
         )
         costs = []
-        for size in (count // 2, 5 * count):
+        for size in (count // 4, count // 4 * 10):
             rows.records = tokenised(size).records
             costs += medians(2, epoch(loader))
-        yield ratio(f"Later epoch, {5 * count:,} rows over {count // 2:,}", *costs[::-1], 12)
+        yield ratio(f"Later epoch, {count // 4 * 10:,} rows over {count // 4:,}", *costs[::-1], 12)
 
 
 def private_bytes(_batch: object) -> tuple[int, int]:
@@ -128,6 +129,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description="What datasets of many records cost.")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
     scale = parser.parse_args().scale
+    warnings.filterwarnings("ignore", "Sending the dataset")
     print("| Case | Measured | Figure | At most | Met |\n| --- | --- | --- | --- | --- |")
     verdicts = []
     for measure in (shared_list, small_tensors):

@@ -47,6 +47,7 @@ class Arrays:
         self.lost_sharing: list[int] = []
         self.met_device = False
         self.origins = Origins()
+        self._forms: dict[object, object] = {}  # equal layouts are one object, and pickled once
         self._carriers: dict[int, Any] = {}  # a storage's id: the tensor that brings it, or None
 
     def ndarray(self, array: np.ndarray[Any, Any]) -> Reduction | None:
@@ -92,7 +93,8 @@ class Arrays:
             return _view, (storage, *layout)
         self._carriers[id(storage)] = tensor
         span = self._copy(storage, storage.data_ptr(), size)
-        return _tensor, (span, count, is_own and size <= _COPIED_BY_WORKERS, *layout)
+        form = count, is_own and size <= _COPIED_BY_WORKERS, *layout
+        return _tensor, (span, self._forms.setdefault(form, form))
 
     def typed_storage(self, storage: Any) -> Reduction:
         return typed_storage, (untyped_storage(storage), storage.dtype)
@@ -208,11 +210,13 @@ def _array(
     return array
 
 
-def _tensor(span: int, count: int, copy: bool, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+def _tensor(span: int, form: tuple[Any, ...]) -> torch.Tensor:
+    count, copy, dtype, shape, strides, offset = form
     buffer, start = locate_span.get()(span)
     flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=start)
     flat = flat.clone() if copy else flat
-    return flat if layout == ((count,), (1,), 0) else flat.as_strided_(*layout)
+    is_flat = strides == (1,) and shape[0] == count
+    return flat if is_flat else flat.as_strided_(shape, strides, offset)
 
 
 def _view(

@@ -25,7 +25,6 @@ from safeloader._state.modules import ModuleIndex, ModuleInfo
 _DISPATCHER_CODE = typing.cast(Any, functools.singledispatch(len)).__code__
 _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}
 _marshalled = per_code(marshal.dumps)
-sent_definition = tokens.resolve
 
 
 class _Cell:

@@ -26,7 +26,7 @@ _NOT_RUN = {
     *("__eq__", "__ne__", "__copy__", "__replace__"),
 }
 _LOOKUPS = {"__getattr__", "__getattribute__", "__setattr__", "__delattr__", "__setstate__"}
-_ONLY_LOOK = {"getattr", "hasattr", "setattr", "isinstance", "type", "id"}
+_ONLY_LOOK = {"hasattr", "setattr", "isinstance", "type", "id"}
 _WRAPPED_IN = "__wrapped__", "__func__", "func", "fget", "fset"
 
 
@@ -120,13 +120,13 @@ class Usage:
                 self._on_any |= code.self_attributes
         is_generic = not is_users and (cls in self.trusted or cls in NAMESPACES)
         if function.__name__ not in _LOOKUPS and not is_generic:
-            takers = _takers_of_self(function.__code__)
+            takers = _takers_of_self(function.__code__) - _ONLY_LOOK
             self._any_method |= is_users and code.any_attribute
             if cls and ((takers and code.any_attribute) or "__dict__" in code.self_attributes):
                 self._computed.add(cls)
             if cls and "getattr" in takers:
                 self._on_self[cls] |= code.attributes  # these include its strings
-            if takers - _ONLY_LOOK:
+            if takers - {"getattr"}:
                 self.only_bound -= {cls} if cls else {*self.only_bound}
         for name in code.globals if is_users else ():
             self._meet_global(function.__globals__.get(name), code.attributes)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sending import Holder, check, in_worker
 
-from safeloader._payload.shared_list import SharedList
+from safeloader import SharedList
 
 ATOMS = st.none() | st.integers() | st.text() | st.binary() | st.floats(allow_nan=False)
 RECORDS = ATOMS | st.tuples(ATOMS, ATOMS) | st.dictionaries(st.text(), st.lists(ATOMS), max_size=3)

@@ -1,6 +1,7 @@
 """What belongs to training stays behind, unless worker code reads it."""
 
 import argparse
+import operator
 import threading
 
 import pytest
@@ -191,4 +192,4 @@ def test_using_it_in_a_worker_raises_with_its_path(box):
     run = Run(writer=unpicklable())
     assert in_worker(box, lambda run: run.collate([1]), run) == [1, 7]
     with pytest.raises(Exception, match=r"\.writer was not sent to this worker.*Fix:"):
-        in_worker(box, lambda run: [bool(part) for part in vars(run).values()], run)
+        in_worker(box, lambda x: next(x[0](x[1])), (operator.attrgetter("writer"), run))
