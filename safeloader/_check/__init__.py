@@ -7,9 +7,3 @@ same reductions in Python, `causes` fold what it met, and `origins` look for the
 from safeloader._check.report import Finding, Report
 
 __all__ = ["Finding", "Report"]
-
-
-def __getattr__(name: str) -> object:
-    if name != "check_picklable":
-        raise AttributeError(name)
-    return __import__("safeloader._probe", fromlist=[name]).check_picklable

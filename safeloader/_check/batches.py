@@ -20,8 +20,8 @@ from safeloader._check.plain import pickles_itself, reduce_array
 from safeloader._check.report import Finding, Report, count_objects
 from safeloader._check.walk import Walk
 from safeloader._errors import PicklabilityError
+from safeloader._inspect import tokens
 from safeloader._inspect.paths import Node, can_be_typed
-from safeloader._state.rebuild import tokens
 
 _KEEP_FIX = (kinds.MATCH, kinds.DICT_VIEW, kinds.TOO_DEEP, *kinds.DEFINITIONS)
 _FIX = "return plain data, such as a tensor, an array, a string or a list, in its place."
@@ -38,7 +38,11 @@ class BatchRules(Rules):
 class _DryRunPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if id(obj) in tokens or cls in (torch.Tensor, torch.UntypedStorage, torch.TypedStorage):
+        if id(obj) in tokens.by_copy or cls in (
+            torch.Tensor,
+            torch.UntypedStorage,
+            torch.TypedStorage,
+        ):
             return LEFT_OUT
         if issubclass(cls, np.ndarray) and not pickles_itself(obj):
             return reduce_array(obj)

@@ -138,8 +138,8 @@ def _key(kind: Kind, named: Node, offender: Node) -> Hashable:
     while (parent := node.parent) is not None:
         if node.step is Step.BINDING:
             variable = node.key
-            home = variable.file or kinds.definition_name(variable.owner)
-            return kind.name, type(named.obj), home, variable.name, *names
+            defined_in = variable.file or kinds.definition_name(variable.owner)
+            return kind.name, type(named.obj), defined_in, variable.name, *names
         if node.step is Step.ATTRIBUTE:
             names.append(node.key)
             if is_user_class(type(parent.obj)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -26,7 +27,7 @@ def report_of(causes: Sequence[Cause], checked: Iterable[str], title: str | None
 def describe(cause: Cause, producer: object = None) -> Finding:
     kind = cause.kind._replace(
         headline=_headline(cause) + _variable(cause.named),
-        reason=cause.kind.reason.format(cause.error.text) + _dragged_along(cause.named),
+        reason=_reason(cause) + _dragged_along(cause.named),
     )
     others = tuple(node.path() for node in cause.others)
     return finding(cause.named.path(), kind, locate(cause, producer), cause.count, others)
@@ -51,6 +52,12 @@ def _excerpt(place: Place) -> tuple[str | None, tuple[int, int] | None]:
     start, end = place.columns or (0, 0)
     columns = (0, min(end - start, _LONGEST_LINE)) if place.columns else None
     return place.source[start : start + _LONGEST_LINE], columns
+
+
+def _reason(cause: Cause) -> str:
+    if cause.kind in kinds.HANDLES and cause.error.cls is pickle.PicklingError:
+        return f"{cause.kind.reason} Here, {cause.error.text.partition(': ')[2].rstrip('.')}."
+    return cause.kind.reason.format(cause.error.text)
 
 
 def _headline(cause: Cause) -> str:

@@ -1,6 +1,6 @@
-"""What pickle takes along with an object, labelled as the user would reach it.
+"""What pickle takes along with an object, named as the user would reach it.
 
-The reduction alone decides what is followed. The object's attributes only supply the labels.
+The reduction alone decides what is followed. The object's attributes only supply the names.
 """
 
 from __future__ import annotations
@@ -27,9 +27,9 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         yield from _array_items(obj)
         return
     build, arguments, state, appended, entries = (*reduction, None, None, None)[:5]
-    labels = _Labels(obj)
+    names = _PartNames(obj)
     if id(build) not in MAKE_BLANKS:
-        yield from labels.find(build, ".__reduce_ex__(5)[0]")
+        yield from names.find(build, ".__reduce_ex__(5)[0]")
     if issubclass(type(obj), BaseException) and arguments is obj.args:
         yield Step.ATTRIBUTE, "args", arguments
         arguments = ()
@@ -37,9 +37,9 @@ def of_reduction(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         if argument is type(obj):
             yield Step.CLASS, None, argument
         else:
-            yield from labels.find(argument, f".__reduce_ex__(5)[1][{position}]")
+            yield from names.find(argument, f".__reduce_ex__(5)[1][{position}]")
     if state is not None:
-        yield from labels.of_state(state)
+        yield from names.of_state(state)
     if appended is not None:
         yield from items(appended)
     if entries is not None:
@@ -52,7 +52,7 @@ def _array_items(array: np.ndarray[Any, Any]) -> Iterator[Edge]:
         yield Step.ITEM, index[0] if len(index) == 1 else index, item
 
 
-class _Labels:
+class _PartNames:
     """Finds the parts of a reduction among the attributes and items of the reduced object."""
 
     __slots__ = ("_by_id", "_obj")
@@ -77,14 +77,14 @@ class _Labels:
                 yield from self.find(value, f".__reduce_ex__(5)[2][{name!r}]")
 
     def find(self, part: Any, suffix: str, depth: int = 0) -> Iterator[Edge]:
-        """Label `part`, looking inside the containers that a reduction wraps things in."""
+        """Name `part`, looking inside the containers that a reduction wraps things in."""
         if type(part) in ATOMS:
             return
         if part is type(self._obj):
             yield Step.CLASS, None, part
             return
         if self._by_id is None:
-            visible = *contents(self._obj), *attributes(self._obj)  # the later label wins
+            visible = *contents(self._obj), *attributes(self._obj)  # the later name wins
             self._by_id = {id(edge[2]): edge for edge in visible}
         if id(part) in self._by_id:
             yield self._by_id[id(part)]

@@ -181,10 +181,12 @@ OTHER = Kind(
 )
 
 DEFINITIONS = (LAMBDA, LOCAL_FUNCTION, LOCAL_CLASS, WRONG_NAME)
+HANDLES = (OPEN_FILE, H5PY, LMDB, SQLITE, ARCHIVE, MMAP, LOCK)  # safeloader carries most of these
 
 _TYPE_NAMES = {
     GENERATOR: "builtins.generator builtins.coroutine builtins.async_generator",
-    OPEN_FILE: "_io._IOBase tempfile._TemporaryFileWrapper codecs.StreamReaderWriter",
+    OPEN_FILE: "_io._IOBase tempfile._TemporaryFileWrapper codecs.StreamReaderWriter "
+    "pyarrow.ParquetFile pyarrow.NativeFile soundfile.SoundFile rasterio.DatasetBase",
     H5PY: "h5py.HLObject h5py.ObjectID h5py.AttributeManager",
     LMDB: "lmdb.Environment lmdb.Transaction lmdb.Cursor lmdb._Database "
     "builtins.Environment builtins.Transaction builtins.Cursor builtins._Database",

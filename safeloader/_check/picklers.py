@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from multiprocessing import context
 from typing import Any, NamedTuple
 
-from safeloader._inspect.graph import ATOMS as ATOMS
-from safeloader._inspect.graph import class_attribute as class_attribute
 from safeloader._inspect.paths import Edge
 from safeloader._inspect.places import Line, user_line
 

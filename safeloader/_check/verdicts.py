@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from safeloader._check.notes import Survey, survey
-from safeloader._check.picklers import Refusal
 from safeloader._check.plain import PlainRules
 
 if TYPE_CHECKING:
@@ -36,19 +35,10 @@ def shipping_causes(roots: Mapping[str, object], import_script: bool | None) -> 
     try:
         pack(dict(roots), import_script=import_script, copy_devices=False)
     except Exception as error:
-        return explain_pack(roots, import_script, error)
+        from safeloader._check.shipping import explain
+
+        return explain(roots, import_script, error, leave_attributes=False)
     return []
-
-
-def explain_pack(
-    roots: Mapping[str, object], import_script: bool | None, error: Exception
-) -> list[Cause]:
-    """The causes of an error that `pack` raised. There is at least one."""
-    from safeloader._check.causes import find_causes, unexplained
-    from safeloader._check.shipping import ShippingRules
-
-    causes = find_causes(roots, ShippingRules(import_script))
-    return causes or [unexplained(*next(iter(roots.items())), Refusal.of(error))]
 
 
 def merged(*groups: list[Cause]) -> list[Cause]:

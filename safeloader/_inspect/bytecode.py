@@ -32,7 +32,7 @@ class Reads:
     globals: dict[str, bool] = field(default_factory=dict)  # name: whether it may be called
     attributes: set[str] = field(default_factory=set)
     self_attributes: set[str] = field(default_factory=set)
-    assigned_attributes: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # attributes and captured variables
     imports: list[str] = field(default_factory=list)  # relative ones keep their leading dots
     any_attribute: bool = False
     any_global: bool = False
@@ -96,8 +96,8 @@ def reads(function_code: CodeType) -> Reads:
                     found.own_class |= steps[at + 1].opname not in _ATTRIBUTE_LOADS
             elif step.opname == "IMPORT_FROM":
                 found.attributes.add(step.argval)
-            elif step.opname == "STORE_ATTR":
-                found.assigned_attributes.add(step.argval)
+            elif step.opname == "STORE_ATTR" or _assigns_captured(step, function_code):
+                found.assigned.add(step.argval)
             elif step.opname == "STORE_SUBSCR":
                 found.fills = True
             elif step.opname == "IMPORT_NAME":
@@ -110,6 +110,10 @@ def reads(function_code: CodeType) -> Reads:
     found.fills |= not FILLERS.isdisjoint(names)
     found.any_module |= not _ANY_MODULE.isdisjoint(names)
     return found
+
+
+def _assigns_captured(step: dis.Instruction, code: CodeType) -> bool:
+    return step.opname == "STORE_DEREF" and step.argval in code.co_freevars
 
 
 def _note_global(found: Reads, steps: list[dis.Instruction], at: int) -> None:

@@ -23,6 +23,7 @@ from safeloader._payload.arrays import Arrays
 from safeloader._payload.shared_list import SharedList, reduce_shared_list
 from safeloader._payload.spawning import AtStart
 from safeloader._payload.training import AttributeFilter, reduce_distributed
+from safeloader._state import adapters
 from safeloader._state.analyzer import GlobalsAnalyzer
 from safeloader._state.bindings import Binding, Reduction
 from safeloader._state.caches import CACHED_FUNCTION
@@ -89,6 +90,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.analyzer.meet_instance(cls)
         if cls in self._registered:
             return _alone(self._registered[cls])
+        if adapted := adapters.reducer_for(cls):
+            return _noted(adapted)
         if cls is torch.Tensor:
             return Packer._tensor
         for kinds, reducer in _REDUCERS:

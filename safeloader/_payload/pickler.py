@@ -10,17 +10,15 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from safeloader._payload import collector, instances, unpacking
+from safeloader._payload import collector, unpacking
 from safeloader._payload.arrays import Arrays
 from safeloader._payload.packer import NanPacker, Packer
 from safeloader._payload.spawning import as_if_spawning
 from safeloader._payload.training import AttributeFilter, Findings, LeftBehind
 from safeloader._state.analyzer import GlobalsAnalyzer
-from safeloader._state.bindings import Binding, Reduction
-from safeloader._state.edits import library_flags
+from safeloader._state.bindings import Binding
 from safeloader._state.modules import ModuleIndex
 from safeloader._state.script import Script, choose_script
-from safeloader._torch.loading import added_collate_functions
 from safeloader._transport.memory import SharedFile, collecting_files
 
 _PICKLED_NANS = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in unpacking.NANS}
@@ -158,14 +156,11 @@ def _attempt(
     carried = packer.carried | {_identity(item) for item in packer.definitions.by_value}
     if packer.arrays.met_device:
         carried.add("device tensor")
-    bindings, warnings = _library_state(modules)
-    bindings = bindings or analyzer.leftovers()
-    while bindings:
+    while bindings := analyzer.leftovers():
         pickle.Pickler.dump(packer, bindings)
-        bindings = analyzer.leftovers()
     pickle.Pickler.dump(packer, analyzer.unimported)
     pickle.Pickler.dump(packer, None)
-    warnings += [*packer.arrays.warnings(), *_changed_files(modules)]
+    warnings = [*packer.arrays.warnings(), *analyzer.warnings()]
     return Payload(
         data=file.getvalue(),
         arrays=packer.arrays,
@@ -181,43 +176,3 @@ def _attempt(
 
 def _identity(definition: Any) -> Hashable:
     return getattr(definition, "__code__", None) or id(definition)
-
-
-def _library_state(modules: ModuleIndex) -> tuple[list[Binding], list[str]]:
-    """What the user's code has changed in libraries, and a warning for each that cannot go."""
-    changes = [
-        (flag, None if e.on_import(modules) else e.place) for flag, e in library_flags(modules)
-    ]
-    changes += [
-        (Binding(_COLLATE_MAP, kind, function, "item"), "default_collate_fn_map")
-        for kind, function in added_collate_functions().items()
-    ]
-    sendable = [binding for binding, _ in changes if can_pickle(modules, binding)]
-    return sendable, [
-        f"{place}: the value set for {binding.name} cannot be pickled, so workers keep the "
-        "library's own. Fix: set it in worker_init_fn too."
-        for binding, place in changes
-        if place and binding not in sendable
-    ]
-
-
-class _CollateMap:
-    def __reduce__(self) -> Reduction:
-        return instances.process_object, ("collate",)
-
-
-_COLLATE_MAP = _CollateMap()
-
-
-def _changed_files(modules: ModuleIndex) -> list[str]:
-    return [
-        f"{module.source.path} has changed on disk since the main process loaded it. "
-        + (
-            "A worker that starts now imports the new code, while the main process runs the old. "
-            "Fix: restart the program, or call importlib.reload on the module."
-            if module.imported and module.name != "__main__"
-            else "Workers go on with the code that the main process runs."
-        )
-        for module in modules.users()
-        if module.source and module.met and module.source.changed()
-    ]

@@ -1,6 +1,6 @@
 """Finds the globals, class attributes and captured variables that worker code reads.
 
-The pickler shows each function, class and module that it meets to a `Reach`, and sends the
+The pickler shows each function, class and module that it meets to the analyzer, and sends the
 bindings that it gets back. Pickling their values meets more code, until nothing is new.
 
 A function that is met is taken to run. A member of a class or module waits until running code
@@ -18,11 +18,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from safeloader._inspect.bytecode import Reads, reads
+from safeloader._inspect.graph import captured
 from safeloader._inspect.places import is_user_file, namespace_of
 from safeloader._state.bindings import ATOMS, Binding, Kind, is_plain
 from safeloader._state.caches import Entry, entries
-from safeloader._state.handles import Handles
 from safeloader._state.imports import Imports, import_of, submodules
+from safeloader._state.libraries import Libraries
 from safeloader._state.members import (
     globals_of,
     is_copied,
@@ -31,8 +32,10 @@ from safeloader._state.members import (
     names_used_by,
     registrations,
 )
+from safeloader._state.merging import file_of
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.rebuild import layers
+from safeloader._state.top_level import TopLevel
 
 _UNPICKLERS = {"pickle", "pkl", "dill", "joblib", "read_pickle"}
 _LOADERS = {"load", "loads"}
@@ -45,10 +48,11 @@ class Need(enum.Enum):
 
 
 class GlobalsAnalyzer:
-    def __init__(self, homes: ModuleIndex, can_pickle: Callable[[Binding], bool]) -> None:
-        self._homes = homes
+    def __init__(self, modules: ModuleIndex, can_pickle: Callable[[Binding], bool]) -> None:
+        self._modules = modules
         self._can_pickle = can_pickle
-        self._handles = Handles(homes, can_pickle)
+        self._top_level = TopLevel(modules, can_pickle)
+        self._libraries = Libraries(modules, self._top_level, can_pickle)
         self._need = Need.CERTAIN
         self._seen = Reads()
         self._library_names = {"state_dict", "load_state_dict"}  # loaders call these
@@ -57,30 +61,24 @@ class GlobalsAnalyzer:
         self._not_constructed: set[int] = set()
         self._library_classes: dict[int, type] = {}
         self._classes: list[type] = []
-        self._modules: list[ModuleInfo] = []
+        self._met_modules: list[ModuleInfo] = []
         self._done: set[int] = set()
         self.unimported = Imports()
 
     def meet_instance(self, cls: Any) -> None:
-        """An instance is about to be pickled. That does not run its `__init__`, by default."""
+        """Note that an instance is pickled, which by default does not run its `__init__`."""
         if cls.__reduce__ is object.__reduce__ and cls.__reduce_ex__ is object.__reduce_ex__:
             self._not_constructed.add(id(cls))
         for base in cls.__mro__:
-            if self._homes.is_library(base):
+            if self._modules.is_library(base):
                 self._library_names |= names_used_by(base)
                 self._library_classes[id(base)] = base
 
     def meet_function(self, function: FunctionType, by_value: bool) -> list[Binding]:
         found = self._read(function)
-        if not by_value and self._homes.of_namespace(function.__globals__).library:
+        if not by_value and self._modules.of_namespace(function.__globals__).library:
             return found + self.meet_wrapped(function)
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            try:
-                value = cell.cell_contents
-            except ValueError:  # not assigned yet
-                continue
+        for name, value in captured(function).items():
             found += self._bind(Binding(function, name, value, "closure"), name != "__class__")
         for name in ("__defaults__", "__kwdefaults__"):
             if value := getattr(function, name):
@@ -95,27 +93,27 @@ class GlobalsAnalyzer:
         return found
 
     def meet_wrapped(self, wrapper: object) -> list[Binding]:
-        """The worker has its own copy of this decorated function. What does that read?"""
+        """The user's function inside a decorated one, of which the worker has its own copy."""
         inner = [each for each in layers(wrapper)[1:] if type(each) is FunctionType]
-        own = [each for each in inner if not self._homes.of_namespace(each.__globals__).library]
+        own = [each for each in inner if not self._modules.of_namespace(each.__globals__).library]
         return [Binding(None, each.__qualname__, each, "import") for each in own[:1]]
 
     def meet_cache(self, wrapper: Any) -> list[Entry]:
         """What a cached function of the user's has returned, as far as it can be sent."""
-        if self._need is Need.SPARE or self._homes.is_library(wrapper):
+        if self._need is Need.SPARE or self._modules.is_library(wrapper):
             return []
         held = [(Binding(None, "cache", e.result, "item"), e) for e in entries(wrapper)]
         return [entry for result, entry in held if self._can_pickle(result)]
 
     def meet_class(self, cls: type, by_value: bool) -> list[Binding]:
-        parents = [base for base in cls.__mro__[1:] if not self._homes.is_library(base)]
+        parents = [base for base in cls.__mro__[1:] if not self._modules.is_library(base)]
         self._not_constructed.update(map(id, parents))
         found = [Binding(cls, "__bases__", base, "import") for base in parents]
-        if not self._homes.is_library(type(cls)):
+        if not self._modules.is_library(type(cls)):
             found.append(Binding(cls, "__class__", type(cls), "import"))
         found += registrations(cls)
         self._classes.append(cls)
-        inherited = {n for b in cls.__mro__ if self._homes.is_library(b) for n in vars(b)}
+        inherited = {n for b in cls.__mro__ if self._modules.is_library(b) for n in vars(b)}
         for name, value in members_of(cls).items():
             if not is_copied(cls, name, value, by_value):
                 continue
@@ -129,11 +127,11 @@ class GlobalsAnalyzer:
             found += self._construct(cls)
         return found
 
-    def meet_module(self, home: ModuleInfo) -> list[Binding]:
+    def meet_module(self, module: ModuleInfo) -> list[Binding]:
         found: list[Binding] = []
-        if not home.library and home not in self._modules:
-            self._modules.append(home)
-            for member in globals_of(home):
+        if not module.library and module not in self._met_modules:
+            self._met_modules.append(module)
+            for member in globals_of(module):
                 if self._is_named(member):
                     found += self._bind(member)
                 else:
@@ -142,23 +140,31 @@ class GlobalsAnalyzer:
 
     def leftovers(self) -> list[Binding]:
         """More bindings, once everything so far is pickled. Call it until there are none."""
+        if self._once(self._libraries) and (found := self._libraries.assigned()):
+            return found
         if self._need is not Need.SPARE:
             self._need = Need.LIKELY
             found = self._computed_modules() + self._subclasses() + self._patched_methods()
             found += self._loadable_classes(_UNPICKLERS, self._in_use())
             found += self._wake(self._is_likely)
-            if found:
+            if found := found or self._libraries.set_up(self._seen.attributes):
                 return found
             self._need = Need.SPARE
-        main = self._homes.main
+        main = self._modules.main
         found = self._loadable_classes(_LOADERS, [] if main.imported else [main])
         return found + self._settings() + self._wake(lambda member: member.kind != "global")
 
+    def warnings(self) -> list[str]:
+        """What workers will see differently, once `leftovers` has given everything."""
+        return [*self._libraries.warnings, *self._modules.changed_files()]
+
     def _settings(self) -> list[Binding]:
-        """Code that only a library calls, such as a registered codec, may read any of these."""
-        loaded = [home for home in self._in_use() if home.imported]
-        homes = [home for home in dict.fromkeys([*self._modules, *loaded]) if self._once(home)]
-        members = [member for home in homes for member in globals_of(home)]
+        """The small globals in use, which code that only a library calls may read."""
+        loaded = [module for module in self._in_use() if module.imported]
+        candidates = [
+            module for module in dict.fromkeys([*self._met_modules, *loaded]) if self._once(module)
+        ]
+        members = [member for module in candidates for member in globals_of(module)]
         return self._bind_new(each for each in members if is_plain(each.value, code=False))
 
     def _once(self, thing: object) -> bool:
@@ -173,9 +179,9 @@ class GlobalsAnalyzer:
         return [binding for member in new for binding in self._bind(member, called)]
 
     def _computed_modules(self) -> list[Binding]:
-        """`sys.modules[name]` and `import_module(name)` can give any of them."""
-        homes = self._homes.all_users() if self._seen.any_module else []
-        return [binding for home in homes for binding in self.meet_module(home)]
+        """The globals of all the user's modules, if code looks one up by a computed name."""
+        candidates = self._modules.all_users() if self._seen.any_module else []
+        return [binding for module in candidates for binding in self.meet_module(module)]
 
     def _patched_methods(self) -> list[Binding]:
         classes, self._library_classes = self._library_classes.values(), {}
@@ -191,8 +197,8 @@ class GlobalsAnalyzer:
         """Whether this, which was found in a library, is a function of the user's."""
         if type(value) is not FunctionType or not is_user_file(value.__code__.co_filename):
             return False
-        home = self._homes.of_namespace(value.__globals__)
-        return not home.library and home.listed  # generated code has a namespace of its own
+        module = self._modules.of_namespace(value.__globals__)
+        return not module.library and module.listed  # generated code has a namespace of its own
 
     def _subclasses(self) -> list[Binding]:
         if "__subclasses__" not in self._seen.attributes:
@@ -210,22 +216,29 @@ class GlobalsAnalyzer:
     def _is_likely(self, member: Binding) -> bool:
         if member.name == "__init__":
             return self._seen.own_class
-        if member.owner is self._homes.main and not is_plain(member.value, code=True):
+        if member.owner is self._modules.main and not is_plain(member.value, code=True):
             return self._seen.any_global  # the script holds the model
         return self._seen.any_attribute or (
             member.kind != "global" and member.name in self._library_names
         )
 
-    def _loadable_classes(self, loaders: set[str], homes: list[ModuleInfo]) -> list[Binding]:
-        """A pickle that the dataset reads may name any class."""
+    def _loadable_classes(self, loaders: set[str], candidates: list[ModuleInfo]) -> list[Binding]:
+        """The user's classes, if the dataset reads pickles, which may name any of them."""
         if loaders.isdisjoint(self._seen.attributes) and loaders.isdisjoint(self._seen.globals):
             return []
-        classes = [m for home in homes for m in globals_of(home) if issubclass(type(m.value), type)]
-        own = [member for member in classes if not self._homes.is_library(member.value)]
+        classes = [
+            m
+            for module in candidates
+            for m in globals_of(module)
+            if issubclass(type(m.value), type)
+        ]
+        own = [member for member in classes if not self._modules.is_library(member.value)]
         return self._bind_new(own, called=False)
 
     def _in_use(self) -> list[ModuleInfo]:
-        return [home for home in self._homes.users() if home.met or home is self._homes.main]
+        return [
+            module for module in self._modules.users() if module.met or module is self._modules.main
+        ]
 
     def _wake(
         self, wanted: Callable[[Binding], bool], names: Iterable[str] | None = None
@@ -243,29 +256,29 @@ class GlobalsAnalyzer:
         return self._wake(lambda member: member.owner in cls.__mro__, ["__init__"])
 
     def _read(self, function: FunctionType) -> list[Binding]:
-        home = self._homes.of_namespace(function.__globals__)
-        if home.library:
+        module = self._modules.of_namespace(function.__globals__)
+        if module.library:
             return []
-        home.compare(function.__code__)
+        module.compare(function.__code__)
         code = reads(function.__code__)
         if self._need is not Need.SPARE:
-            self._handles.meet_running(function.__code__, code)
+            self._top_level.meet_running(function.__code__, code)
         found: list[Binding] = []
-        for each, modules in self.unimported.follow(code, home.namespace.get("__package__")):
+        for each, imports in self.unimported.follow(code, module.namespace.get("__package__")):
             found += self._note(each)
-            for module in modules:
-                if not self._homes.of_namespace(namespace_of(module)).library:
-                    found.append(import_of(module))
-                    found += self._inside(module, each.attributes)
+            for imported in imports:
+                if not self._modules.of_namespace(namespace_of(imported)).library:
+                    found.append(import_of(imported))
+                    found += self._inside(imported, each.attributes)
         names = {**code.globals, "__package__": False} if code.imports else code.globals
         for name, called in names.items():
-            if name in home.namespace:
-                value = home.namespace[name]
-                found += self._bind(Binding(home, name, value, "global"), called)
+            if name in module.namespace:
+                value = module.namespace[name]
+                found += self._bind(Binding(module, name, value, "global"), called)
                 found += self._inside(value, code.attributes)
         if code.any_global:
             self._seen.any_attribute = self._seen.any_global = True
-            found += self.meet_module(home)
+            found += self.meet_module(module)
         return found
 
     def _note(self, code: Reads) -> list[Binding]:
@@ -283,11 +296,13 @@ class GlobalsAnalyzer:
         if not issubclass(type(package), ModuleType):
             return []
         inner = submodules(package, names)
-        found = [import_of(module) for module in inner]
-        for home in (self._homes.of_namespace(namespace_of(each)) for each in (package, *inner)):
-            for name in sorted(names & home.namespace.keys()) if home.library else ():
-                if self._is_patch(value := home.namespace[name]):
-                    found += self._bind(Binding(home, name, value, "global"))
+        found = [import_of(each) for each in inner]
+        for module in (
+            self._modules.of_namespace(namespace_of(each)) for each in (package, *inner)
+        ):
+            for name in sorted(names & module.namespace.keys()) if module.library else ():
+                if self._is_patch(value := module.namespace[name]):
+                    found += self._bind(Binding(module, name, value, "global"))
         return found
 
     def _bind(self, binding: Binding, called: bool = True) -> list[Binding]:
@@ -297,6 +312,8 @@ class GlobalsAnalyzer:
         if key not in self._bound:
             self._bound[key] = []
             self._bound[key] = self._decide(binding)
+            while self._top_level.kept_classes:
+                self.meet_instance(self._top_level.kept_classes.pop())
             if issubclass(type(binding.value), type) and not called:
                 self._not_constructed.add(id(binding.value))
         if issubclass(type(binding.value), type) and called:
@@ -307,13 +324,15 @@ class GlobalsAnalyzer:
 
     def _decide(self, binding: Binding) -> list[Binding]:
         if self._need is Need.SPARE and not is_plain(binding.value, code=True):
-            return self._handles.in_place_of(binding)
-        if issubclass(type(binding.value), ATOMS):
+            return self._top_level.in_place_of(binding)
+        if issubclass(type(binding.value), ATOMS) and file_of(binding.value) is None:
             return [binding]
-        certain, imported = self._need is Need.CERTAIN, self._handles.is_imported(binding.owner)
-        if (certain and not imported) or self._can_pickle(binding):
+        certain, imported = self._need is Need.CERTAIN, self._top_level.is_imported(binding.owner)
+        if certain and not imported:
             return [binding]
-        instead = self._handles.leave_to_worker(binding) if imported else None
+        if self._can_pickle(binding):
+            return [self._top_level.whole(binding) if imported else binding]
+        instead = self._top_level.leave_to_worker(binding) if imported else None
         if instead is not None and certain:
             return instead + self.meet_wrapped(binding.value)
-        return [binding] if certain else self._handles.in_place_of(binding)
+        return [binding] if certain else self._top_level.in_place_of(binding)

@@ -8,6 +8,7 @@ import enum
 import pathlib
 import re
 import types
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -32,7 +33,7 @@ _PLAIN_BYTES = 1 << 16
 
 @dataclass(eq=False)
 class Binding:
-    """Unpickling it assigns `value` in the worker. Of kind "import", it only brings `value`."""
+    """A name and its value, which unpickling assigns. Of kind "import", it only brings `value`."""
 
     owner: Any
     name: Any
@@ -43,18 +44,22 @@ class Binding:
         return rebuild.assign, (self.owner, self.kind, self.name, self.value)
 
 
-class OwnValue(Binding):
-    """Unpickles as the value that the worker itself has there. It is the owner of its parts."""
+@dataclass
+class _Call:
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
 
     def __reduce__(self) -> Reduction:
-        return rebuild.fetch, (self.owner, self.kind, self.name)
+        return _call, (self.function, *self.arguments)
 
 
-class OwnHandle(Binding):
-    """Unpickling it checks that the worker has its own. `value` says what and where it is."""
+def _call(function: Callable[..., object], *arguments: object) -> None:
+    function(*arguments)
 
-    def __reduce__(self) -> Reduction:
-        return rebuild.expect_own, (self.owner, self.kind, self.name, self.value)
+
+def in_worker(function: Callable[..., object], *arguments: object) -> Binding:
+    """A binding that makes this call as it is unpickled."""
+    return Binding(None, "", _Call(function, arguments), "import")
 
 
 def with_bindings(make: Any, arguments: tuple[Any, ...], bindings: list[Binding]) -> Reduction:

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from safeloader._state.bindings import is_plain
+from safeloader._state.renewal import CACHED_FUNCTION as CACHED_FUNCTION
 
-CACHED_FUNCTION = type(functools.cache(len))
 _MOST_ENTRIES = 32  # more are a table of results, which workers can work out for themselves
 
 
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
 
 def entries(wrapper: Any) -> list[Entry]:
-    """Those with plain arguments."""
+    """The calls that a small cache holds, as far as their arguments are plain."""
     size = wrapper.cache_info().currsize
     if not 0 < size <= _MOST_ENTRIES:
         return []
@@ -36,7 +36,7 @@ def entries(wrapper: Any) -> list[Entry]:
 
 
 def _table(wrapper: Any) -> dict[Any, Any]:
-    """A cache has no public view, but its wrapper refers to it."""
+    """The dict behind a cache. It has no public view, but the wrapper refers to it."""
     parts = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
     return next((part for part in reversed(parts) if type(part) is dict), {})
 
@@ -49,7 +49,7 @@ def _keyword_mark() -> object:
 
 
 def _arguments(key: Any, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A key is one argument, or else: arguments, a mark, names and values, and types."""
+    """Decode a key. It is one argument, or else: arguments, a mark, names and values, types."""
     if type(key) is not tuple:
         return (key,), {}
     mark = next((at for at, part in enumerate(key) if part is _keyword_mark()), None)

@@ -105,7 +105,7 @@ def _calls(nodes: Iterable[ast.AST], guarded: set[int]) -> Iterator[ast.Call]:
 
 
 def _only_if_missing(node: ast.If) -> bool:
-    """`if not path.exists():` has done its work by the time that a worker starts."""
+    """Whether this is like `if not path.exists():`, whose work is done when a worker starts."""
     return bool(re.fullmatch(r"not .*\b(exists|is_?file|is_?dir)\(.*\)", ast.unparse(node.test)))
 
 

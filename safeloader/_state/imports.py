@@ -17,7 +17,7 @@ from safeloader._state.sources import current_code
 
 
 class Imports:
-    """Unpickling it tells the worker which of the user's modules only workers import."""
+    """The user's modules that only workers import. Unpickling it tells the worker."""
 
     def __init__(self) -> None:
         self._unimported: dict[str, list[str]] = {}  # name: where its submodules are
@@ -64,7 +64,7 @@ def _has_other_origin(name: str) -> bool:
 
 
 def _chain(target: str, package: str | None) -> list[str]:
-    """`a.b.c` imports `a`, `a.b` and itself."""
+    """The modules that importing `a.b.c` imports: `a`, `a.b` and itself."""
     try:
         parts = importlib.util.resolve_name(target, package).split(".")
     except ImportError:
@@ -77,7 +77,7 @@ def import_of(module: ModuleType) -> Binding:
 
 
 def submodules(package: object, names: set[str]) -> list[ModuleType]:
-    """`import a.b` binds only `a`, yet code that reads `a.b` needs both imported."""
+    """The imported submodules of these names. Code that reads `a.b` needs both imported."""
     if not issubclass(type(package), ModuleType):
         return []
     found = []

@@ -57,9 +57,11 @@ def registrations(cls: type) -> list[Binding]:
     return [Binding(parent, id(child), child, "register") for parent, child in pairs]
 
 
-def globals_of(home: ModuleInfo) -> list[Binding]:
-    names = [(name, value) for name, value in home.namespace.copy().items() if not is_special(name)]
-    return [Binding(home, name, value, "global") for name, value in names]
+def globals_of(module: ModuleInfo) -> list[Binding]:
+    names = [
+        (name, value) for name, value in module.namespace.copy().items() if not is_special(name)
+    ]
+    return [Binding(module, name, value, "global") for name, value in names]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -48,7 +48,7 @@ class ModuleInfo:
 
 
 class ModuleIndex:
-    """The homes met while one payload is packed."""
+    """The modules met while one payload is packed."""
 
     def __init__(self, script: Script | None) -> None:
         self.script = script
@@ -59,12 +59,30 @@ class ModuleIndex:
         self._by_id: dict[int, ModuleInfo] = {id(self.main.namespace): self.main}
 
     def users(self) -> list[ModuleInfo]:
-        """The homes of the user's that have been asked for."""
-        return [home for home in self._by_id.values() if not home.library]
+        """The modules of the user's that have been asked for."""
+        return [module for module in self._by_id.values() if not module.library]
+
+    def libraries(self) -> list[ModuleInfo]:
+        """The modules of libraries that have been asked for."""
+        return [module for module in self._by_id.values() if module.library]
+
+    def changed_files(self) -> list[str]:
+        """A warning for each file of the payload's code that was edited after it was loaded."""
+        return [
+            f"{module.source.path} has changed on disk since the main process loaded it. "
+            + (
+                "A worker that starts now imports the new code, while the main process runs the "
+                "old. Fix: restart the program, or call importlib.reload on the module."
+                if module.imported and module.name != "__main__"
+                else "Workers go on with the code that the main process runs."
+            )
+            for module in self.users()
+            if module.source and module.met and module.source.changed()
+        ]
 
     def all_users(self) -> list[ModuleInfo]:
-        homes = [self.main, *(self.of_namespace(namespace_of(m)) for m in user_modules())]
-        return [home for home in dict.fromkeys(homes) if not home.library]
+        found = [self.main, *(self.of_namespace(namespace_of(m)) for m in user_modules())]
+        return [module for module in dict.fromkeys(found) if not module.library]
 
     def of_namespace(self, namespace: dict[str, Any]) -> ModuleInfo:
         if id(namespace) not in self._by_id:
@@ -82,28 +100,28 @@ class ModuleIndex:
         return self.named(getattr(definition, "__module__", None))
 
     def is_library(self, definition: object) -> bool:
-        home = self.of_definition(definition)
-        return home is not None and home.library
+        module = self.of_definition(definition)
+        return module is not None and module.library
 
     def finds(self, definition: Any, wrapped: bool = False) -> ModuleInfo | None:
-        """The home in which a worker finds this very class or function by its name.
+        """The module in which a worker finds this very class or function by its name.
 
         With `wrapped`, the name may lead to a decorator's result that holds it.
         """
-        home = self.of_definition(definition)
+        module = self.of_definition(definition)
         qualname = getattr(definition, "__qualname__", None)
-        if home is None or not home.imported or not isinstance(qualname, str):
+        if module is None or not module.imported or not isinstance(qualname, str):
             return None
-        if home.name == "__main__":
+        if module.name == "__main__":
             assert self.script is not None
             if not self.script.defines(qualname.partition(".")[0]):
                 return None
         try:
-            found = rebuild.find(sys.modules[home.name], qualname)
+            found = rebuild.find(sys.modules[module.name], qualname)
         except Exception:
             return None
         layers = rebuild.layers(found) if wrapped else [found]
-        return home if any(layer is definition for layer in layers) else None
+        return module if any(layer is definition for layer in layers) else None
 
     def _find(self, namespace: dict[str, Any]) -> ModuleInfo:
         name, file = str(namespace.get("__name__")), namespace.get("__file__")

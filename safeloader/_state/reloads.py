@@ -11,7 +11,7 @@ from safeloader._inspect.places import namespace_of
 
 
 class Reloads:
-    """A module gets a new spec each time it is loaded."""
+    """Counts reloads, by the new spec that a module gets each time it is loaded."""
 
     def __init__(self) -> None:
         self._count = 0
@@ -39,5 +39,5 @@ class Reloads:
 
 
 def _same(these: list[object], those: list[object]) -> bool:
-    """There are thousands of modules, so no Python code runs for each."""
+    """Whether the lists hold the same objects, with no Python code run for each."""
     return len(these) == len(those) and all(map(operator.is_, these, those))

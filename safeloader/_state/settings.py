@@ -21,6 +21,11 @@ import torch
 from safeloader._inspect.places import namespace_of
 from safeloader._torch.loading import set_deterministic
 
+_DIALECT = (
+    *("delimiter", "doublequote", "escapechar", "lineterminator"),
+    *("quotechar", "quoting", "skipinitialspace", "strict"),
+)
+
 
 class _Knob(NamedTuple):
     """A setting of one module. It is carried if the trainer has imported that."""
@@ -48,8 +53,20 @@ def _decimal_context(decimal: Any) -> tuple[int, str]:
     return decimal.getcontext().prec, decimal.getcontext().rounding
 
 
+def _csv_dialects(csv: Any) -> dict[str, dict[str, object]]:
+    dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
+    return {name: {key: getattr(x, key) for key in _DIALECT} for name, x in dialects.items()}
+
+
+def _set_csv_dialects(csv: Any, dialects: dict[str, dict[str, object]]) -> None:
+    for name in csv.list_dialects():
+        csv.unregister_dialect(name)
+    for name, options in dialects.items():
+        csv.register_dialect(name, **options)
+
+
 def _absl_values(flags: Any) -> dict[str, object]:
-    """absl's flags refuse to be pickled, and a worker's own have not been parsed."""
+    """The plain values of absl's flags, which refuse to be pickled themselves."""
     values = flags.FLAGS.flag_values_dict() if flags.FLAGS.is_parsed() else {}
     simple = (str, int, float, bool, type(None))
     return {
@@ -72,6 +89,7 @@ def _set_absl_values(flags: Any, values: dict[str, object]) -> None:
 _KNOBS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     _pair("csv", "field_size_limit", "field_size_limit"),
+    _Knob("csv", _csv_dialects, _set_csv_dialects),
     _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
     _Knob("locale", lambda m: m.setlocale(m.LC_ALL), lambda m, name: m.setlocale(m.LC_ALL, name)),
     _Knob("decimal", _decimal_context, lambda m, parts: m.setcontext(m.Context(*parts))),
@@ -104,7 +122,7 @@ _group: dict[str, object] = {}
 
 @dataclass(frozen=True)
 class Settings:
-    """It names no class of the user's, so a worker can read it before it can import them."""
+    """The trainer's settings as plain values, which a worker reads before it imports anything."""
 
     directory: str | None  # None if it was deleted
     first_directory: str | None
@@ -143,7 +161,7 @@ class Settings:
         )
 
     def apply(self, environment: dict[str, str]) -> None:
-        """What importing and unpickling may depend on."""
+        """Set all that importing and unpickling may depend on."""
         _enter(self.directory)
         sys.path[:], sys.argv[:] = self.path, self.argv
         importlib.invalidate_caches()
@@ -160,7 +178,7 @@ class Settings:
         _group.update(self.group)
 
     def apply_filters(self) -> None:
-        """What applies to loggers and warning classes that the dataset's imports have made."""
+        """Set the levels of loggers and the filters of warnings, once imports have made them."""
         for name, logger in logging.root.manager.loggerDict.items():
             if isinstance(logger, logging.Logger) and name not in self.log_levels:
                 logger.level = logging.NOTSET
@@ -168,8 +186,8 @@ class Settings:
             logging.getLogger(name).level = level
         logging.disable(self.log_disabled)  # this also clears the loggers' caches
         warnings.resetwarnings()
-        for action, message, (home, name), *rest in self.filters:
-            if category := namespace_of(sys.modules.get(home)).get(name):
+        for action, message, (module, name), *rest in self.filters:
+            if category := namespace_of(sys.modules.get(module)).get(name):
                 warnings.filters.append((action, message, category, *rest))  # type: ignore[attr-defined]
 
 

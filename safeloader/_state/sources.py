@@ -60,7 +60,7 @@ class Source:
 
 
 def source_of(path: str, spec: object) -> Source:
-    """A module has a new spec after `importlib.reload`, and then its file is read again."""
+    """The file of a module. It is read again after `importlib.reload`, which makes a new spec."""
     key = path, id(spec)
     if key not in _seen:
         _seen[key] = Source(path, spec)
@@ -78,11 +78,12 @@ def compile_quietly(text: str | bytes, filename: str) -> CodeType | None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return compile(
+            code: CodeType = compile(
                 text, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
             )
         except (SyntaxError, ValueError):
             return None
+    return code
 
 
 def _stamp(path: str) -> tuple[int, int] | None:

@@ -14,7 +14,7 @@ _NOT_SEEN = (
 
 
 class Withheld:
-    """Any use of it is an error: the worker's own value, if it has one, is not the trainer's."""
+    """A stand-in whose every use raises an error that says where the value is, and why."""
 
     def __init__(self, where: str, why: str = _NOT_SEEN) -> None:
         self.__where, self.__why = where, why

@@ -10,28 +10,19 @@ import multiprocessing
 import os
 import pickle
 import sys
-import types
 import warnings
 from typing import Any
 
 import torch
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._inspect.places import namespace_of, user_modules
-from safeloader._payload import definitions, unpacking
-from safeloader._state import rebuild
-from safeloader._state.caches import CACHED_FUNCTION
+from safeloader._payload import unpacking
+from safeloader._state import loguru_relay, rebuild, renewal
 from safeloader._state.settings import answer_for_process_group
 from safeloader._workers import cuda_guard
 from safeloader._workers.messages import Delivery, ScriptCode
 from safeloader._workers.spawning import return_freed_memory, worker_environment
 from safeloader._workers.status import IMPORTING, LOADING, STAGE
-
-
-def refer_to_trainers(definition: object) -> Any:
-    """A reduction that gives the trainer its own class or function back."""
-    token = rebuild.tokens.get(id(definition))
-    return None if token is None else (definitions.sent_definition, (token,))
 
 
 class PayloadLoader:
@@ -54,6 +45,7 @@ class PayloadLoader:
         try:
             if not self._has_main:
                 self._words[STAGE] = IMPORTING
+                loguru_relay.note_relay()
                 settings.apply(environment)
                 self._make_main(delivery.script, settings.first_directory)
                 gc.freeze()
@@ -82,13 +74,12 @@ class PayloadLoader:
             self.sound = True
 
     def clear(self) -> None:
-        """Call it once nothing else refers to the dataset."""
-        rebuild.forget()
+        """Let go of the dataset, once nothing else refers to it, and renew the worker's state."""
+        renewal.forget()
         self._contents = None
+        unpacking.release()
         imported_more = len(sys.modules) != self._modules_seen
         self._modules_seen = len(sys.modules)
-        for module in user_modules():
-            _clear_caches(namespace_of(module))
         gc.collect()
         if imported_more:
             gc.freeze()  # or each collection would walk the libraries again
@@ -96,32 +87,7 @@ class PayloadLoader:
 
 
 def _be_quiet() -> None:
-    """The trainer has already logged and warned about whatever importing gives rise to."""
+    """Silence what importing logs and warns of: the trainer has shown that already."""
     logging.disable()
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", SafeLoaderWarning)
-
-
-def _clear_caches(namespace: dict[str, Any]) -> None:
-    for value in list(namespace.values()):
-        if issubclass(type(value), type):
-            if value.__module__ in (namespace.get("__name__"), "__mp_main__"):
-                _clear_class_caches(value)
-        else:
-            _clear_cache(value)
-
-
-def _clear_class_caches(cls: type) -> None:
-    for value in list(vars(cls).values()):
-        if issubclass(type(value), type) and value.__qualname__.startswith(cls.__qualname__ + "."):
-            _clear_class_caches(value)
-        else:
-            _clear_cache(value.fget if type(value) is property else value)
-
-
-def _clear_cache(function: Any) -> None:
-    """Looks through other decorators."""
-    while type(function) in (CACHED_FUNCTION, types.FunctionType, staticmethod, classmethod):
-        if type(function) is CACHED_FUNCTION:
-            function.cache_clear()
-        function = getattr(function, "__wrapped__", None)

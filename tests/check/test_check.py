@@ -155,6 +155,7 @@ CARRIED = {
     "local-class": local_instance,
     "wrong-name": renamed,
     "open-file": lambda: open(__file__),
+    "lock": threading.Event,
     "module": lambda: json,
     "dict-view": lambda: {1: 2}.keys(),
     "non-leaf-tensor": lambda: torch.ones(2, requires_grad=True) * 2,
@@ -166,9 +167,7 @@ REFUSED = [
     ("zip", lambda: zipfile.ZipFile(io.BytesIO(), "w")),
     ("mmap", lambda: mmap.mmap(-1, 16)),
     ("socket", socket.socket),
-    ("lock", threading.Lock),
-    ("lock", threading.RLock),
-    ("lock", threading.Event),
+    ("lock", lambda: threading.Barrier(1)),
     ("thread", threading.Thread),
     ("thread", queue.Queue),
     ("thread", threading.local),
@@ -256,7 +255,7 @@ def object_array(item):
     ],
 )
 def test_the_path_can_be_typed(wrap, suffix, pickler):
-    lock = threading.Lock()
+    lock = threading.Barrier(1)
     dataset = Holder(part=wrap(lock))
     (finding,) = findings(dataset, pickler)
     assert eval(finding.path) is lock
@@ -315,7 +314,7 @@ def test_deep_nesting_is_a_finding_beside_the_others(link, pickler):
     chain = None
     for _ in range(30_000):
         chain = link(chain)
-    dataset = Slots([threading.Lock(), chain])
+    dataset = Slots([threading.Barrier(1), chain])
     paths = dict(summary(dataset, pickler))
     assert paths.pop("obj.full[0]") == "lock"
     ((path, kind),) = paths.items()
@@ -444,7 +443,7 @@ def test_handles_of_libraries(tmp_path, pickler):
     assert [(str(finding).splitlines()[0], finding.kind) for finding in found] == [
         ("dataset.file: an open h5py.File", "h5py"),
         ("dataset.rows: an open h5py.Dataset", "h5py"),
-        ("dataset.db: an open lmdb.Environment", "lmdb"),
+        *[("dataset.db: an open lmdb.Environment", "lmdb")] * (pickler == "pickle"),
         ("dataset.log: a TensorBoard SummaryWriter", "summary-writer"),
     ]
 

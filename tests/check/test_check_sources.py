@@ -183,7 +183,7 @@ def test_local_definitions():
 
 
 def test_a_captured_variable_is_named():
-    cache_guard = threading.Lock()
+    cache_guard = threading.Barrier(1)
     obj = [lambda: cache_guard]  # captures
     finding = only_finding(obj, "safeloader")
     assert eval(finding.path) is cache_guard and finding.lineno == line_of("captures")
@@ -202,7 +202,7 @@ def test_a_global_that_a_helper_reads(monkeypatch):
 
 def test_a_class_attribute(monkeypatch):
     monkeypatch.setattr(ReadsState, "guard", None)
-    ReadsState.guard = threading.Lock()  # class attribute
+    ReadsState.guard = threading.Barrier(1)  # class attribute
     dataset = ReadsState()
     finding = only_finding(dataset, "safeloader")
     assert eval(finding.path) is dataset.guard and finding.lineno == line_of("class attribute")

@@ -71,7 +71,7 @@ def paths(error):
 CARRIED = [
     lambda: lambda: 0,
     lambda: defaultdict(lambda: 0),
-    lambda: {}.keys(),
+    threading.Lock,
     lambda: types.MappingProxyType({}),
     lambda: open(__file__, "rb"),
     lambda: Forwarding([]),
@@ -96,7 +96,7 @@ def test_what_only_safeloader_carries(make):
 
 @pytest.mark.parametrize("pickling", ["warn", "strict", "quiet"])
 def test_what_nothing_carries(pickling):
-    dataset = Rows(a=threading.Lock(), step=lambda: 0, b=threading.Thread())
+    dataset = Rows(a=threading.Barrier(1), step=lambda x: (x.a, x.b), b=threading.Thread())
     with pytest.raises(PicklabilityError) as error:
         send(Inspector(), dataset, pickling)
     assert paths(error) == ["dataset.a", "dataset.b"] + ["dataset.step"] * (pickling == "strict")

@@ -85,15 +85,15 @@ def test_the_path_leads_through_any_kind_of_method(cls, monkeypatch):
 
 def bind_guard():
     global GUARD
-    GUARD = threading.Lock()  # bound
+    GUARD = threading.Barrier(1)  # bound
 
 
 def test_attributes_of_two_local_classes_are_two_findings():
     class Inner:
-        guard = threading.Lock()  # inner
+        guard = threading.Barrier(1)  # inner
 
     class Outer:
-        guard = threading.Lock()  # outer
+        guard = threading.Barrier(1)  # outer
 
         def __getitem__(self, index):
             return self.guard, self.inner.guard
@@ -111,7 +111,7 @@ def test_the_line_that_fills_a_global():
     namespace = {"__name__": "cell", "GUARDS": {}}
     dataset = Rows()
     dataset.read = type(read)(read.__code__, namespace)
-    GUARDS["a"] = threading.Lock()  # filled
+    GUARDS["a"] = threading.Barrier(1)  # filled
     namespace["GUARDS"] = {"a": GUARDS.pop("a")}
     (finding,) = findings(dataset)
     assert reached(finding, dataset) is namespace["GUARDS"]["a"] and is_at(finding, "filled")
@@ -122,8 +122,8 @@ def test_assignments_from_another_file(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(globals(), "settings", importlib.import_module("settings"))
     try:
-        settings.HANDLE = threading.Lock()  # global
-        settings.Config.handle = threading.Lock()  # attribute
+        settings.HANDLE = threading.Barrier(1)  # global
+        settings.Config.handle = threading.Barrier(1)  # attribute
         dataset = Rows()
         dataset.read = lambda: (settings.HANDLE, settings.Config.handle)
         found = {reached(finding, dataset): finding for finding in findings(dataset)}
@@ -143,14 +143,15 @@ def test_a_library_object_is_named_whole(pickler, tmp_path):
     found = findings(dataset, pickler)
     dataset.arrays.close()
     dataset.handler.close()
-    assert [each.path for each in found] == ["dataset.arrays", "dataset.handler", "dataset.native"]
+    names = ["arrays"] * (pickler == "pickle") + ["handler", "native"]
+    assert [each.path for each in found] == [f"dataset.{name}" for name in names]
     assert all(is_at(each, each.path.removeprefix("dataset.")) for each in found)
-    assert found[0].kind == "zip"
+    assert pickler == "safeloader" or found[0].kind == "zip"
 
 
 def test_of_two_assignments_the_one_that_has_run():
     first, second = Rows(), Rows()
-    first.latch = threading.Lock()  # first
+    first.latch = threading.Barrier(1)  # first
     assert is_at(findings(first)[0], "first")
-    second.latch = threading.Lock()  # second
+    second.latch = threading.Barrier(1)  # second
     assert is_at(findings(second)[0], "second")

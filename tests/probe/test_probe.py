@@ -122,7 +122,7 @@ def test_a_stream_that_every_worker_repeats():
 
 
 def test_no_worker_is_tried_for_what_cannot_be_sent():
-    report = probe([threading.Lock()])
+    report = probe([threading.Barrier(1)])
     assert [finding.kind for finding in report.findings] == ["lock"]
     assert report.notes == ("No worker was tried: fix the above first.",)
 

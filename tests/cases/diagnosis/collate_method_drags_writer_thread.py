@@ -1,5 +1,5 @@
 # expect-error: collate_fn | metrics_writer | Thread
-"""Must explain: collate_fn is a method of the trainer, so the whole trainer goes with it,
+"""Must explain, when strict: collate_fn is a method of the trainer, which takes the whole trainer,
 including a TensorBoard-style writer and its background thread."""
 
 import threading
@@ -26,7 +26,9 @@ class Trainer:
         return torch.tensor([row + [self.pad_value] * (width - len(row)) for row in rows])
 
     def fit(self, rows):
-        for batch in DataLoader(rows, batch_size=2, num_workers=2, collate_fn=self.pad):
+        for batch in DataLoader(
+            rows, batch_size=2, num_workers=2, collate_fn=self.pad, pickling="strict"
+        ):
             print(batch.tolist())
 
 

@@ -1,5 +1,5 @@
 # expect-error: PicklabilityError | dataset.transform | cache_guard | lock
-"""Must explain: no pickler can carry this lambda, because of a variable that it captures."""
+"""Must explain: no pickler can carry this lambda, because it captures a lock that is held."""
 
 import threading
 
@@ -19,6 +19,7 @@ class Numbers:
 
 def main():
     cache_guard = threading.Lock()
+    cache_guard.acquire()
     transform = lambda x: -x if cache_guard.locked() else x  # culprit
     DataLoader(Numbers(transform), num_workers=2)
 

@@ -86,16 +86,11 @@ def modules_and_generators():
 
 @scenario
 def tables_of_libraries():
-    try:
-        import pandas
-        import pyarrow
-        import scipy.sparse
-    except ImportError:
-        return
+    pandas, pyarrow, sparse = map(pytest.importorskip, ["pandas", "pyarrow", "scipy.sparse"])
     frame = pandas.DataFrame({"x": [1.0, 2.0], "name": ["a", "b"]}, index=[3, 4])
     frame["kind"] = frame["name"].astype("category")
     frame["day"] = pandas.to_datetime(["2020-01-01", None], utc=True)
-    table, matrix = pyarrow.table({"x": [[1], [2, 3]]}).slice(1), scipy.sparse.eye(3).tocsr()
+    table, matrix = pyarrow.table({"x": [[1], [2, 3]]}).slice(1), sparse.eye(3).tocsr()
 
     def read():
         frame.loc[3, "x"] += 1

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from app.forked import HOLDER, loader, ours, run_scenarios, scenario
+from app.forked import loader, ours, run_scenarios, scenario
 
 import safeloader
 
@@ -369,20 +369,13 @@ class Requested:
 @scenario
 def indices_and_batches_of_the_scripts_classes():
     requests = [Request(1, Split.TRAIN), Request(2, Split.TEST)]
-    HOLDER.read, requested = None, Requested()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(type(HOLDER), "__getitem__", lambda self, index: requested[index])
-        got = list(loader(sampler=requests, collate_fn=lambda sample: sample))
+    got = list(loader(Requested(), sampler=requests, collate_fn=lambda sample: sample))
     assert got == [(requests[0], True, True), (requests[1], False, False)], got
 
 
 @scenario
 def models_of_libraries():
-    try:
-        import attrs
-        import pydantic
-    except ImportError:
-        return
+    attrs, pydantic = map(pytest.importorskip, ["attrs", "pydantic"])
 
     class Model(pydantic.BaseModel):
         side: int = 1

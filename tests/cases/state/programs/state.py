@@ -189,14 +189,19 @@ def handles_stay_the_workers_own():
 def a_handle_made_later_is_a_finding():
     global late_lock
     late_lock = threading.Lock()
+    late_lock.acquire()
     with pytest.raises(safeloader.PicklabilityError, match=r"(?s)late_lock.*:\d+"):
         ours(lambda: late_lock.locked())
-    config.LOCKS["first"] = threading.Lock()
+    config.LOCKS["first"] = threading.Barrier(1)
     with pytest.raises(safeloader.PicklabilityError, match=r"LOCKS\['first'\]"):
         ours(lambda: len(config.LOCKS))
-    config.HOOKS.append(threading.Lock())
-    with pytest.raises(pickle.PicklingError, match=r"config\.py:\d+: app\.config\.HOOKS"):
+    config.HOOKS.append(threading.Barrier(1))
+    with pytest.raises(safeloader.PicklabilityError, match=r"HOOKS'?\]?\[0\]"):
         ours(lambda: len(config.HOOKS))
+    vars(config)["SESSION"].__dict__["late"] = threading.Barrier(1)
+    with pytest.raises(pickle.PicklingError, match=r"config\.py:\d+: app\.config\.SESSION.late"):
+        ours(lambda: config.SESSION.late.parties)
+    del config.SESSION.late
 
 
 @scenario

@@ -1,10 +1,13 @@
-"""Runs scenarios with torch's forked worker and with one warm safeloader worker.
+"""Runs scenarios with torch's forked worker, and with one warm worker that serves each dataset.
 
 A scenario is a generator. For each function that it yields, both loaders run an epoch whose
 samples are that function's results, and the two must be equal.
 """
 
+import json
+import os
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +18,8 @@ SCENARIOS = []
 
 
 class Holder:
-    read = None
+    def __init__(self, read):
+        self.read = read
 
     def __len__(self):
         return 2
@@ -33,37 +37,39 @@ def shown(sample):
     return repr(sample)
 
 
-HOLDER = Holder()
-
-
-def loader(**options):
+def loader(dataset, **options):
     options = {"batch_size": None, "collate_fn": shown, "pickling": "quiet", **options}
-    return safeloader.DataLoader(HOLDER, num_workers=1, **options)
+    return safeloader.DataLoader(dataset, num_workers=1, **options)
 
 
 def ours(read, **options):
-    HOLDER.read = read
-    return list(loader(**options))
+    return list(loader(Holder(read), **options))
 
 
 def forks(read):
-    HOLDER.read = read
     options = {"batch_size": None, "collate_fn": shown, "multiprocessing_context": "fork"}
-    return list(torch.utils.data.DataLoader(HOLDER, num_workers=1, **options))
+    return list(torch.utils.data.DataLoader(Holder(read), num_workers=1, **options))
+
+
+def compare(scenario):
+    for read in scenario() or ():
+        torch.manual_seed(0)
+        expected = forks(read)
+        torch.manual_seed(0)
+        got = ours(read)
+        assert got == expected, f"\n ours {got}\n fork {expected}"
 
 
 def run_scenarios():
-    failed = []
-    for each in SCENARIOS:
+    """Run those that $SCENARIOS names, or all. The outcomes go to the file $SCENARIO_RESULTS."""
+    by_name, results = {each.__name__: each for each in SCENARIOS}, {}
+    for name in os.environ.get("SCENARIOS", "").split() or by_name:
         try:
-            for read in each() or ():
-                torch.manual_seed(0)
-                expected = forks(read)
-                torch.manual_seed(0)
-                got = ours(read)
-                assert got == expected, f"\n ours {got}\n fork {expected}"
+            compare(by_name[name])
+            results[name] = "passed", ""
+        except pytest.skip.Exception as skip:
+            results[name] = "skipped", str(skip)
         except (Exception, pytest.fail.Exception):
-            failed.append(each.__name__)
-            print(f"== {each.__name__}", traceback.format_exc(limit=-1))
-    assert SCENARIOS and not failed, failed
-    print("OK")
+            results[name] = "failed", traceback.format_exc()
+        print(name, *results[name])
+    Path(os.environ.get("SCENARIO_RESULTS", os.devnull)).write_text(json.dumps(results))

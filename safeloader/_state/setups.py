@@ -1,0 +1,145 @@
+"""Finds the lines on which the user's code sets up a library that workers use."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from safeloader._inspect.bytecode import per_code
+from safeloader._inspect.places import namespace_of
+from safeloader._inspect.statements import Call, Name, assignments, calls, scopes
+from safeloader._state.edits import Site, code_of, follow
+from safeloader._state.effects import (
+    Change,
+    Effects,
+    How,
+    Variable,
+    effects_of,
+    functions_called,
+    is_native,
+    is_state,
+    library_of,
+    module_name_of,
+    sounds_like_setup,
+    variable_of,
+)
+from safeloader._state.modules import ModuleIndex, ModuleInfo
+
+
+class Setup(NamedTuple):
+    site: Site
+    name: str  # as it is written
+    library: str
+    effects: Effects
+    callee: Any = None  # None for an assignment
+
+
+def libraries_in_use(modules: ModuleIndex) -> frozenset[str]:
+    """The third-party packages that the payload refers to so far, and those that they call."""
+    names = frozenset(module.name for module in modules.libraries())
+    return _with_dependencies(names, len(sys.modules))
+
+
+@functools.lru_cache(maxsize=8)
+def _with_dependencies(names: frozenset[str], _module_count: int) -> frozenset[str]:
+    reached = {name for name in names if library_of(sys.modules.get(name))}
+    for _ in range(2):
+        values = [x for name in reached for x in [*namespace_of(sys.modules.get(name)).values()]]
+        reached |= {module_name_of(value) for value in values if library_of(value)}
+    return frozenset(name.partition(".")[0] for name in reached)
+
+
+@functools.lru_cache(maxsize=8)
+def _shared_objects(libraries: frozenset[str], _module_count: int) -> dict[int, Variable]:
+    """Where these libraries keep each object that a user may import from them, by its id."""
+    return {
+        id(value): Variable(module, name)
+        for full_name, module in sys.modules.copy().items()
+        if full_name.partition(".")[0] in libraries
+        for name, value in [*namespace_of(module).items()]
+        if not name.startswith("_") and is_state(value)
+    }
+
+
+@per_code
+def _scopes(whole: CodeType) -> list[tuple[CodeType, bool, frozenset[str]]]:
+    return [
+        (code, in_function, frozenset(name.partition(".")[0] for name in code.co_names))
+        for code, in_function in scopes(whole)
+    ]
+
+
+def find_setups(modules: ModuleIndex, libraries: frozenset[str]) -> Iterator[Setup]:
+    """The calls and assignments, anywhere in the user's code, that may change these libraries."""
+    shared = _shared_objects(libraries, len(sys.modules))
+    for module in modules.all_users():
+        names = libraries | {
+            name
+            for name, value in module.namespace.copy().items()
+            if id(value) in shared or _is_from(libraries, value)
+        }
+        for code, in_function, used in (x for whole in code_of(module) for x in _scopes(whole)):
+            if not names.isdisjoint(used):
+                found = _setups_in(module, code, in_function, shared)
+                yield from (each for each in found if each.library in libraries)
+
+
+def _is_from(libraries: frozenset[str], value: Any) -> bool:
+    if is_native([value]):
+        return str(getattr(value, "__module__", None)).partition(".")[0] in libraries
+    return library_of(value) in libraries
+
+
+def _setups_in(
+    module: ModuleInfo, code: CodeType, in_function: bool, shared: dict[int, Variable]
+) -> Iterator[Setup]:
+    def holder_of(name: Name, objects: list[Any]) -> Variable | None:
+        if found := variable_of(name, objects):
+            return found[0] if is_state(found[0].value) else None
+        known = shared.get(id(objects[0]))
+        return known if known and known.value is objects[0] else None
+
+    def objects_of(name: Name) -> list[Any]:
+        is_local = name.parts[0] in code.co_varnames and not name.imported
+        return follow(name, {} if is_local else module.namespace)
+
+    for each in assignments(code):
+        objects = objects_of(each.target)
+        place = variable_of(each.target, objects)
+        rebinds = not each.fills and (place[1] if place else not each.owner)
+        if not rebinds and (holder := holder_of(each.target, objects)):
+            site, name = Site(module, code, in_function, each.line), ".".join(each.target.parts)
+            yield Setup(site, name, library_of(holder.owner) or "", _in_place(holder))
+    for call in calls(code):
+        objects = objects_of(call.callee)
+        if objects[-1] is not None:
+            site = Site(module, code, in_function, call.line)
+            yield from _of_call(site, call, objects, holder_of(call.callee, objects))
+
+
+def _of_call(
+    site: Site, call: Call, objects: list[Any], holder: Variable | None
+) -> Iterator[Setup]:
+    name, callee = ".".join(call.callee.parts), objects[-1]
+    broad = sounds_like_setup(call.callee.parts[-1])
+    if not (broad or call.for_effect):
+        return
+    functions = functions_called(call.callee, objects, holder)
+    for function, receiver in functions:
+        library = function.__globals__["__name__"].partition(".")[0]
+        effects = effects_of(function, receiver, broad and "seed" not in name.lower())
+        yield Setup(site, name, library, effects, callee)
+    if holder and (broad or not functions):
+        yield Setup(site, name, library_of(holder.owner) or "", _in_place(holder), callee)
+    elif broad and call.for_effect and is_native(objects):
+        library = (
+            library_of(objects[0]) or str(getattr(callee, "__module__", None)).partition(".")[0]
+        )
+        yield Setup(site, name, library, Effects(hidden=True), callee)
+
+
+def _in_place(variable: Variable) -> Effects:
+    return Effects({variable: Change(How.IN_PLACE, depth=0)})

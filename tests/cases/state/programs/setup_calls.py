@@ -1,0 +1,147 @@
+"""What the trainer sets up in a library reaches workers, or gets a warning at its line."""
+
+import csv
+import fractions
+import io
+import linecache
+import mimetypes
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+from app.forked import forks, ours, run_scenarios, scenario
+
+sys.path.append(os.path.abspath("site-packages"))
+import mixer
+from mixer import settings
+
+OFFSET = 1
+
+
+def warned_lines(read, **options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ours(read, **options)
+    assert all("worker_init_fn" in str(each.message) for each in caught), caught
+    return sorted(linecache.getline(each.filename, each.lineno).strip() for each in caught)
+
+
+@scenario
+def globals_and_class_attributes():
+    for gain in (2, 3):
+        before = mixer.set_gain(gain)
+        mixer.Engine.prefer(f"after {before}")
+        yield mixer.state
+
+
+@scenario
+def objects_that_are_changed_in_place():
+    from mixer import configure
+
+    configure("io", rate=16000)
+    mixer.search_path.append("samples")
+    settings.update(channels=2)
+    yield mixer.state
+    settings.channels = 6
+    mixer.search_path.clear()
+    yield mixer.state
+
+
+@scenario
+def state_of_the_thread():
+    mixer.sing("bass")
+    mixer.set_tempo(90)
+    with mixer.quality("high"):
+        yield mixer.state
+    yield mixer.state
+
+
+@scenario
+def a_registry():
+    global OFFSET
+
+    @mixer.register("shift")
+    def shift(x):
+        return x + OFFSET
+
+    for offset in (5, 6):
+        OFFSET = offset
+        yield lambda: (mixer.apply("shift", 1), mixer.apply("double", 1))
+    del mixer.effects._EFFECTS["shift"]
+    yield lambda: list(mixer.effects._EFFECTS)
+
+
+@scenario
+def what_worker_code_set_is_not_left_for_the_next_dataset():
+    def louder():
+        mixer.set_gain(99)
+
+    yield louder
+    yield mixer.state
+
+
+@scenario
+def only_what_cannot_be_sent_is_warned_of():
+    mixer.describe("no set-up")
+    handle = mixer.load("a cache")
+    mixer.attach(":memory:")
+    mixer.start()
+    lines = warned_lines(mixer.has_database)
+    assert lines == ['mixer.attach(":memory:")', "mixer.start()"], lines
+    assert warned_lines(lambda: bool(OFFSET)) == [], "workers do not use the library"
+    assert not handle.locked()
+
+
+@scenario
+def set_up_that_workers_repeat_is_not_warned_of():
+    def prepare(worker):
+        mixer.attach(":memory:")
+        mixer.start()
+
+    assert warned_lines(mixer.has_database, worker_init_fn=prepare) == []
+
+
+@scenario
+def an_error_inside_the_library_says_how_to_tell():
+    getattr(mixer, "sta" + "rt")()
+    assert forks(mixer.must_be_started) == ["None"] * 2
+    with pytest.raises(LookupError, match=r"(?s)inside mixer.*num_workers=0.*worker_init_fn"):
+        ours(mixer.must_be_started)
+    with pytest.raises(ZeroDivisionError) as caught:
+        ours(lambda: 1 / 0)
+    assert "set-up" not in str(caught.value)
+
+
+@scenario
+def the_standard_library_and_torch():
+    csv.register_dialect("piped", delimiter="|")
+    mimetypes.add_type("audio/x-stem", ".stem")
+    yield lambda: (list(csv.reader(["a|b"], "piped")), mimetypes.guess_type("a.stem"))
+    torch.save(fractions.Fraction(1, 3), file := io.BytesIO())
+    with torch.serialization.safe_globals([fractions.Fraction]):
+        yield lambda: torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    yield lambda: fractions.Fraction in torch.serialization.get_safe_globals()
+
+
+@scenario
+def pillow_plugins():
+    Image = pytest.importorskip("PIL.Image")
+    ImageFile = pytest.importorskip("PIL.ImageFile")
+
+    class Strip(ImageFile.ImageFile):
+        format = "STRIP"
+
+        def _open(self):
+            self._size, self._mode = (2, 1), "L"
+            self.tile = [("raw", (0, 0, 2, 1), 5, ("L", 0, 1))]
+
+    Image.register_open(Strip.format, Strip, lambda start: start.startswith(b"STRIP"))
+    Image.register_extension(Strip.format, ".strip")
+    yield lambda: Image.open(io.BytesIO(b"STRIP\x01\x02")).tobytes()
+    yield lambda: [Image.registered_extensions()[each] for each in (".strip", ".png")]
+
+
+if __name__ == "__main__":
+    run_scenarios()
