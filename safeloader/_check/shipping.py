@@ -16,7 +16,7 @@ from safeloader._inspect.paths import Edge, Step, Variable
 from safeloader._inspect.places import namespace_of
 from safeloader._payload.pickler import attribute_filter, new_packer
 from safeloader._payload.spawning import as_if_spawning
-from safeloader._payload.training import AttributeFilter, Findings
+from safeloader._payload.training import AttributeFilter, AttributeHints
 from safeloader._state.bindings import Binding
 from safeloader._state.modules import ModuleIndex, ModuleInfo
 from safeloader._state.rebuild import layers
@@ -43,7 +43,7 @@ def device_causes(roots: Mapping[str, object], import_script: bool | None) -> li
 
 def _settled_filter(roots: Mapping[str, object], import_script: bool | None) -> AttributeFilter:
     """A filter that has met all of the code, also what lies beyond an object that is refused."""
-    attributes = attribute_filter(roots, choose_script(import_script)[0], Findings())
+    attributes = attribute_filter(roots, choose_script(import_script)[0], AttributeHints())
     attributes.thorough = True
     while True:
         attributes.left = []

@@ -46,7 +46,7 @@ class Arrays:
         self.shared_owners: list[object] = []  # keep alive the descriptors that workers open
         self.lost_sharing: list[int] = []
         self.met_device = False
-        self.origins = Origins()
+        self._origins = Origins(uses_proc())
         self._forms: dict[object, object] = {}  # equal layouts are one object, and pickled once
         self._carriers: dict[int, Any] = {}  # a storage's id: the tensor that brings it, or None
 
@@ -89,7 +89,7 @@ class Arrays:
         if id(storage) in self._carriers or rest or not count:
             return _view, (storage, *layout)
         is_own = storage.resizable() and not storage.is_shared()
-        if not is_own and self.origins.find(storage, storage.data_ptr()):
+        if not is_own and self._origins.find(storage, storage.data_ptr()):
             return _view, (storage, *layout)
         self._carriers[id(storage)] = tensor
         span = self._copy(storage, storage.data_ptr(), size)
@@ -126,7 +126,7 @@ class Arrays:
         """
         is_array = isinstance(holder, np.ndarray)
         start = holder.ctypes.data if is_array else address
-        origin = None if holder is None else self.origins.find(holder, start)
+        origin = None if holder is None else self._origins.find(holder, start)
         if origin is not None:
             source, offset = origin
             if source is not None:

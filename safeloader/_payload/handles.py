@@ -10,6 +10,7 @@ import io
 import mmap
 import operator
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -29,8 +30,8 @@ _held: weakref.WeakSet[Any] = weakref.WeakSet()  # locks that have been waited f
 class Handles:
     """Reduces the handles of one pickle."""
 
-    def __init__(self, origins: Origins) -> None:
-        self.origins = origins
+    def __init__(self) -> None:
+        self.origins = Origins(from_proc=sys.platform == "linux")
         self.open_files = files.OpenFiles()
         self.lmdb = databases.Lmdb(self.open_files)
         self.hdf5_files: dict[object, Any] = {}  # h5py makes a new File each time that it is asked

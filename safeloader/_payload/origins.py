@@ -25,7 +25,7 @@ import numpy as np
 import torch
 
 from safeloader._payload.spawning import is_shared_ctypes
-from safeloader._transport.memory import PREFIX, Mapping, SharedFile, descriptor_path, uses_proc
+from safeloader._transport.memory import PREFIX, Mapping, SharedFile, descriptor_path
 
 # A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
 _MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
@@ -79,15 +79,15 @@ class _Range(NamedTuple):
 class Origins:
     """A snapshot of this process's shared mappings, taken when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, from_proc: bool) -> None:
+        self._list_ranges = Origins._from_proc if from_proc else Origins._from_objects
         self._files: dict[tuple[str, bool], MappedFile] = {}
         self._deleted: dict[tuple[str, int], str] | None = None
         self._is_there = functools.cache(MappedFile.is_there)
 
     @functools.cached_property
     def _ranges(self) -> list[_Range]:
-        ranges = self._from_proc() if uses_proc() else self._from_objects()
-        return sorted(ranges, key=lambda found: found.start)
+        return sorted(self._list_ranges(self), key=lambda found: found.start)
 
     def find(self, holder: object, start: int) -> tuple[object, int] | None:
         """The source of `holder`'s memory and the offset in it, or None if it is private.

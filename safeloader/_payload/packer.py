@@ -61,7 +61,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=self.arrays.out_of_band)
         self.modules, self.analyzer, self.attributes = modules, analyzer, attributes
         self.definitions = definitions.Definitions(modules, analyzer)
-        self.handles = handles.Handles(self.arrays.origins) if reopen else None
+        self.handles = handles.Handles() if reopen else None
         self.at_start: list[object] = []
         self.carried: set[Hashable] = set()
         self.skipped: list[object] = []

@@ -14,7 +14,7 @@ from safeloader._payload import collector, unpacking
 from safeloader._payload.arrays import Arrays
 from safeloader._payload.packer import NanPacker, Packer
 from safeloader._payload.spawning import as_if_spawning
-from safeloader._payload.training import AttributeFilter, Findings, LeftBehind
+from safeloader._payload.training import AttributeFilter, AttributeHints, LeftBehind
 from safeloader._state.analyzer import GlobalsAnalyzer
 from safeloader._state.bindings import Binding
 from safeloader._state.modules import ModuleIndex
@@ -48,7 +48,7 @@ class Hints:
     """What packing an object has shown, so that one attempt is enough the next time."""
 
     has_nan: bool = False
-    attributes: Findings = field(default_factory=Findings)
+    attributes: AttributeHints = field(default_factory=AttributeHints)
 
 
 def pack(
@@ -77,7 +77,7 @@ def pack(
             payload.files = files
         except Exception:
             if has_failed or not (attributes or _known_picklable):
-                hints.attributes = Findings()
+                hints.attributes = AttributeHints()
                 raise
             has_failed = True
             _known_picklable.clear()  # one of them may hold a handle by now
@@ -92,11 +92,11 @@ def pack(
 
 
 def attribute_filter(
-    roots: Mapping[str, object], script: Script | None, findings: Findings
+    roots: Mapping[str, object], script: Script | None, hints: AttributeHints
 ) -> AttributeFilter:
     """A filter that tries out attributes with this module's pickler."""
     modules = ModuleIndex(script)
-    return AttributeFilter(roots, modules, functools.partial(_survives, modules, True), findings)
+    return AttributeFilter(roots, modules, functools.partial(_survives, modules, True), hints)
 
 
 def new_packer(

@@ -20,6 +20,7 @@ from safeloader._payload.arrays import is_dense
 from safeloader._transport.memory import Mapping, SharedFile, bytes_at
 
 _T = TypeVar("_T", covariant=True)
+_State = tuple[Any, int, list[Any], dict[str, Any]]
 _ATOMS = frozenset({str, bytes, int, bool, type(None)})
 _OWN_FILE = 1 << 20  # bytes: a smaller list is not worth a descriptor, and travels as an array
 
@@ -41,6 +42,15 @@ class SharedList(Sequence[_T]):
         path, label = self.samples[index]
     """
 
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_bytes",
+        "_definitions",
+        "_file",
+        "_memory",
+        "_offsets",
+    )
     _file: tuple[SharedFile, int] | None  # with the process that owns it
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
@@ -51,14 +61,15 @@ class SharedList(Sequence[_T]):
             file.write(0, encoded)
         memory = _map(file) if file else np.array(encoded)
         memory[:: mmap.PAGESIZE].sum()  # or a page would count as private to its only reader
-        self.__setstate__((memory, count, definitions))
+        self.__setstate__((memory, count, definitions, {}))
         self._file = (file, os.getpid()) if file else None
 
-    def __getstate__(self) -> tuple[Any, int, list[Any]]:
-        return self._memory, len(self), self._definitions
+    def __getstate__(self) -> _State:
+        return self._memory, len(self), self._definitions, vars(self)
 
-    def __setstate__(self, state: tuple[Any, int, list[Any]]) -> None:
-        self._memory, count, self._definitions = state
+    def __setstate__(self, state: _State) -> None:
+        self._memory, count, self._definitions, attributes = state
+        vars(self).update(attributes)  # those of a subclass
         self._bytes = memoryview(self._memory)
         self._offsets = self._bytes[-8 * (count + 1) :].cast("B").cast("q")
         self._file = None

@@ -60,7 +60,7 @@ class LeftBehind(NamedTuple):
 
 
 @dataclass
-class Findings:
+class AttributeHints:
     """What earlier pickles of one dataset have shown, as attribute names by class name."""
 
     suspect: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
@@ -78,10 +78,10 @@ class AttributeFilter:
         roots: Mapping[str, object],
         modules: ModuleIndex,
         can_pickle: Callable[[object], bool],
-        findings: Findings,
+        hints: AttributeHints,
     ) -> None:
         self._roots, self._modules, self._can_pickle = roots, modules, can_pickle
-        self._findings = findings
+        self._hints = hints
         self._bound: set[type] = set()
         self._frameworks: set[str] = set()
         self._answers: dict[tuple[type, str], bool] = {}
@@ -113,7 +113,7 @@ class AttributeFilter:
 
     def wants(self, cls: type, number: int) -> bool:
         """Whether to look at the attributes of the class's instance of this number."""
-        return number < _FIRST_INSTANCES or cls.__qualname__ in self._findings.suspect
+        return number < _FIRST_INSTANCES or cls.__qualname__ in self._hints.suspect
 
     def apply(self, obj: object, reduction: Any, number: int) -> Any:
         """The reduction, with a stand-in for each attribute that stays behind."""
@@ -126,7 +126,7 @@ class AttributeFilter:
         self._answers.clear()
         wrong = [each for each in self.left if self._is_read(type(each.owner), each.name)]
         for each in wrong:
-            self._findings.read[type(each.owner).__qualname__].add(each.name)
+            self._hints.read[type(each.owner).__qualname__].add(each.name)
         return bool(wrong)
 
     def _filter(self, obj: object, state: Any, number: int) -> Any:
@@ -135,7 +135,7 @@ class AttributeFilter:
         if type(state) is not dict:
             return state
         cls, replaced = type(obj), {}
-        suspects = self._findings.suspect.get(cls.__qualname__, ())
+        suspects = self._hints.suspect.get(cls.__qualname__, ())
         for name, value in state.items() if len(state) <= _MOST_NODES else ():
             if type(value) in graph.ATOMS or not _is_attribute(obj, name, value):
                 continue
@@ -159,14 +159,14 @@ class AttributeFilter:
     def _leave(self, obj: object, name: str, value: object, reason: str) -> Withheld:
         cls, node = type(obj), self._nodes.get(id(obj)) or self._inner_nodes.get(id(obj))
         path = f"{node.path() if node else cls.__name__}.{name}"
-        self._findings.suspect[cls.__qualname__].add(name)
+        self._hints.suspect[cls.__qualname__].add(name)
         self.left.append(LeftBehind(path, reason, obj, name, value))
         return Withheld(path, _WHY)
 
     def _is_read(self, cls: type, name: str) -> bool:
         if (cls, name) not in self._answers:
             self._is_only_bound(cls)
-            known = name in self._findings.read.get(cls.__qualname__, ())
+            known = name in self._hints.read.get(cls.__qualname__, ())
             self._answers[cls, name] = known or self.usage.is_read(cls, name)
         return self._answers[cls, name]
 

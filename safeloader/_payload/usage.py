@@ -167,8 +167,9 @@ def _takers_of_self(code: CodeType) -> set[object]:
     found: set[object] = set()
     for part in nested_code(code):
         steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        load = "LOAD_DEREF" if "self" in part.co_cellvars + part.co_freevars else "LOAD_FAST"
         for at, step in enumerate(steps):
-            if "LOAD_FAST" not in step.opname and step.opname != "LOAD_DEREF":
+            if load not in step.opname:
                 continue
             names = step.argval if type(step.argval) is tuple else (step.argval,)
             is_owner = steps[at + 1].opname.endswith(("_ATTR", "_METHOD"))

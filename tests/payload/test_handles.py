@@ -1,6 +1,7 @@
 """Read-only handles and idle locks reach workers, and what would not be exact is refused."""
 
 import datetime
+import glob
 import io
 import mmap
 import os
@@ -223,20 +224,30 @@ def test_a_relative_path_survives_a_change_of_directory(box):
     assert in_worker(box, lambda file: file["group/x"][0], file) == 1
 
 
+@linux_only
+def test_an_mmap_is_found_with_the_portable_back_end(monkeypatch):
+    monkeypatch.setenv("SAFELOADER_MEMORY", "files")
+    stored = PayloadCache().store(pack(mapping()))
+    assert unpacking.unpack(stored.ref).read() == b"two"
+    unpacking.release()
+
+
 def test_a_cursor_does_not_pass_for_exhausted(box):
     with pytest.raises(Exception, match="Fix: run the query"):
         in_worker(box, list, database().execute("select * from t"))
 
 
 @linux_only
-def test_release_closes_what_was_opened():
-    originals = [hdf5()["group"], database(), zip_archive(), tar_archive("gz"), npz(), mapping()]
-    stored = PayloadCache().store(pack(originals))
-    before = set(os.listdir("/proc/self/fd"))
-    copies = unpacking.unpack(stored.ref)
-    assert len(copies) == 6 and len(set(os.listdir("/proc/self/fd")) - before) >= 5
-    unpacking.release()
-    assert set(os.listdir("/proc/self/fd")) <= before
+def test_a_worker_lets_go_of_the_files_when_the_epoch_ends(box, tmp_path):
+    def held(pid):
+        names = [os.path.realpath(link) for link in glob.glob(f"/proc/{pid}/fd/*")]
+        return {name for name in names if name.startswith(str(tmp_path))}
+
+    parts = [hdf5()["group"], database(), zip_archive(), tar_archive("gz"), npz(), mapping()]
+    parts.append(lmdb_parts())
+    pid, during = in_worker(box, lambda _: (os.getpid(), held(os.getpid())), parts)
+    assert len(during) >= 7 and held(pid) == set()
+    assert in_worker(box, lambda _: os.getpid(), None) == pid
 
 
 class Reader:

@@ -69,6 +69,15 @@ def test_workers_map_it_and_nothing_is_copied(box, paths):
     assert in_worker(box, lambda paths: paths[::9999], paths) == paths[::9999]
 
 
+def test_a_subclass_keeps_its_attributes(box):
+    class Named(SharedList):
+        pass
+
+    for items in (Named([1]), Named([bytes(1 << 20)])):
+        items.split = "train"
+        assert in_worker(box, lambda x: (type(x), x.split, len(x)), items) == (Named, "train", 1)
+
+
 def test_records_of_a_local_class_reach_workers(box):
     @dataclasses.dataclass
     class Record:
