@@ -15,7 +15,13 @@ from safeloader._check.sources import Place
 from safeloader._inspect.graph import class_attribute
 from safeloader._inspect.ownership import is_user_class, is_users, user_methods
 from safeloader._inspect.paths import Node, Step, Variable
-from safeloader._inspect.places import frames, is_user_file, namespace_of, user_modules
+from safeloader._inspect.places import (
+    frames,
+    is_user_file,
+    is_user_frame,
+    namespace_of,
+    user_modules,
+)
 
 _MAKERS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 
@@ -139,7 +145,7 @@ def _running_lines() -> Iterator[tuple[str, int]]:
     for frame, lineno in frames():
         if frame.f_globals.get("__name__") == "safeloader._cli":
             return
-        if is_user_file(frame.f_code.co_filename):
+        if is_user_frame(frame):
             yield frame.f_code.co_filename, lineno
 
 

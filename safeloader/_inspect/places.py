@@ -80,18 +80,24 @@ def _is_spawn_command(frame: FrameType) -> bool:
     return outermost and "--multiprocessing-fork" in sys.orig_argv
 
 
+def is_user_frame(frame: FrameType) -> bool:
+    """Whether it runs the user's code. A library's generated code has the library's globals."""
+    file = frame.f_globals.get("__file__")
+    return is_user_file(frame.f_code.co_filename) and (type(file) is not str or is_user_file(file))
+
+
 def user_frame() -> FrameType | None:
     """The innermost running frame of the user's own code."""
-    return next((frame for frame, _ in frames() if is_user_file(frame.f_code.co_filename)), None)
+    return next((frame for frame, _ in frames() if is_user_frame(frame)), None)
 
 
 def user_line(
     origin: FrameType | BaseException | None = None, *, or_innermost: bool = False
 ) -> Line | None:
     """The user's innermost line among `frames(origin)`, or if asked, failing that, anyone's."""
-    lines = [Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in frames(origin)]
-    own = (line for line in lines if is_user_file(line.filename))
-    return next(own, lines[0] if lines and or_innermost else None)
+    found = frames(origin)
+    own = [each for each in found if is_user_frame(each[0])] or (found if or_innermost else [])
+    return next((Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in own), None)
 
 
 def namespace_of(obj: object) -> dict[Any, Any]:

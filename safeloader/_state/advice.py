@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from safeloader._inspect.places import frames, is_user_file, is_user_module
+from safeloader._inspect.places import frames, is_user_frame, is_user_module
 
 # What the trainer sets up in these is sent with the settings of its process.
 CORE_PACKAGES = frozenset({*sys.stdlib_module_names, "cloudpickle", "numpy", "safeloader", "torch"})
@@ -14,7 +14,7 @@ def setup_advice(error: BaseException) -> str:
     """A paragraph to append to an error from inside a third-party library, or else ""."""
     modules = []
     for frame, _ in frames(error):
-        if is_user_file(frame.f_code.co_filename):
+        if is_user_frame(frame):
             break
         modules.append(str(frame.f_globals.get("__name__")))
     for module in (*reversed(modules), type(error).__module__):

@@ -63,6 +63,7 @@ class Effects:
 
 
 def sounds_like_setup(name: str) -> bool:
+    """Whether a function's name says that it changes a setting or a registry."""
     return bool(_SETUP_NAME.match(name)) and not name.startswith(
         ("get_", "load_", "save_", "from_")
     )
@@ -78,10 +79,11 @@ def module_name_of(obj: object) -> str:
 
 def library_of(obj: object) -> str | None:
     """The third-party package of `module_name_of(obj)`, if it is in one."""
-    return _library_named(module_name_of(obj))
+    return library_named(module_name_of(obj))
 
 
-def _library_named(module: str) -> str | None:
+def library_named(module: str) -> str | None:
+    """The third-party package that this module is in, if that is imported."""
     package = module.partition(".")[0]
     foreign = package == "mimetypes" or package not in CORE_PACKAGES
     top = sys.modules.get(package) if foreign else None
@@ -137,7 +139,7 @@ def functions_called(
     elif is_state(callee) and "__wrapped__" not in namespace_of(callee):
         callee = class_attribute(type(callee), "__call__")
     functions = [each for each in layers(callee) if type(each) is FunctionType]
-    return [(f, receiver) for f in functions if _library_named(str(f.__globals__.get("__name__")))]
+    return [(f, receiver) for f in functions if library_named(str(f.__globals__.get("__name__")))]
 
 
 def is_native(objects: list[Any]) -> bool:
@@ -148,7 +150,7 @@ def is_native(objects: list[Any]) -> bool:
         return False
     module = getattr(callee, "__module__", None)
     if type(module) is str and module in sys.modules:
-        return _library_named(module) is not None
+        return library_named(module) is not None
     return len(objects) > 1 and issubclass(type(objects[-2]), (type, ModuleType))
 
 

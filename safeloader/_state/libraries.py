@@ -137,7 +137,8 @@ class Libraries:
     def _by_getter(self, setup: Setup) -> Binding | None:
         """A call of a module's `set_x` with what its `get_x` gives now, if there is such a pair."""
         *path, setter = setup.name.split(".")
-        names = (setter.replace("set", "get", 1), setter.replace("Set", "Get", 1), setter[4:])
+        names = [setter.replace("set", "get", 1), setter.replace("Set", "Get", 1), setter[4:]]
+        names.append(setter[3:4].lower() + setter[4:])
         owners = [follow(Name((*path,)), setup.site.module.namespace)[-1]] if path else []
         owners += [
             sys.modules.get(getattr(setup.callee, "__module__", "")),

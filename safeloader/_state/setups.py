@@ -21,6 +21,7 @@ from safeloader._state.effects import (
     functions_called,
     is_native,
     is_state,
+    library_named,
     library_of,
     module_name_of,
     sounds_like_setup,
@@ -64,33 +65,57 @@ def _shared_objects(libraries: frozenset[str], _module_count: int) -> dict[int, 
     }
 
 
-@per_code
-def _scopes(whole: CodeType) -> list[tuple[CodeType, bool, frozenset[str]]]:
-    return [
-        (code, in_function, frozenset(name.partition(".")[0] for name in code.co_names))
-        for code, in_function in scopes(whole)
-    ]
-
-
 def find_setups(modules: ModuleIndex, libraries: frozenset[str]) -> Iterator[Setup]:
     """The calls and assignments, anywhere in the user's code, that may change these libraries."""
-    shared = _shared_objects(libraries, len(sys.modules))
     for module in modules.all_users():
-        names = libraries | {
-            name
-            for name, value in module.namespace.copy().items()
-            if id(value) in shared or _is_from(libraries, value)
-        }
-        for code, in_function, used in (x for whole in code_of(module) for x in _scopes(whole)):
-            if not names.isdisjoint(used):
-                found = _setups_in(module, code, in_function, shared)
-                yield from (each for each in found if each.library in libraries)
+        key = libraries, len(sys.modules)
+        for whole in code_of(module):
+            known = _found(whole)
+            if key not in known or module is modules.main:  # the script goes on binding names
+                known.clear()
+                known[key] = [*_search(module, whole, libraries)]
+            yield from (x._replace(site=x.site._replace(module=module)) for x in known[key])
 
 
-def _is_from(libraries: frozenset[str], value: Any) -> bool:
-    if is_native([value]):
-        return str(getattr(value, "__module__", None)).partition(".")[0] in libraries
-    return library_of(value) in libraries
+@per_code
+def _found(_whole: CodeType) -> dict[tuple[frozenset[str], int], list[Setup]]:
+    return {}
+
+
+@per_code
+def _scopes(whole: CodeType) -> list[tuple[CodeType, bool, set[str], bool]]:
+    """Each of `scopes`, with the names that it has and whether one of them sounds like set-up."""
+    found = []
+    for code, in_function in scopes(whole):
+        names = {name.partition(".")[0] for name in code.co_names}
+        found.append((code, in_function, names, any(map(sounds_like_setup, names))))
+    return found
+
+
+def _search(module: ModuleInfo, whole: CodeType, libraries: frozenset[str]) -> Iterator[Setup]:
+    """Look at code that names these libraries, or may call a plug-in of theirs to set it up."""
+    shared = _shared_objects(libraries, len(sys.modules))
+    origins = {name: _origin(value, shared) for name, value in module.namespace.copy().items()}
+    for code, in_function, names, may_set_up in _scopes(whole):
+        named = {origins.get(name) or library_named(name) for name in names} - {None}
+        if named & libraries or (named and may_set_up):
+            for setup in _setups_in(module, code, in_function, shared):
+                changes = setup.effects.changes.items()
+                within = {x: change for x, change in changes if library_of(x.owner) in libraries}
+                hidden = setup.effects.hidden and setup.library in libraries
+                if within or hidden:
+                    yield setup._replace(effects=Effects(within, hidden))
+
+
+def _origin(value: Any, shared: dict[int, Variable]) -> str | None:
+    """The library that a global of the user's was imported from, if any."""
+    if id(value) in shared:
+        return library_of(shared[id(value)].owner)
+    return (
+        library_named(str(getattr(value, "__module__", None)))
+        if is_native([value])
+        else library_of(value)
+    )
 
 
 def _setups_in(

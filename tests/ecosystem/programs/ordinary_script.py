@@ -5,6 +5,8 @@ import warnings
 import lightning
 import numpy as np
 import timm
+import timm.optim
+import timm.utils
 import tokenizers
 import torch
 import transformers

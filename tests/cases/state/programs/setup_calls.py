@@ -74,6 +74,15 @@ def a_registry():
 
 
 @scenario
+def a_plugin_that_workers_do_not_import():
+    import mixer_echo
+
+    mixer_echo.register_effects()
+    yield lambda: mixer.apply("echo", "a")
+    del mixer.effects._EFFECTS["echo"]
+
+
+@scenario
 def what_worker_code_set_is_not_left_for_the_next_dataset():
     def louder():
         mixer.set_gain(99)
