@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-libraries lint bench versions
+.PHONY: demo test test-libraries test-windows lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
@@ -13,6 +13,9 @@ test: $(VENV)/.has-test
 
 test-libraries: $(VENV)/.has-test-libraries
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/ecosystem
+
+test-windows:
+	PYTHON=$(PYTHON) .ci/windows
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

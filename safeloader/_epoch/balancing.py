@@ -86,8 +86,9 @@ class Balancer(Supervisor):
         return task
 
     def on_started(self, worker: int, warm: bool) -> None:
-        super().on_started(worker, warm)
-        self._review()
+        if worker in self.workers:  # or else it is to be released at once
+            super().on_started(worker, warm)
+            self._review()
 
     def on_ready(self, worker: int, replayable: bool) -> None:
         super().on_ready(worker, replayable)
@@ -95,7 +96,7 @@ class Balancer(Supervisor):
 
     def on_result(self, worker: int, number: int, result: Any) -> None:
         self.queue.finish(number, result)
-        tasks = self._backlog if worker == NOBODY else self._held[worker]
+        tasks = self._backlog if worker == NOBODY else self._held.get(worker)
         if tasks and tasks[0].number == number:
             del tasks[0]
         if worker in self._leaving:
@@ -119,7 +120,8 @@ class Balancer(Supervisor):
             self.resize(self.count)
 
     def on_silence(self, now: float, starting: bool) -> Silence:
-        for worker in self._overloaded():
+        if overloaded := self._overloaded():  # one at a time, as its tasks may go to the others
+            worker = max(overloaded, key=lambda worker: len(self._held[worker]))
             if self.workers[worker].state is WorkerState.LOADING:
                 self.workers[worker].state = WorkerState.STARTING
             self.commands.append(Revoke(worker))

@@ -119,7 +119,7 @@ class WorkerGroup:
         to_come = sum(type(other) is commands.Start for other in self.supervisor.commands)
         worker = self._workers[at] = pool.acquire(self._needs, to_come)
         self._context.used(worker)
-        self._waiter.selector.register(worker.channel.socket, selectors.EVENT_READ, at)
+        self._waiter.selector.register(worker.channel.socket, selectors.EVENT_READ, (at, worker))
         warm = worker.has_served
         config = self.config._replace(worker_id=at, unthreaded=command.fatal_batch)
         worker.send(messages.Load(self.sender.delivery, config, command.snapshot))
@@ -138,8 +138,8 @@ class WorkerGroup:
         self.waiting = False
         advanced, counters, supervisor = False, self.counters, self.supervisor
         for key, _ in ready:
-            at = key.data
-            for message in self._workers[at].receive():
+            at, worker = key.data
+            for message in worker.receive() if self._workers.get(at) is worker else ():
                 if type(message) is messages.Done:
                     counters.made += 1
                     counters.busy += message.busy_seconds
@@ -149,9 +149,8 @@ class WorkerGroup:
                     advanced = True
                 else:
                     advanced |= self._hear(at, message)
-            if supervisor.commands:  # they may replace or release any worker
+            if supervisor.commands:
                 self.obey()
-                break
         if timeout and not ready:
             for worker in self._workers.values():
                 worker.notice_death()
@@ -159,7 +158,8 @@ class WorkerGroup:
 
     def _hear(self, at: int, message: Any) -> bool:
         supervisor = self.supervisor
-        if at not in supervisor.workers:  # it is about to be released
+        self.obey()  # what an earlier message has led to
+        if at not in supervisor.workers:
             return False
         match message:
             case messages.Ready():

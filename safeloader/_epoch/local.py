@@ -34,7 +34,7 @@ class LocalIterator(Iterator):
         super().__init__(loader, context)
         self.counters = EpochCounters(workers=0)
         cursor = self._start_sampler(loader, saved)
-        if self._timeout != 0:
+        if self._timeout and not loader.num_workers:
             raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
         if isinstance(self._dataset, (IterDataPipe, MapDataPipe)):
             graph_settings.apply_sharding(self._dataset, self._world_size, self._rank)

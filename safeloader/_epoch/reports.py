@@ -18,6 +18,7 @@ from safeloader._workers.worker import Worker
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 _SIGKILL = 9
+_WINDOWS_ERRORS = 0xC0000000
 _FRAMES_SHOWN = 12
 _MEMORY = (
     "SIGKILL most often means that the system ran out of memory. Fix: lower num_workers, "
@@ -49,6 +50,8 @@ def death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Tas
 def _ending(code: int | None) -> str:
     if code is None:
         return "it closed its connection"
+    if code >= _WINDOWS_ERRORS:
+        return f"it crashed with Windows status {code:#X}"
     if code >= 0:
         return f"it ended with exit code {code}"
     names = {int(known): known.name for known in signal.Signals}

@@ -1,6 +1,6 @@
 """Chooses the number of workers during a run, from timings. It does no I/O.
 
-Time is cut into windows, and after each the tuner may make one move:
+Time is cut into windows, and after each the tuner may make one move, by the last few:
 
 - up, if the loop waits and the workers are busy;
 - down, if fewer workers would do, or if the trainer would make the batches as quickly itself.
@@ -13,9 +13,13 @@ ever longer intervals, since noise may have set them.
 from __future__ import annotations
 
 import math
+from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 _WAITING = 0.05  # of the time: the loop waits if it is more, and a move must gain as much
+_STARVED = 0.3  # one window of such waiting is proof enough
+_SURE, _RECENT = 3, 8  # windows
 _NEGLIGIBLE = 0.03
 _BUSY = 0.6  # of the workers' time; below that, more of them cannot help
 _GROWTH = 4
@@ -72,7 +76,8 @@ class Tuner:
         self._cpus = self._most_by_cpu = cpus
         self._floor, self._ceiling = 0, math.inf
         self._move: tuple[int, Window] | None = None  # the count and window before it
-        self._usual: Window | None = None
+        self._recent: deque[Window] = deque(maxlen=_RECENT)  # under this count, step and cost
+        self._was_odd = False
         self._retry_after = self._until_retry = _FIRST_RETRY
 
     def is_due(self) -> bool:
@@ -88,16 +93,32 @@ class Tuner:
             self._most_by_cpu = int(self._cpus / share) if share < _MOSTLY_ASLEEP else self._cpus
         if self._move and self._undo_if_in_vain(window, *self._move):
             return
-        self._review_bounds(window)
-        wanted = self._choose(window, room)
-        if wanted != self.count:
-            self._move, self._usual, self.count = (self.count, window), None, wanted
+        changed = self._differs(window)
+        self._was_odd = changed and not self._was_odd
+        if self._was_odd:  # one such window may be noise
+            return
+        self._review_bounds(changed)
+        self._recent.append(window)
+        usual = self._usual()
+        wanted = self._choose(usual, room)
+        if wanted > self.count:
+            proof = 1 if usual.wait > _STARVED * usual.period else _SURE
+        else:  # there is no hurry to give back a few
+            proof = _SURE if 2 * wanted <= self.count else _RECENT
+        if wanted != self.count and len(self._recent) >= proof:
+            self._move, self.count = (self.count, usual), wanted
+            self._recent.clear()
+
+    def _usual(self) -> Window:
+        sums: Any = map(sum, zip(*(vars(window).values() for window in self._recent), strict=True))
+        return Window(*sums)
 
     def _undo_if_in_vain(self, window: Window, count: int, before: Window) -> bool:
         self._move = None
         if self.count > count:
-            quicker = window.period < (1 - _WAITING) * before.period
-            if quicker or window.wait < _NEGLIGIBLE * window.period:
+            gain = 1 - window.period / before.period
+            if gain > _WAITING or (window.wait < before.wait / 2 and gain > -2 * _WAITING):
+                self._floor = count + 1
                 return False
             self._ceiling, self.reason = count, _NO_GAIN if count else _CHEAP
         elif window.wait > before.wait + _WAITING * before.period:
@@ -107,15 +128,19 @@ class Tuner:
         self.count = count
         return True
 
-    def _review_bounds(self, window: Window) -> None:
-        usual = self._usual = self._usual or window
+    def _differs(self, window: Window) -> bool:
+        usual = self._usual() if self._recent else window
         pairs = (window.step, usual.step), (window.cost, usual.cost)
-        changed = any(max(x) > 2 * min(x) and max(x) - min(x) > window.period / 5 for x in pairs)
+        return any(max(x) > 2 * min(x) and max(x) - min(x) > window.period / 5 for x in pairs)
+
+    def _review_bounds(self, changed: bool) -> None:
         self._until_retry -= 1
         if changed or not self._until_retry:
-            self._floor, self._ceiling, self._usual = 0, math.inf, window
+            self._floor, self._ceiling = 0, math.inf
             self._retry_after = _FIRST_RETRY if changed else 4 * self._retry_after
             self._until_retry = self._retry_after
+        if changed:
+            self._recent.clear()
 
     def _choose(self, window: Window, room: int) -> int:
         count, period, cost = self.count, window.period, window.cost
@@ -129,11 +154,15 @@ class Tuner:
             reason, most = min(bounds.items(), key=lambda bound: bound[1])
             if most > count:
                 self.reason = _TRYING
-                by_step = math.ceil(1.1 * cost / max(window.step, 1e-9))
+                by_step = _with_margin(cost / max(window.step, 1e-9))
                 return int(min(most, max(count + 1, min(by_step, _GROWTH * max(1, count)))))
             self.reason = _CHEAP if reason == _NO_GAIN and not count else reason
         floor = max(self._floor, self.least)
         if cost < _NEGLIGIBLE * period or window.step + cost < (1 - _NEGLIGIBLE) * period:
             return min(count, floor)
-        enough = math.ceil(at_work + min(0.3 * at_work, 0.7))
-        return min(count, max(floor, min(enough, self._most_by_cpu)))
+        return min(count, max(floor, min(_with_margin(at_work), self._most_by_cpu)))
+
+
+def _with_margin(at_work: float) -> int:
+    """The workers for this much work: at most one more than it takes."""
+    return math.ceil(at_work + min(0.3 * at_work, 0.7))

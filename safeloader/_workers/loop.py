@@ -52,8 +52,9 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
             received = channel.receive()
         except EOFError:
             return loop.let_go()
-        for message in received:
-            handlers[type(message)](message)
+        received.reverse()
+        while received:  # a message must not outlive its handling: it may hold shared memory
+            handlers[type(received[-1])](received.pop())
 
 
 class _Loop:

@@ -17,7 +17,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from safeloader._state.reloads import Reloads
-from safeloader._transport.memory import uses_proc
+from safeloader._transport import backends
 from safeloader._workers.needs import History, Needs
 from safeloader._workers.worker import DESCRIPTORS, Worker, close_all
 
@@ -29,7 +29,7 @@ _MOST_KINDS = 2  # the pool holds at most this many times the most workers in us
 
 @dataclass
 class _Record:
-    uses_proc: bool
+    backends: tuple[bool, ...]
     history: History | None = None
     idle_since: float | None = None  # None while it is lent
 
@@ -156,7 +156,7 @@ class Pool:
 
     def _start(self, at_start: Iterable[object], still_wanted: int) -> Worker:
         worker = Worker(list(at_start), DESCRIPTORS * (still_wanted + 2))
-        self._records[worker] = _Record(uses_proc())
+        self._records[worker] = _Record(backends.in_use())
         return worker
 
     def _take_idle(self, needs: Needs) -> Worker | None:
@@ -179,11 +179,11 @@ class Pool:
             return best
 
     def _end_outdated(self, reloads: int) -> None:
-        memory = uses_proc()
+        in_use = backends.in_use()
         outdated = [
             worker
             for worker, record in self._current().items()
-            if record.uses_proc != memory or (record.history and record.history.reloads < reloads)
+            if record.backends != in_use or (record.history and record.history.reloads < reloads)
         ]
         if outdated:
             self.end_idle(outdated)

@@ -87,4 +87,5 @@ class Announcer:
         if category is not SafeLoaderWarning or self.is_new(message.text):
             registry = self._registries.setdefault(message.filename, {})
             place = message.filename, message.lineno
-            warnings.warn_explicit(message.text, category, *place, message.module, registry)
+            module = message.module or message.filename  # with None, the warning is dropped
+            warnings.warn_explicit(message.text, category, *place, module, registry)

@@ -72,7 +72,7 @@ class GeneratorWatch:
                 live, at_start = self._live.pop(path), self._at_start.pop(path)
                 self._send(Sighting(path, mark))
                 origin = _digest(get_states([at_start]))
-                if _output(copy.deepcopy(live), 32)[8:] in _output(at_start, _SEARCHED_BYTES):
+                if _output(copy.deepcopy(live), 128)[8:] in _output(at_start, _SEARCHED_BYTES):
                     self._send(Sighting(path, origin, across_epochs=True))
 
     def _current_marks(self) -> dict[str, bytes]:
@@ -118,9 +118,8 @@ class StreamWatch:
         self._ended, count = True, fetcher.drawn - 1
         if count == len(self._digests) and len(set(self._digests)) > 1:
             self._send(Sighting(None, _digest(b"".join(sorted(self._digests)))))
-        elif (
-            count > 1 and count == stream_length(fetcher.dataset) and not _asks_for_worker(fetcher)
-        ):
+        whole = count > 1 and count == stream_length(fetcher.dataset)
+        if whole and not _asks_for_worker(fetcher):
             self._send(Sighting(None, b"its whole length"))
 
 

@@ -13,6 +13,8 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 
+from safeloader._inspect.handlers import came_from_handler
+
 # Those that end a process by default, and that a scheduler or a user sends from outside.
 _NAMES = "SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGTERM SIGXCPU SIGPWR SIGBREAK"
 NOTICES = frozenset(int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name))
@@ -102,9 +104,4 @@ def raised_by_handler(error: BaseException) -> bool:
     An alarm does not count: that is how a dataset limits the time of one sample.
     """
     numbers = {*NOTICES, signal.SIGINT} - {getattr(signal, "SIGALRM", None)}
-    handlers = [signal.getsignal(number) for number in numbers]
-    codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
-    step = error.__traceback__
-    while step is not None and not any(step.tb_frame.f_code is code for code in codes):
-        step = step.tb_next
-    return step is not None
+    return came_from_handler(error, numbers)

@@ -1,5 +1,7 @@
 """An error arrives at its batch and says which sample caused it, and the epoch goes on."""
 
+import functools
+import operator
 import pickle
 import re
 import threading
@@ -7,7 +9,7 @@ import time
 
 import pytest
 import toys
-from torch.utils.data import Subset
+from torch.utils.data import IterableDataset, Subset
 from toys import outcomes
 
 import safeloader
@@ -217,3 +219,24 @@ def test_a_generator_that_raises_is_not_skipped_because_its_rest_would_be_lost()
     stream = toys.Stream().fill(failing(ValueError, 2))
     *batches, error = outcomes(toys.loader(stream, num_workers=0, max_skipped=5))
     assert batches == [[0], [1]] and type(error) is ValueError
+
+
+class Divisions(IterableDataset):
+    def __iter__(self):
+        return map(functools.partial(operator.floordiv, 60), [1, 2, 3, 0])
+
+
+class CountedDivisions(IterableDataset):
+    def __len__(self):
+        return 4
+
+    def __iter__(self):
+        return (60 // n for n in [1, 2, 3, 0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Divisions, CountedDivisions])
+def test_a_streams_last_item_is_skipped(kind, workers):
+    loader = toys.loader(kind(), batch_size=8, num_workers=workers, max_skipped=1)
+    with pytest.warns(safeloader.SafeLoaderWarning, match="position 3.*ended right after it"):
+        assert outcomes(loader) == [[60, 30, 20]]

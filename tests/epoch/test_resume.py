@@ -194,6 +194,46 @@ def test_a_stateful_stream(stateful_stream, workers):
     check_every_position(make, epochs=2)
 
 
+class Letters(data.IterableDataset):
+    """It is its own iterator, and can take a state only once its reader is open."""
+
+    def __iter__(self):
+        self.reader = io.StringIO("abcde")
+        return self
+
+    def __next__(self):
+        if letter := self.reader.read(1):
+            return letter
+        raise StopIteration
+
+    def state_dict(self):
+        return {"offset": self.reader.tell()}
+
+    def load_state_dict(self, state):
+        self.reader.seek(state["offset"])
+
+
+@pytest.mark.parametrize("workers", WORKERS, ids=str)
+def test_a_stream_that_is_its_own_iterator(workers):
+    workers = {**workers, "num_workers": min(1, workers["num_workers"])}
+    check_every_position(lambda: toys.loader(Letters(), batch_size=2, **workers), epochs=2)
+
+
+@pytest.mark.parametrize(
+    "dataset", [range(6), toys.StatefulStream().fill(length=6)], ids=["map", "stream"]
+)
+def test_a_loop_that_counts_epochs_adds_finished_and_repeats_nothing(dataset):
+    def train(loader, first):
+        return [(e, x.tolist(), loader.state_dict()) for e in range(first, 2) for x in loader]
+
+    steps = train(safeloader.DataLoader(dataset, 2), 0)
+    for done, (epoch, _, state) in enumerate(steps, 1):
+        loader = safeloader.DataLoader(dataset, 2)
+        loader.load_state_dict(state)
+        rest = train(loader, epoch + state["finished"])
+        assert [step[:2] for step in rest] == [step[:2] for step in steps[done:]]
+
+
 def test_a_stream_whose_iterator_has_the_state():
     check_every_position(lambda: toys.loader(Cursors(), batch_size=3, num_workers=0))
 

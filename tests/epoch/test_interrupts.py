@@ -1,0 +1,135 @@
+"""Wherever a signal lands in `next()`, a state taken then, or afterwards, loses no batch."""
+
+import contextlib
+import inspect
+import signal
+import sys
+import warnings
+
+import pytest
+import toys
+
+import safeloader
+from safeloader._epoch.iterator import Iterator
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
+KINDS = [toys.Map, toys.Stream, toys.StatefulStream]
+LINES, FIRST = inspect.getsourcelines(Iterator.__next__)
+RETURN = Iterator.__next__.__code__, FIRST + len(LINES) - 1  # Python runs no handler there
+
+
+@contextlib.contextmanager
+def at_each_line(action):
+    def trace(frame, event, argument):
+        if event == "line" and (frame.f_code, frame.f_lineno) != RETURN:
+            action()
+        return trace if frame.f_globals["__name__"].startswith(("safeloader", "toys")) else None
+
+    sys.settrace(trace)
+    try:
+        yield
+    finally:
+        sys.settrace(None)
+
+
+def make(kind, workers, **arguments):
+    return toys.loader(kind().fill(length=6), batch_size=2, num_workers=workers, **arguments)
+
+
+def rest_from(state, loader):
+    loader.load_state_dict(state)
+    return [] if state["finished"] else toys.outcomes(loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_state_taken_at_any_line(kind, workers):
+    loader, seen, states = make(kind, workers), [], {}
+
+    def save():
+        state = loader.state_dict()
+        key = len(seen), state["position"], state["order"]["drawn"], repr(state["lanes"])
+        states[key] = state
+
+    iterator = iter(loader)
+    for _ in range(3):
+        with at_each_line(save):
+            batch = next(iterator)
+        seen.append(batch.tolist())
+    del iterator
+    assert {count for count, *_ in states} == {0, 1, 2}
+    for (count, *_), state in states.items():
+        assert seen[:count] + rest_from(state, make(kind, workers)) == seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_interrupt_at_any_line(kind):
+    expected = toys.outcomes(make(kind, 0))
+    for line in range(1000):
+        loader, lines = make(kind, 0), iter(range(line))
+        iterator = iter(loader)
+        seen = [next(iterator).tolist()]
+
+        def interrupt():
+            if next(lines, None) is None:
+                raise KeyboardInterrupt
+
+        with contextlib.suppress(KeyboardInterrupt), at_each_line(interrupt):
+            next(iterator)
+            break
+        assert seen + rest_from(loader.state_dict(), make(kind, 0)) == expected, line
+        try:
+            assert seen + [batch.tolist() for batch in iterator] == expected, line
+        except RuntimeError as error:
+            assert "This epoch was ended by" in str(error)
+    assert 20 < line < 999
+
+
+class Preempted(Exception):
+    pass
+
+
+def preempt(*_):
+    raise Preempted
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("handler", "error"), [(signal.default_int_handler, KeyboardInterrupt), (preempt, Preempted)]
+)
+def test_a_signal_while_the_sampler_is_drawn_from(workers, handler, error):
+    signals = [signal.SIGINT]
+
+    class Sampler:
+        def __iter__(self):
+            for index in range(20):
+                if index == 10 and signals:
+                    signal.raise_signal(signals.pop())
+                yield index
+
+    first, second = (
+        toys.loader(range(20), batch_size=2, sampler=Sampler(), num_workers=workers) for _ in "12"
+    )
+    seen, before = [], signal.signal(signal.SIGINT, handler)
+    try:
+        with pytest.raises(error):
+            for batch in first:
+                seen += batch.tolist()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    second.load_state_dict(first.state_dict())
+    assert seen + [index for batch in second for index in batch.tolist()] == list(range(20))
+
+
+def test_an_error_of_a_signals_handler_is_not_a_sample_to_skip(box):
+    signals = [signal.SIGINT]
+    box.fill(lambda index: signal.raise_signal(signals.pop()) if signals else index, 2)
+    iterator = iter(safeloader.DataLoader(box, batch_size=2, max_skipped=5))
+    before = signal.signal(signal.SIGINT, preempt)
+    try:
+        with pytest.raises(Preempted), warnings.catch_warnings():
+            warnings.simplefilter("error")
+            next(iterator)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert toys.outcomes(iterator) == [[0, 1]]

@@ -1,0 +1,133 @@
+"""Repeated draws, repeated streams and slow sending get one warning each, when they happen."""
+
+import itertools
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import toys
+from torch.utils.data import IterableDataset, get_worker_info
+
+import safeloader
+from safeloader._epoch.stats import EpochCounters
+
+GENERATORS = {
+    "python": (random.Random, lambda rng: rng.random(), lambda rng, n: rng.seed(n)),
+    "numpy": (
+        np.random.default_rng,
+        lambda rng: rng.random(),
+        lambda rng, n: setattr(rng.bit_generator, "state", np.random.PCG64(n).state),
+    ),
+    "legacy": (np.random.RandomState, lambda rng: rng.randn(), lambda rng, n: rng.seed(n % 2**32)),
+    "torch": (
+        torch.Generator,
+        lambda rng: torch.rand((), generator=rng).item(),
+        lambda rng, n: rng.manual_seed(n),
+    ),
+}
+each_generator = pytest.mark.parametrize("kind", GENERATORS)
+
+
+def warned(loader, epochs=2):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(epochs):
+            list(itertools.islice(loader, 200))
+    return [str(w.message) for w in caught if w.category is safeloader.SafeLoaderWarning]
+
+
+class Jitter(toys.Map):
+    def __init__(self, kind, by_index=False):
+        make, self.draw, self.seed = GENERATORS[kind]
+        self.rng, self.length, self.by_index = make(), 8, by_index
+
+    def __getitem__(self, index):
+        if self.by_index:
+            self.seed(self.rng, index)
+        return sum(self.draw(self.rng) for _ in range(1 + index))
+
+
+@each_generator
+@pytest.mark.parametrize(("workers", "where"), [(1, "every epoch"), (2, "every worker")])
+def test_a_generator_that_repeats_its_draws(kind, workers, where):
+    (text,) = warned(toys.loader(Jitter(kind), batch_size=2, num_workers=workers), epochs=4)
+    assert "dataset.rng" in text and where in text and 'seeding="batch"' in text
+
+
+def reseed(worker):
+    info = get_worker_info()
+    info.dataset.seed(info.dataset.rng, info.seed)
+
+
+@each_generator
+def test_no_warning_for_a_generator_that_does_not(kind):
+    assert not warned(toys.loader(Jitter(kind, by_index=True)))
+    assert not warned(toys.loader(Jitter(kind), seeding="batch"))
+    assert not warned(toys.loader(Jitter(kind), num_workers=1), epochs=1)
+    assert not warned(toys.loader(Jitter(kind), num_workers=1, persistent_workers=True))
+    assert not warned(toys.loader(Jitter(kind), worker_init_fn=reseed))
+    assert not warned(toys.loader(toys.Map().fill(unused=GENERATORS[kind][0]())))
+
+
+class Flow(IterableDataset):
+    def __init__(self, make):
+        self.make, self.rng = make, random.Random(0)
+
+    def __iter__(self):
+        return iter(self.make(self))
+
+
+class Sized(Flow):
+    def __len__(self):
+        return 8
+
+
+def shuffled_then_shared(dataset):
+    info = get_worker_info()
+    return dataset.rng.sample(range(50), 50)[info.id :: info.num_workers]
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        Flow(lambda _: range(8)),
+        Flow(lambda _: ({"x": torch.full((3,), n)} for n in itertools.count())),
+        Flow(lambda _: random.sample(range(99), 99)),
+        Sized(lambda _: (n + random.random() for n in range(8))),
+    ],
+    ids=["short", "endless", "shuffled", "augmented"],
+)
+def test_a_stream_that_every_worker_gives_in_full(dataset):
+    (text,) = warned(toys.loader(dataset, batch_size=4))
+    assert "every sample comes 2 times" in text and "get_worker_info" in text
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        toys.Stream().fill(length=80),
+        Flow(lambda _: (random.random() for _ in range(40))),
+        Flow(lambda _: itertools.repeat(torch.zeros(2))),
+        Flow(lambda _: [0, 1, 2, get_worker_info().id]),
+        Flow(shuffled_then_shared),
+    ],
+    ids=["sharded", "random", "constant", "same start", "shuffled alike"],
+)
+def test_no_warning_for_any_other_stream(dataset):
+    assert not warned(toys.loader(dataset, batch_size=4))
+
+
+def test_slow_sending_is_told_once(box, monkeypatch):
+    monkeypatch.setattr("safeloader._epoch.stats._SLOW_PICKLE", 0.001)
+    (text,) = warned(toys.loader(box.fill(length=2, paths=[*map(str, range(300_000))])), epochs=3)
+    assert "SharedList" in text and "persistent_workers=True" in text
+
+
+@pytest.mark.parametrize(("seconds", "told"), [(1, True), (60, False)])
+def test_sending_is_slow_only_beside_a_short_epoch(seconds, told):
+    counters = EpochCounters(2)
+    counters.pickling, counters.pickled_bytes = 0.5, 1 << 24
+    counters.latest = counters.ready + seconds
+    assert bool(counters.advice_on_sending()) == told

@@ -1,0 +1,256 @@
+"""With seeding="batch", the batches do not depend on the workers; "auto" chooses how many."""
+
+import copy
+import itertools
+import os
+import pickle
+import random
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import samplers
+import torch
+import toys
+from faults import Fault
+from toys import plain
+
+import safeloader
+from safeloader._epoch.options import AutoWorkers
+from safeloader._epoch.tuner import Tuner
+
+COUNTS = [{"num_workers": n} for n in (1, 2, "auto")] + [{"persistent_workers": True}]
+each_count = pytest.mark.parametrize("workers", COUNTS, ids=str)
+
+
+class Noisy:
+    """It draws from the global generators, and from one of each kind that it holds."""
+
+    def __init__(self):
+        self.own = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
+        self.torchs = torch.Generator()
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        shared = random.random(), np.random.randn(), torch.rand((), dtype=torch.float64)
+        own = torch.rand((), generator=self.torchs, dtype=torch.float64)
+        draws = [index, *shared, own, *(one.random() for one in self.own)]
+        return torch.tensor([*map(float, draws)], dtype=torch.float64)
+
+
+def make(workers, dataset=None, **arguments):
+    arguments = {"batch_size": 2, "seeding": "batch", **arguments, **workers}
+    return toys.loader(Noisy() if dataset is None else dataset, **arguments)
+
+
+ORDERS = {
+    "shuffle": lambda: {"shuffle": True},
+    "generator": lambda: {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+    "eager": lambda: {"sampler": samplers.Eager()},
+    "lazy": lambda: {"sampler": samplers.Lazy()},
+}
+
+
+@each_count
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("stop", [None, 3])
+def test_any_count_gives_the_same_batches_and_leaves_the_same_generators(workers, order, stop):
+    def epochs(workers):
+        toys.seed(0)
+        loader = make(workers, **ORDERS[order]())
+        return plain(
+            [
+                (batch, random.random(), np.random.randn(), torch.rand(1))
+                for _ in range(3)
+                for batch in itertools.islice(loader, stop)
+            ]
+        )
+
+    assert epochs(workers) == epochs({"num_workers": 0})
+
+
+def test_every_draw_is_new_and_the_trainers_generators_stay():
+    loader = make({"num_workers": 0}, shuffle=True)
+    drawn = torch.cat([*loader, *loader])
+    assert len(drawn[:, 1:].unique()) == 24 * 7
+    assert plain(loader.dataset.own[1].random(3)) == plain(np.random.default_rng(0).random(3))
+
+
+def test_the_seeds_never_change():
+    """Saved states rely on them."""
+    loader = make({"num_workers": 0}, generator=torch.Generator().manual_seed(0))
+    assert next(iter(loader))[0, 1].item() == 0.7320176803697872
+
+
+def test_each_rank_has_draws_of_its_own(monkeypatch):
+    def first(rank):
+        monkeypatch.setattr("safeloader._workers.seeding.rank_and_world_size", lambda: (rank, 2))
+        toys.seed(0)
+        return next(iter(make({"num_workers": 0}, shuffle=True)))
+
+    assert (first(0) == first(1)).all(0).tolist() == [True] + [False] * 7
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("before", "after"), [(0, 2), (2, 0), (1, "auto"), ("auto", 1)])
+@pytest.mark.filterwarnings("error::safeloader.SafeLoaderWarning")
+def test_a_state_resumes_under_any_count_later_epochs_too(order, before, after):
+    toys.seed(0)
+    loader, batches, states = make({"num_workers": before}, **ORDERS[order]()), [], []
+    for epoch in range(3):
+        for batch in loader:
+            batches.append(plain(batch))
+            states.append((epoch, loader.state_dict()))
+    for count in (1, 4, len(batches) // 3, len(batches) // 3 + 2):
+        (epoch, state), _ = states[count - 1], toys.seed(5)
+        loader = make({"num_workers": after}, **ORDERS[order]())
+        loader.load_state_dict(state)
+        rest = [plain(x) for _ in range(epoch + state["finished"], 3) for x in loader]
+        assert rest == batches[count:]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_state_of_format_1_resumes_at_the_right_sample(box, workers):
+    state = safeloader.load(Path(__file__).parents[1] / "states" / f"v1-{workers}-workers.pt.xz")
+    loaders = [
+        toys.loader(box.fill(length=9), batch_size=2, shuffle=True, num_workers=count)
+        for count in (workers, "auto")
+    ]
+    loaders[0].load_state_dict(state)
+    with pytest.warns(safeloader.SafeLoaderWarning, match="random draws differ"):
+        loaders[1].load_state_dict(state)
+    assert toys.outcomes(loaders[0]) == toys.outcomes(loaders[1]) != []
+
+
+def test_a_seeded_state_resumes_at_the_right_sample_without_seeding(box):
+    first = make({"num_workers": 0}, box, shuffle=True)
+    second = toys.loader(box, batch_size=2, shuffle=True)
+    iterator = iter(first)
+    next(iterator)
+    with pytest.warns(safeloader.SafeLoaderWarning, match="random draws differ"):
+        second.load_state_dict(first.state_dict())
+    assert toys.outcomes(second) == toys.outcomes(iterator)
+
+
+def test_a_free_worker_takes_the_batch_behind_a_slow_one(box, tmp_path):
+    def read(index):
+        (tmp_path / str(index)).touch()
+        while index == 0 and not all((tmp_path / name).exists() for name in "123"):
+            time.sleep(0.01)
+        with open(tmp_path / "log", "a") as log:
+            print(index, file=log)
+        return index
+
+    assert list(make({"timeout": 60}, box.fill(read), batch_size=None)) == list(range(12))
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(12))
+
+
+def test_a_restart_replays_nothing_and_changes_nothing(box, tmp_path):
+    fault = Fault(tmp_path / "flag", "fetching", "exit", index=9)
+
+    def read(index):
+        (tmp_path / f"{index}-{os.getpid()}").touch()
+        return fault.read(index)["torch"]
+
+    def epoch(workers):
+        toys.seed(0)
+        return plain(list(make({"num_workers": workers}, box.fill(read))))
+
+    expected = epoch(0)
+    fault.flag.touch()
+    with pytest.warns(safeloader.SafeLoaderWarning, match="index 9"):
+        assert epoch(1) == expected
+    assert len(list(tmp_path.glob("0-*"))) == 2  # here, and in the first worker
+
+
+def test_a_stream_is_refused(stream):
+    with pytest.raises(ValueError, match=r"needs a map-style dataset.*Fix"):
+        safeloader.DataLoader(stream, seeding="batch")
+
+
+def test_auto_is_a_count_to_others_and_itself_when_rebuilt(box):
+    loader = toys.loader(box, num_workers="auto")
+    assert 0 < loader.num_workers <= os.cpu_count()
+    for count in (loader.num_workers, copy.deepcopy(loader).num_workers):
+        rebuilt = toys.loader(box, num_workers=pickle.loads(pickle.dumps(count)))
+        assert len(list(rebuilt)) == 12 and rebuilt.stats().workers_reason
+    with pytest.raises(ValueError, match=r"num_workers='many'.*Fix"):
+        safeloader.DataLoader(box, num_workers="many")
+
+
+def slow_pid(index):
+    time.sleep(0.02)
+    return os.getpid()
+
+
+def until_a_worker_answers(loader):
+    """The makers of the batches up to then."""
+    makers = []
+    for maker in loader:
+        makers.append(int(maker))
+        if maker != os.getpid():
+            break
+    assert makers[-1] != os.getpid()
+    return makers
+
+
+def test_auto_starts_in_the_trainer_and_adds_workers_while_the_loop_waits(box, monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
+    loader = toys.loader(box.fill(slow_pid, 5000), batch_size=None, num_workers="auto")
+    assert until_a_worker_answers(loader)[0] == os.getpid()
+    assert loader.stats().workers > 0 and "has chosen" in str(loader.stats())
+
+
+def test_the_count_can_change_in_the_middle_of_an_epoch(box, monkeypatch):
+    wanted = [0]
+    monkeypatch.setattr(Tuner, "is_due", lambda tuner: True)
+    monkeypatch.setattr(Tuner, "decide", lambda tuner, room: setattr(tuner, "count", wanted[0]))
+    box.fill(lambda index: time.sleep(0.002) or (index, os.getpid()), 100_000)
+    loader = toys.loader(box, batch_size=None, num_workers="auto")
+    iterator, seen = iter(loader), []
+    for wanted[0] in (2, 0, 1, 0):
+        while loader.stats().workers != wanted[0] or not seen:
+            seen.append(next(iterator))
+        while (seen[-1][1] == os.getpid()) != (wanted[0] == 0):
+            seen.append(next(iterator))
+    assert [index for index, _ in seen] == list(range(len(seen)))
+
+
+def test_auto_leaves_a_dataset_with_an_init_function_to_workers(box):
+    loader = toys.loader(box.fill(slow_pid, 4), num_workers="auto", worker_init_fn=toys.same)
+    assert os.getpid() not in torch.cat(list(loader))
+
+
+def test_auto_leaves_a_dataset_that_uses_cuda_to_workers(box):
+    loader = toys.loader(box.fill(lambda index: torch.ones(1).cuda(), 2), num_workers="auto")
+    with pytest.raises(safeloader.WorkerCudaError):
+        list(loader)
+
+
+class OpensOnFirstUse(toys.Map):
+    reader, opened = None, False
+
+    def __getitem__(self, index):
+        if not self.opened:
+            self.reader, self.opened = (slow_pid(n) for n in itertools.count()), True
+        return next(self.reader)
+
+
+def test_auto_sends_a_dataset_whose_handle_the_trainer_has_opened(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(os.cpu_count()))
+    loader = toys.loader(OpensOnFirstUse().fill(length=5000), batch_size=None, num_workers="auto")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", safeloader.SafeLoaderWarning)
+        assert len(until_a_worker_answers(loader)) > 1
+
+
+def test_auto_gives_a_stream_one_count_and_keeps_that_of_its_state(stateful_stream):
+    first = toys.loader(stateful_stream, batch_size=None, num_workers=AutoWorkers(1))
+    second = toys.loader(stateful_stream, batch_size=None, num_workers=AutoWorkers(2))
+    seen = list(itertools.islice(first, 5))
+    second.load_state_dict(first.state_dict())
+    assert [*seen, *second] == list(range(12)) and second.stats().workers == 1

@@ -1,0 +1,229 @@
+"""One pool serves every dataset, and reuses only the workers that are clean."""
+
+import functools
+import multiprocessing
+import os
+import queue
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import toys
+from processes import gone, is_alive, linux, pid, pids, posix
+from programs import run_script
+
+import safeloader
+from safeloader._workers import pool
+from safeloader._workers.needs import code_of
+
+
+def children():
+    return {child.pid for child in multiprocessing.active_children()}
+
+
+def one(dataset, **arguments):
+    return toys.loader(dataset, **{"num_workers": 1, "batch_size": None, **arguments})
+
+
+def test_workers_start_with_the_first_loader_and_serve_every_fold(cold):
+    before = children()
+    parts = [part for _ in range(3) for part in torch.utils.data.random_split(toys.Map(), [8, 4])]
+    for part in parts:
+        part.dataset.read = lambda index: (index, os.getpid())
+    loaders = [toys.loader(part, batch_size=None) for part in parts]
+    started = children() - before
+    assert len(started) == 2
+    for part, loader in zip(parts, loaders, strict=True):
+        rows, makers = zip(*loader, strict=True)
+        assert list(rows) == part.indices and set(makers) == started
+    assert children() - before == started
+
+
+def test_close_ends_only_the_workers_that_no_other_loader_is_using(box):
+    first, second = one(box.fill(pid)), one(box)
+    (worker,) = pids(first)
+    running = iter(second)
+    first.close()
+    assert set(running) == {worker} and second.stats().restarts == 0
+    second.close()
+    assert gone([worker], seconds=0)
+
+
+def test_idle_workers_end(box, monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.2)
+    assert gone(pids(one(box.fill(pid))))
+
+
+def mark(worker, value=None):
+    os.environ["MARK"] = "set"
+
+
+def test_a_worker_that_ran_an_init_function_serves_only_the_same_code(box):
+    marked = pids(one(box.fill(pid), worker_init_fn=functools.partial(mark, value=1)))
+    assert marked.isdisjoint(pids(one(box)))
+    assert marked == pids(one(box, worker_init_fn=functools.partial(mark, value=2)))
+
+
+def test_which_init_functions_have_the_same_code():
+    def wrapping(inner):
+        return lambda worker: inner(worker)
+
+    class Init:
+        def __call__(self, worker):
+            pass
+
+    assert code_of(wrapping(mark)) == code_of(wrapping(mark)) != code_of(wrapping(pid))
+    assert code_of(Init()) == code_of(Init()) != code_of(mark)
+    assert code_of(print) != code_of(abs) and code_of(None) is None
+
+
+class Labels(toys.Map):
+    file = None
+
+    def __getitem__(self, index):
+        self.file = self.file or pytest.importorskip("h5py").File(self.path, "r")
+        return self.file["y"][index]
+
+
+@pytest.mark.parametrize("stop", [None, 1])
+def test_once_a_loop_has_ended_no_worker_holds_its_files(tmp_path, stop):
+    h5py, path = pytest.importorskip("h5py"), tmp_path / "y.h5"
+    loader = toys.loader(Labels().fill(path=path), batch_size=3)
+    for epoch in range(10):
+        with h5py.File(path, "w") as file:
+            file["y"] = [epoch] * 12
+        for count, batch in enumerate(loader, 1):
+            assert batch.tolist() == [epoch] * 3
+            if count == stop:
+                break
+
+
+class BlocksAsItEnds(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        ready = queue.Queue(4)
+        with ThreadPoolExecutor(1) as threads:  # waits for a reader that is blocked in put()
+            threads.submit(lambda: [ready.put(x) for x in [*range(100), None]])
+            yield from iter(ready.get, None)
+
+
+def test_a_worker_that_cannot_let_go_is_replaced_and_the_next_epoch_runs():
+    loader = one(BlocksAsItEnds(), timeout=2)
+    for _ in loader:
+        break
+    assert list(loader) == list(range(100)) and loader.stats().restarts == 0
+
+
+class ReadsAhead(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        ready = queue.Queue()
+
+        def read():
+            for _ in range(40):
+                time.sleep(0.02)
+                ready.put(random.random())
+            ready.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        yield from iter(ready.get, None)
+
+
+def test_a_thread_of_an_abandoned_epoch_takes_no_draws_from_the_next():
+    def second_epoch(make):
+        torch.manual_seed(0)
+        loader = make(ReadsAhead(), batch_size=None, num_workers=1)
+        next(iter(loader))
+        return list(loader)
+
+    assert second_epoch(toys.loader) == second_epoch(toys.torch_loader)
+
+
+def test_a_librarys_own_thread_is_no_reason_to_replace_a_worker(box):
+    def read(index):
+        threading.Thread(target=time.sleep, args=[5], daemon=True).start()
+        return os.getpid()
+
+    loader = one(box.fill(read, 1))
+    assert pids(loader) == pids(loader)
+
+
+@linux
+def test_a_worker_whose_descriptors_keep_growing_is_replaced(box):
+    def read(index):
+        os.open(os.devnull, os.O_RDONLY)
+        return os.getpid()
+
+    loader = one(box.fill(read, 1))
+    seen = [*(pids(loader) for _ in range(4))]
+    assert seen[-1] != seen[0] and not is_alive(*seen[0])
+
+
+def test_an_abandoned_batch_is_not_finished(box, tmp_path):
+    def read(index):
+        (tmp_path / str(index)).touch()
+        time.sleep(0.05 * (index >= 200))
+        return os.getpid()
+
+    loader = one(box.fill(read, 400), batch_size=200)
+    worker = int(next(iter(loader))[0])
+    assert is_alive(worker) and not (tmp_path / "399").exists()
+
+
+@posix
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM", "SIGHUP"])
+@pytest.mark.parametrize("handler", [lambda *_: None, signal.SIG_IGN], ids=["handled", "ignored"])
+def test_a_worker_survives_the_signals_that_the_trainer_does(stream, name, handler):
+    number = getattr(signal, name)
+    before = signal.signal(number, handler)
+    try:
+        for worker in one(stream.fill(pid), max_restarts=0):
+            os.kill(worker, number)
+    finally:
+        time.sleep(0.1)
+        signal.signal(number, before)
+    assert is_alive(worker)
+
+
+@posix
+def test_workers_start_in_a_deleted_directory(tmp_path):
+    source = """
+        import os, tempfile
+        from safeloader import DataLoader
+
+        os.chdir(folder := tempfile.mkdtemp())
+        os.rmdir(folder)
+        assert list(DataLoader(range(3), batch_size=None, num_workers=1)) == [0, 1, 2]
+        print("OK")
+    """
+    run_script(tmp_path, source)
+
+
+class KeepsItsIterator(safeloader.DataLoader):
+    def __init__(self, *arguments, **named):
+        super().__init__(*arguments, **named)
+        self.iterator = super().__iter__()
+
+    def __iter__(self):
+        for _ in range(2):
+            yield next(self.iterator)
+
+
+def test_a_subclass_that_keeps_its_iterator_is_told_what_helps():
+    loader = KeepsItsIterator(range(9))
+    loader.close()
+    with pytest.raises(RuntimeError, match="build a new KeepsItsIterator"):
+        list(loader)
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_shutdown_workers_ends_the_epoch_and_frees_its_workers(box, persistent):
+    loader = one(box.fill(pid), persistent_workers=persistent)
+    iterator = iter(loader)
+    worker = next(iterator)
+    iterator._shutdown_workers()
+    with pytest.raises(RuntimeError, match="was closed"):
+        next(iterator)
+    assert pids(loader) == {worker}
