@@ -52,7 +52,7 @@ class SharedLog:
 
 def _arrive(duplicate: Any) -> int:
     if sys.platform == "win32":
-        descriptor = msvcrt.open_osfhandle(duplicate, os.O_APPEND | os.O_NOINHERIT)
+        descriptor = msvcrt.open_osfhandle(duplicate, os.O_APPEND)
     else:
         descriptor: int = duplicate.detach()
         os.set_inheritable(descriptor, False)
