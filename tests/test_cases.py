@@ -1,12 +1,17 @@
 """Every user program under cases/ does what its docstring says."""
 
+import sys
+
 import pytest
 from programs import CASES, run_case
 
 # Those in gpu/ need a real device, and are run from device/.
 PROGRAMS = [path for path in sorted(CASES.glob("*/*.py")) if path.parent.name != "gpu"]
+NEED_FORK = {"group_sigusr1", "loader_inside_pool_worker", "mp_value_from_default_context"}
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_case(program, tmp_path):
+    if program.stem in NEED_FORK and sys.platform == "win32":
+        pytest.skip("there is no fork here")
     run_case(program, tmp_path)

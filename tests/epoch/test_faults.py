@@ -9,13 +9,13 @@ import faults
 import pytest
 import toys
 from faults import Fault
+from processes import posix
 from programs import write
 from toys import plain
 
 import safeloader
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
-HOWS = ["exit", "segfault", "sigkill", "exception"]
+HOWS = ["exit", *(pytest.param(how, marks=posix) for how in ("segfault", "sigkill")), "exception"]
 SIGNS = {"exit": "exit code 3", "segfault": "SIGSEGV", "sigkill": "(?s)SIGKILL.*memory"}
 DOING = {
     "loading": "loading the dataset",
@@ -75,6 +75,7 @@ def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
     assert re.search(SIGNS.get(how, "import of torch"), warning) and "while starting" in warning
 
 
+@posix
 @pytest.mark.parametrize("how", HOWS)
 @pytest.mark.parametrize("persistent", [False, True])
 def test_a_fault_between_epochs(box, tmp_path, persistent, how):
@@ -93,6 +94,7 @@ def test_a_fault_between_epochs(box, tmp_path, persistent, how):
     assert len(warned) == (persistent and how != "exception")
 
 
+@posix
 def test_a_late_death_is_replayed_from_a_snapshot(box, tmp_path):
     fault = Fault(tmp_path / "flag", "fetching", "sigkill", index=900)
     arguments = {"length": 1000, "persistent_workers": True}
@@ -102,6 +104,7 @@ def test_a_late_death_is_replayed_from_a_snapshot(box, tmp_path):
     assert results == expected
 
 
+@posix
 def test_a_sample_that_kills_twice_is_an_error_after_the_batches_before_it(box, tmp_path):
     fault = Fault(tmp_path / "flag", "fetching", "segfault", once=False, index=7)
     fault.flag.touch()
@@ -115,6 +118,7 @@ def test_a_sample_that_kills_twice_is_an_error_after_the_batches_before_it(box, 
         next(iterator)
 
 
+@posix
 def test_with_no_restarts_the_first_death_is_an_error_and_the_next_epoch_is_whole(box, tmp_path):
     fault = Fault(tmp_path / "flag", "fetching", "sigkill")
     fault.flag.touch()
@@ -145,6 +149,7 @@ def test_sys_exit_in_a_sample_is_a_death_with_its_line(box):
         list(loader)
 
 
+@posix
 def test_a_death_is_seen_though_the_workers_own_child_holds_its_socket(box, tmp_path):
     os.mkfifo(tmp_path / "hold")
 
