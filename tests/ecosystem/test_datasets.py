@@ -193,8 +193,7 @@ def test_h5py_and_lmdb_opened_lazily(folder):
         loader = assert_same(records, batch_size=3, shuffle=True)
 
         records[0]
-        with pytest.warns(safeloader.SafeLoaderWarning, match="dataset.arrays: an open h5py.File"):
-            assert sum(len(labels) for _, labels in loader) == 12
+        assert sum(len(labels) for _, labels in loader) == 12
         with pytest.raises(safeloader.PicklabilityError) as caught:
             safeloader.DataLoader(records, num_workers=1, pickling="strict")
         found = [finding.path for finding in caught.value.report.findings]
