@@ -29,6 +29,9 @@ _ENDS = (
     "RETURN_CONST",
     "RERAISE",
 )
+_STORE_ATTR, _LOAD_ATTR, _IMPORT, _CACHE = (
+    bytes([dis.opmap.get(name, 0)]) for name in ("STORE_ATTR", "LOAD_ATTR", "IMPORT_NAME", "CACHE")
+)
 
 
 class Given(enum.IntEnum):
@@ -112,19 +115,14 @@ def assignments_to(name: str, code: CodeType) -> list[Assignment]:
 
 
 def may_assign_outside(code: CodeType) -> bool:
-    """Whether the code may assign to an attribute or item of anything but `self`: a quick look."""
-    raw, store = code.co_code, dis.opmap["STORE_ATTR"]
-    operations = raw[::2]
+    """Whether the code may assign to an attribute of a global or of an import: a quick look."""
     if "setattr" in code.co_names:
         return True
-    if code.co_varnames[:1] != ("self",):
-        return store in operations or dis.opmap["STORE_SUBSCR"] in operations
-    return any(
-        "LOAD_FAST" not in dis.opname[operations[at - 1]]
-        or raw[2 * at - 1] & (15 if "_LOAD_FAST" in dis.opname[operations[at - 1]] else 255)
-        for at, operation in enumerate(operations)
-        if operation == store
-    )
+    operations = code.co_code[::2].replace(_CACHE, b"")
+    if _IMPORT in operations:
+        return _STORE_ATTR in operations
+    before = (part.rstrip(_LOAD_ATTR)[-1:] for part in operations.split(_STORE_ATTR)[:-1])
+    return any(not last or "LOAD_FAST" not in dis.opname[last[0]] for last in before)
 
 
 def _is_function(code: CodeType) -> bool:

@@ -62,6 +62,7 @@ class Effects:
     hidden: bool = False  # it also changes something that cannot be copied, as in native code
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def sounds_like_setup(name: str) -> bool:
     """Whether a function's name says that it changes a setting or a registry."""
     return bool(_SETUP_NAME.match(name)) and not name.startswith(

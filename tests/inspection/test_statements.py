@@ -32,7 +32,8 @@ def dotted(name):
 )
 def test_targets(body, expected):
     assert {dotted(each.target) for each in assignments(method(body))} == expected
-    assert may_assign_outside(method(body))
+    is_local = "self.a" in body or "alias" in body
+    assert may_assign_outside(method(body)) != is_local
 
 
 @pytest.mark.parametrize(
