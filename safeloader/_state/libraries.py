@@ -16,7 +16,9 @@ import numpy as np
 import torch
 
 from safeloader._errors import SafeLoaderWarning
+from safeloader._inspect import graph
 from safeloader._inspect.graph import attributes, contents, walk
+from safeloader._inspect.ownership import is_users
 from safeloader._inspect.paths import Edge, Node
 from safeloader._inspect.places import namespace_of
 from safeloader._inspect.statements import Name
@@ -32,6 +34,8 @@ from safeloader._state.top_level import TopLevel
 
 _DEEPEST = 4
 _MOST_OBJECTS = 20_000
+_LONG_TABLE = 128  # such as a registry of a library's own thousand models
+_NEWEST_ENTRIES = 32
 _MOST_BYTES = 16 << 20
 _WORKER_FUNCTION = re.compile(r".*worker.*|__(getitems?|iter|call)__")
 
@@ -164,8 +168,10 @@ class Libraries:
         value = variable.value
         if how is How.MARKS_AS_DONE:
             sent: object = Own(describe(value), warn, pickled=small_pickle(value))
+        elif how is How.IN_PLACE:
+            sent = self._own(value, warn, 0, whole=exact)
         else:
-            sent = (self._own if how is How.IN_PLACE else self._image)(value, warn, 0)
+            sent = self._image(value, warn, 0)
         if isinstance(sent, Own):
             sent.exact = exact
         return [self._binding(variable, sent)]
@@ -180,15 +186,18 @@ class Libraries:
         """A copy of the value or, failing that, of as many of its parts as can be sent."""
         if issubclass(type(value), logging.Filterer):
             return Merge()  # log records go to the trainer's handlers
-        if not (_is_small(value) and self._sendable(value)):
+        if not (_is_flat(value) or (_is_small(value) and self._sendable(value))):
             return self._own(value, warn, depth)
         return value if issubclass(type(value), (*ATOMS, *DEFINITIONS)) else UnlessSame(value)
 
-    def _own(self, value: Any, warn: Callable[[Any], Any], depth: int) -> Own:
+    def _own(self, value: Any, warn: Callable[[Any], Any], depth: int, whole: bool = False) -> Own:
         items = items_of(value)
         if depth > _DEEPEST or len(items or ()) > _MOST_OBJECTS:
             return Own(describe(value, sized=True), warn, exact=False)
         own = Own(describe(value), warn, exact=False)
+        is_long = len(items or ()) > _LONG_TABLE and issubclass(type(value), dict)
+        if items and is_long and not whole:
+            items = _likely_set_up(items)
         if items is not None and all(map(self._sendable, items)):
             own.items = {key: self._image(item, warn, depth + 1) for key, item in items.items()}
         for name, held in attributes_of(value).items() if is_state(value) else ():
@@ -196,13 +205,30 @@ class Libraries:
         return own
 
     def _sendable(self, value: object) -> bool:
-        return isinstance(value, ATOMS) or self._can_pickle(Binding(None, "", value, "item"))
+        return _is_flat(value) or self._can_pickle(Binding(None, "", value, "item"))
 
     def _note_lost(self, place: str, name: object) -> None:
         self.warnings.append(
             f"{place}: the value set for {name} cannot be pickled, so workers keep the library's "
             "own. Fix: set it in worker_init_fn too."
         )
+
+
+def _likely_set_up(table: dict[Any, Any]) -> dict[Any, Any]:
+    """The entries of a long table that are the newest, the user's own, or cheap to send."""
+    newest = len(table) - _NEWEST_ENTRIES
+    return {
+        key: value
+        for at, (key, value) in enumerate(table.items())
+        if at >= newest or _is_flat(value) or is_users(value)
+    }
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether this is a number or a string, or a container of only those."""
+    if type(value) is dict:
+        return graph.ATOMS.issuperset(map(type, [*value, *value.values()]))
+    return graph.ATOMS.issuperset(map(type, value if type(value) in graph.CONTAINERS else [value]))
 
 
 def _is_small(value: object) -> bool:

@@ -40,17 +40,18 @@ class Setup(NamedTuple):
 
 def libraries_in_use(modules: ModuleIndex) -> frozenset[str]:
     """The third-party packages that the payload refers to so far, and those that they call."""
-    names = frozenset(module.name for module in modules.libraries())
-    return _with_dependencies(names, len(sys.modules))
-
-
-@functools.lru_cache(maxsize=8)
-def _with_dependencies(names: frozenset[str], _module_count: int) -> frozenset[str]:
-    reached = {name for name in names if library_of(sys.modules.get(name))}
+    reached = {module.name for module in modules.libraries() if library_named(module.name)}
     for _ in range(2):
-        values = [x for name in reached for x in [*namespace_of(sys.modules.get(name)).values()]]
-        reached |= {module_name_of(value) for value in values if library_of(value)}
+        sizes = {name: len(namespace_of(sys.modules.get(name))) for name in reached}
+        reached.update(*(_dependencies(name, size) for name, size in sizes.items()))
     return frozenset(name.partition(".")[0] for name in reached)
+
+
+@functools.lru_cache(maxsize=4096)
+def _dependencies(module: str, _size: int) -> set[str]:
+    """The third-party modules that this one's globals are from."""
+    names = set(map(module_name_of, [*namespace_of(sys.modules.get(module)).values()]))
+    return set(filter(library_named, names))
 
 
 @functools.lru_cache(maxsize=8)
