@@ -6,6 +6,7 @@ import importlib.util
 
 
 def require(*libraries: str) -> None:
+    """Raise, with the command to run, if any of these is not installed."""
     if missing := [name for name in libraries if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"The benchmark needs {' and '.join(missing)}, from safeloader's `bench` extra. "

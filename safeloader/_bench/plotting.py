@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from safeloader._bench.extras import require
-from safeloader._bench.result import Row
+from safeloader._bench.result import AUTO, OURS, Row
 
-COLOURS = {"safeloader": "#0072b2", "torch fork": "#555555", "torch spawn": "#e69f00"}
+COLOURS = {OURS: "#0072b2", AUTO: "#cc79a7", "torch fork": "#555555", "torch spawn": "#e69f00"}
 _PANELS: dict[str, Callable[[Row], float]] = {
     "Samples per second, with spread": lambda row: row.samples_per_second,
     "99th-percentile wait (ms)": lambda row: 1000 * row.p99_wait_seconds,
@@ -33,6 +33,7 @@ def check_file(file: str | os.PathLike[str]) -> None:
 
 
 def draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.PathLike[str]) -> None:
+    """Save one panel for each figure."""
     check_file(file)
     from matplotlib.figure import Figure
 
@@ -41,7 +42,7 @@ def draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.PathL
     figure = Figure(figsize=(11, 6.5), dpi=120, layout="constrained")
     for at, (heading, value) in enumerate(_PANELS.items()):
         axes = figure.add_subplot(2, 3, at + 1, xlabel="workers")
-        for name, marker in zip(COLOURS, "os^", strict=True):
+        for name, marker in zip(COLOURS, "oDs^", strict=True):
             if line := [row for row in measured if row.loader == name]:
                 axes.errorbar(
                     [counts.index(row.workers) for row in line],

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 
 class ProcessTree:
-    """Descendants that are there already, such as another loader's workers, are left out."""
+    """This process and its new descendants. Older ones, such as busy workers, are left out."""
 
     def __init__(self) -> None:
         import psutil
@@ -18,14 +19,18 @@ class ProcessTree:
         self._unreadable = psutil.Error
 
     def cpu_seconds(self) -> float:
-        """The time of a process that has ended is in its parent's, where the system keeps that."""
+        """CPU time so far. That of ended processes counts, where the system keeps it."""
         return self._total(lambda process: sum(process.cpu_times()[:4]))
+
+    def queued_seconds(self) -> float:
+        """The time so far for which threads could have run but had no CPU. Only Linux tells."""
+        return self._total(_queued_seconds)
 
     def memory_bytes(self) -> int:
         return int(self._total(self._memory))
 
     def _memory(self, process: Any) -> int:
-        """PSS divides a shared page among its users. Without it, ours are counted once, here."""
+        """The process's PSS. Where there is none, shared pages count once, for this process."""
         try:
             info = process.memory_full_info()
         except self._unreadable:
@@ -38,3 +43,11 @@ class ProcessTree:
             with contextlib.suppress(self._unreadable):  # it has just ended
                 total += measure(process)
         return total
+
+
+def _queued_seconds(process: Any) -> float:
+    nanoseconds = 0
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+            nanoseconds += int(file.read_text().split()[1])
+    return nanoseconds / 1e9

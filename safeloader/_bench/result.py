@@ -7,9 +7,10 @@ import os
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from safeloader._bench.profiling import Profile
 from safeloader._transport.memory import format_bytes
 
-OURS = "safeloader"
+OURS, AUTO = "safeloader", "safeloader auto"
 _HEADINGS = (
     "workers",
     "samples/s",
@@ -40,6 +41,7 @@ class Row:
     cpu_cores: float = 0.0
     memory_bytes: int = 0
     error: str | None = None
+    waiting_share: float | None = None  # of the time that batches take to make; safeloader's only
 
     def __str__(self) -> str:
         figures = zip(_HEADINGS[1:], _cells(self)[1:], strict=True)
@@ -49,7 +51,28 @@ class Row:
 
 @dataclass(frozen=True)
 class BenchmarkResult:
-    """The rows of a benchmark, and the `num_workers` that they recommend."""
+    """The rows of a benchmark, and the `num_workers` that they recommend. Print it for a table.
+
+    Attributes:
+        rows: One for each loader and worker count, with `loader`, `workers`,
+            `samples_per_second`, `memory_bytes` and the other figures of the table.
+        recommended: The smallest `num_workers` that is as fast as any.
+        reason: Why it is that count.
+        cpus: The CPUs that this process may use.
+        batch_size: That of every row. None with a `batch_sampler`, or without batching.
+        seconds: For how long each row was timed.
+        step_ms: The pause that followed each batch.
+        notes: How the measurement differed from the given loader.
+        recommended_threads: The `fetch_threads` to try. It is raised if batches mostly wait.
+        threads_reason: Why, or "" if they do not mostly wait.
+        profile: With `profile=True`, where a sample's time goes: its `lines` and `transforms`.
+
+    Example:
+        >>> from safeloader import benchmark
+        >>> result = benchmark(range(1000), workers=[0], seconds=0.1, batch_size=10)
+        >>> [(row.loader, row.workers) for row in result.rows], result.recommended
+        ([('safeloader', 0)], 0)
+    """
 
     __module__ = "safeloader"
 
@@ -61,19 +84,29 @@ class BenchmarkResult:
     seconds: float
     step_ms: float
     notes: tuple[str, ...] = ()
+    recommended_threads: int = 1
+    threads_reason: str = ""
+    profile: Profile | None = None
 
     def __str__(self) -> str:
         failed = {f"{row.loader} failed: {row.error}": None for row in self.rows if row.error}
         verdict = f"Recommended: num_workers={self.recommended}. {self.reason}"
-        return "\n".join([self._conditions(), "", self._table(), "", *failed, *self.notes, verdict])
+        lines = [self._conditions(), "", self._table(), ""]
+        lines += [str(self.profile), ""] if self.profile else []
+        lines += [*failed, *self.notes, verdict]
+        return "\n".join([*lines, self.threads_reason] if self.threads_reason else lines)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
-        rows = [asdict(row) for row in self.rows]
-        return {"version": 1, **asdict(self), "rows": rows, "notes": list(self.notes)}
+        return {"version": 1, **asdict(self, dict_factory=_with_lists)}
 
     def plot(self, file: str | os.PathLike[str]) -> None:
-        """Draw the rows. The file's suffix chooses the format, such as .png, .svg or .pdf."""
+        """Draw the rows. The file's suffix chooses the format, such as .png, .svg or .pdf.
+
+        Raises:
+            ModuleNotFoundError: matplotlib is not installed.
+            ValueError, FileNotFoundError: The suffix names no format, or the folder is missing.
+        """
         from safeloader._bench.plotting import draw
 
         title = f"Recommended: num_workers={self.recommended}\n{self._conditions()}"
@@ -96,6 +129,10 @@ class BenchmarkResult:
         text = io.StringIO()
         Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
 
 
 def workers_text(count: int) -> str:

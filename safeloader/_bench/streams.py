@@ -18,21 +18,14 @@ from safeloader._bench.touching import touch
 from safeloader._device import resolve_device
 from safeloader._device.choice import backend
 from safeloader._device.walk import UNHANDLED, Rebuilder
+from safeloader._epoch.options import ARGUMENTS
 from safeloader._loader import DataLoader
 
-OUR_ARGUMENTS = (
-    "device",
-    "pickling",
-    "reuse_workers",
-    "import_script",
-    "max_restarts",
-    "max_skipped",
-)
 _END: Any = object()
 
 
 class Stream:
-    """Over an iterable of (number of samples, batch)."""
+    """Pulls batches without end from an iterable of (number of samples, batch)."""
 
     def __init__(self, loader: Iterable[Any], device: torch.device | None = None) -> None:
         self.loader = loader
@@ -49,6 +42,11 @@ class Stream:
     def samples(self) -> int:
         return self._samples
 
+    @property
+    def busy_seconds(self) -> float:
+        """The time that has gone into making batches, summed over workers. 0 if unknown."""
+        return 0.0
+
     def pull(self) -> None:
         """Wait until one more batch can be used."""
         item = next(self._batches, _END)
@@ -59,7 +57,7 @@ class Stream:
 
     def new_epoch(self) -> None:
         """Leave the running epoch, and pull the first batch of another."""
-        self._end_epoch()
+        self.end_epoch()
         began = time.perf_counter()
         self._batches = iter(self.loader)
         item = next(self._batches, _END)
@@ -78,7 +76,8 @@ class Stream:
         self._batches, self.loader = iter(()), ()
         gc.collect()  # torch ends its workers as their iterator is freed
 
-    def _end_epoch(self) -> None:
+    def end_epoch(self) -> None:
+        """Leave the running epoch, which frees its workers."""
         self._batches = iter(())
 
     def _use(self, item: Any) -> None:
@@ -96,23 +95,39 @@ class Stream:
 
 
 class OurStream(Stream):
-    """safeloader's loader, as it is: it counts for itself."""
+    """safeloader's loader, counted by its own `stats()`."""
+
+    loader: DataLoader[Any]
 
     def __init__(self, dataset: Any, **arguments: Any) -> None:
-        self._ours: DataLoader[Any] = DataLoader(dataset, **arguments)
-        self._ours.close()  # it would take over another loader's idle workers, and not start cold
-        super().__init__(self._ours, resolve_device(self._ours.device))
+        loader: DataLoader[Any] = DataLoader(dataset, **arguments)
+        super().__init__(loader, resolve_device(loader.device))
+        self._busy = 0.0  # in earlier epochs
+        self._in_epoch = False
 
     @property
     def samples(self) -> int:
-        return self._samples + self._ours.stats().samples
+        return self._samples + (self.loader.stats().samples if self._in_epoch else 0)
+
+    @property
+    def busy_seconds(self) -> float:
+        if not self._in_epoch:
+            return self._busy
+        stats = self.loader.stats()
+        by_workers = stats.worker_busy * stats.workers * stats._seconds
+        return self._busy + (by_workers if stats.workers else stats.wait_seconds)
+
+    def new_epoch(self) -> None:
+        super().new_epoch()
+        self._in_epoch = True
+
+    def end_epoch(self) -> None:
+        self._samples, self._busy, self._in_epoch = self.samples, self.busy_seconds, False
+        super().end_epoch()
 
     def close(self) -> None:
-        self._ours.close()
-
-    def _end_epoch(self) -> None:
-        self._samples = self.samples
-        super()._end_epoch()
+        self.end_epoch()
+        self.loader.close()
 
     def _open(self, item: Any) -> Any:
         return item
@@ -123,7 +138,9 @@ class TorchStream(Stream):
 
     def __init__(self, dataset: Any, **arguments: Any) -> None:
         device = resolve_device(arguments.get("device"))
-        arguments = {name: x for name, x in arguments.items() if name not in OUR_ARGUMENTS}
+        arguments = {name: x for name, x in arguments.items() if name not in ARGUMENTS}
+        # safeloader's loader keeps its options in a subclass of str here, for rebuilt loaders.
+        arguments["pin_memory_device"] = "" + arguments.get("pin_memory_device", "")
         if device is not None and device.type == "cuda":
             arguments["pin_memory"] = True
         loader = data.DataLoader(dataset, **arguments)
@@ -134,19 +151,19 @@ class TorchStream(Stream):
         elif loader.batch_sampler is not None:
             for name in ("batch_size", "shuffle", "sampler", "drop_last"):
                 arguments.pop(name, None)
-            arguments["batch_sampler"] = _Noting(loader.batch_sampler, self._sizes)
+            arguments["batch_sampler"] = _SizeRecorder(loader.batch_sampler, self._sizes)
             loader = data.DataLoader(dataset, **arguments)
         super().__init__(loader, device)
 
-    def _end_epoch(self) -> None:
-        super()._end_epoch()
+    def end_epoch(self) -> None:
+        super().end_epoch()
         self._sizes.clear()
 
     def _open(self, item: Any) -> Any:
         if not self._pairs:
             item = self._sizes.popleft() if self._sizes else 1, item
         batch = super()._open(item)
-        return _Mover(self._device).rebuild(batch) if self._device else batch
+        return _ToDevice(self._device).rebuild(batch) if self._device else batch
 
 
 class Counting:
@@ -159,7 +176,7 @@ class Counting:
         return len(samples), self.collate_fn(samples)
 
 
-class _Noting:
+class _SizeRecorder:
     """A batch sampler that notes the size of each batch."""
 
     def __init__(self, batch_sampler: Iterable[Any], sizes: deque[int]) -> None:
@@ -171,7 +188,7 @@ class _Noting:
             yield indices
 
 
-class _Mover(Rebuilder):
+class _ToDevice(Rebuilder):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device = device

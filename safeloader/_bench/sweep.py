@@ -7,16 +7,19 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, Literal
 
-from safeloader._bench import rivals
-from safeloader._bench.advice import recommend
+from safeloader._bench import comparison
+from safeloader._bench.advice import recommend_threads, recommend_workers
 from safeloader._bench.extras import require
 from safeloader._bench.measuring import measure
-from safeloader._bench.recipe import Recipe
-from safeloader._bench.result import OURS, BenchmarkResult, Row, workers_text
+from safeloader._bench.profiling import Profile, profile_samples
+from safeloader._bench.result import AUTO, OURS, BenchmarkResult, Row, workers_text
+from safeloader._bench.settings import Settings
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._epoch.limits import default_workers, usable_cpus
+from safeloader._epoch.options import AutoWorkers
+from safeloader._workers.pool import shared_pool
 
 _Show = Callable[[str, float], None]  # what is being measured, and how many rows are done
 
@@ -24,98 +27,138 @@ _Show = Callable[[str, float], None]  # what is being measured, and how many row
 def benchmark(
     dataset_or_loader: object,
     *,
-    workers: Iterable[int] | int | None = None,
+    workers: Iterable[int | Literal["auto"]] | int | Literal["auto"] | None = None,
     seconds: float = 3.0,
     step_ms: float = 0.0,
     compare: bool = False,
+    profile: bool = False,
     progress: bool = True,
     **loader_arguments: Any,
 ) -> BenchmarkResult:
     """Measure loading at several worker counts, and recommend one. Print the result.
 
+    Every row starts workers of its own, so this process's idle workers are ended. The dataset,
+    the samplers and the random generators are left as they were.
+
     Args:
-        dataset_or_loader: a dataset, or a DataLoader whose dataset and arguments are used.
-        workers: the counts to try. By default 0 and the powers of two, up to the usable CPUs.
-        seconds: for how long each count is timed, start-up aside.
-        step_ms: a pause after each batch, which stands in for a training step.
-        compare: also measure torch's fork and spawn loaders.
-        progress: show a progress bar, if standard error is a terminal.
-        loader_arguments: for the DataLoader, such as batch_size. They override a given loader's.
+        dataset_or_loader: A dataset, or a DataLoader whose dataset and arguments are used.
+        workers: The counts to try, among which may be "auto". By default 0 and the powers of two
+            up to the usable CPUs, and "auto" if the given loader has that.
+        seconds: For how long each count is timed, start-up aside.
+        step_ms: A pause after each batch, which stands in for a training step.
+        compare: Also measure torch's fork and spawn loaders.
+        profile: Also read samples in this process, and time each line of yours and each transform.
+        progress: Show a progress bar, if standard error is a terminal.
+        loader_arguments: For the DataLoader, such as batch_size. They override a given loader's.
+
+    Raises:
+        ModuleNotFoundError: psutil or rich is missing. Both are in the `bench` extra.
+        PicklabilityError: The dataset cannot be sent to workers.
+        TypeError, ValueError: An argument is wrong, or the dataset gives no batch.
+
+    Example:
+        >>> result = benchmark(range(1000), workers=[0], seconds=0.1, batch_size=10)
+        >>> result.recommended
+        0
     """
     cpus = usable_cpus()
-    counts = default_workers(cpus) if workers is None else _counts(workers)
+    counts, auto = (default_workers(cpus), False) if workers is None else _counts(workers)
     seconds, step_ms = _duration("seconds", seconds, True), _duration("step_ms", step_ms, False)
     require("psutil", "rich")
-    recipe = Recipe(dataset_or_loader, loader_arguments)
+    settings = Settings(dataset_or_loader, loader_arguments)
+    auto = settings.is_auto if workers is None else auto
     methods = ("fork", "spawn") if compare else ()
-    total = len(counts) + len(methods) * sum(count > 0 for count in counts)
-    with recipe.restoring(), warnings.catch_warnings(), _progress_bar(total, progress) as show:
+    total = len(counts) + auto + bool(profile) + len(methods) * sum(x > 0 for x in counts)
+    with settings.restoring(), warnings.catch_warnings(), _progress_bar(total, progress) as show:
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        rows = _Sweep(recipe, seconds, step_ms / 1000, show).run(counts, methods)
-    recommended, reason = recommend(rows, step_ms)
-    notes = tuple(recipe.notes)
-    return BenchmarkResult(
-        tuple(rows), recommended, reason, cpus, recipe.batch_size, seconds, step_ms, notes
-    )
+        sweep = _Sweep(settings, seconds, step_ms / 1000, show)
+        rows = sweep.run(counts, auto, methods)
+        found = sweep.profile() if profile else None
+    conditions = cpus, settings.batch_size, seconds, step_ms, tuple(settings.notes)
+    threads = recommend_threads(rows, settings.fetch_threads, settings.batch_size)
+    return BenchmarkResult(rows, *recommend_workers(rows, step_ms), *conditions, *threads, found)
 
 
 class _Sweep:
-    def __init__(self, recipe: Recipe, seconds: float, step: float, show: _Show) -> None:
-        self._recipe, self._seconds, self._step, self._show = recipe, seconds, step, show
+    def __init__(self, settings: Settings, seconds: float, step: float, show: _Show) -> None:
+        self._settings, self._seconds, self._step, self._show = settings, seconds, step, show
         self._rows: list[Row] = []
 
-    def run(self, counts: list[int], methods: tuple[str, ...]) -> list[Row]:
+    def run(self, counts: list[int], auto: bool, methods: tuple[str, ...]) -> tuple[Row, ...]:
+        """Measure every row. Those that read here come last: that may open handles and caches."""
         parallel = [count for count in counts if count]
         for count in parallel:
-            self._add(OURS, OurStream, self._recipe.arguments(count))
+            self._add(OURS, OurStream, self._settings.arguments(count))
         for method in methods if parallel else ():
-            with rivals.start_method_left_open():
+            with comparison.start_method_left_open():
                 self._add_torchs(method, parallel)
-        if 0 in counts:  # last: a dataset that has been read here may hold handles and caches
-            self._add(OURS, OurStream, self._recipe.arguments(0))
-        return sorted(self._rows, key=lambda row: (row.loader, row.workers))
+        if auto:
+            self._add(AUTO, OurStream, self._settings.arguments(AutoWorkers()))
+        if 0 in counts:
+            self._add(OURS, OurStream, self._settings.arguments(0))
+        return tuple(sorted(self._rows, key=lambda row: (row.loader, row.workers)))
+
+    def profile(self) -> Profile | None:
+        """Profile the samples. If they can be read only in a worker, leave a note instead."""
+        self._show("profile", len(self._rows))
+        settings = self._settings
+        try:
+            return profile_samples(settings.dataset, settings.arguments(0), self._seconds)
+        except Exception as error:
+            problem = comparison.one_line(error)
+            settings.notes.append(f"No profile: reading samples without workers raised {problem}")
+            return None
 
     def _add(self, name: str, kind: Callable[..., Stream], arguments: dict[str, Any]) -> None:
         workers, prefetch = arguments["num_workers"], arguments.get("prefetch_factor") or 2
+        title = name if name == AUTO else f"{name}, {workers_text(workers)}"
 
         def report(share: float) -> None:
-            self._show(f"{name}, {workers_text(workers)}", len(self._rows) + share)
+            self._show(title, len(self._rows) + share)
 
         report(0)
-        with contextlib.closing(kind(self._recipe.dataset, **arguments)) as stream:
+        with contextlib.closing(kind(self._settings.dataset, **arguments)) as stream:
+            _empty_pool()  # of warm workers, and of those that building the loader has started
             try:
-                figures = measure(stream, workers, prefetch, self._seconds, self._step, report)
-                row = Row(name, workers, **figures)
+                row = Row(
+                    name, **measure(stream, workers, prefetch, self._seconds, self._step, report)
+                )
             except Exception as error:
-                if name == OURS:
+                if kind is OurStream:
                     raise
-                row = Row(name, workers, error=rivals.one_line(error))
+                row = Row(name, workers, error=comparison.one_line(error))
         self._rows.append(row)
 
     def _add_torchs(self, method: str, counts: list[int]) -> None:
-        name, recipe = f"torch {method}", self._recipe
+        name, settings = f"torch {method}", self._settings
         self._show(name, len(self._rows))
         # torch waits for ever on a deadlocked worker, or on a batch that it could not pickle.
         slowest = max(max(row.cold_start_seconds, row.p99_wait_seconds) for row in self._rows)
-        patience = round(20 + 5 * slowest)
+        timeout = round(20 + 5 * slowest)
         try:
-            problem = rivals.obstacle(method, recipe.dataset, recipe.arguments(1), patience)
+            problem = comparison.obstacle(method, settings.dataset, settings.arguments(1), timeout)
         except Exception as error:
-            problem = rivals.one_line(error)
+            problem = comparison.one_line(error)
         for count in counts:
             if problem:
                 self._rows.append(Row(name, count, error=problem))
                 continue
-            arguments = recipe.arguments(count) | {"multiprocessing_context": method}
-            arguments["timeout"] = arguments.get("timeout") or patience
+            arguments = settings.arguments(count) | {"multiprocessing_context": method}
+            arguments["timeout"] = arguments.get("timeout") or timeout
             self._add(name, TorchStream, arguments)
             if "timed out" in (failure := self._rows[-1].error or ""):
                 problem = failure  # once is long enough
 
 
+def _empty_pool() -> None:
+    """End the idle workers, and drop the shared copy that the pool keeps of the last dataset."""
+    shared_pool().end_idle()
+    shared_pool().keep(None)
+
+
 @contextlib.contextmanager
 def _progress_bar(rows: int, wanted: bool) -> Iterator[_Show]:
-    """Drawn between rounds. A thread would disturb the timing, and make forking unsafe."""
+    """Show a bar that is drawn between rounds: a thread would disturb timing and forking."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -137,16 +180,18 @@ def _progress_bar(rows: int, wanted: bool) -> Iterator[_Show]:
         )
 
 
-def _counts(workers: Any) -> list[int]:
+def _counts(workers: Any) -> tuple[list[int], bool]:
+    """The fixed counts among `workers`, and whether "auto" is there too."""
     several = isinstance(workers, Iterable) and not isinstance(workers, (str, bytes))
-    counts: list[Any] = list(workers) if several else [workers]
+    given: list[Any] = list(workers) if several else [workers]
+    counts = [x for x in given if not (isinstance(x, str) and x == "auto")]
     whole = all(isinstance(x, numbers.Integral) and not isinstance(x, bool) for x in counts)
-    if not whole or not counts or min(counts) < 0:
+    if not whole or not given or min(counts, default=0) < 0:
         raise (ValueError if whole else TypeError)(
             f"workers={workers!r} does not give worker counts. "
-            "Fix: pass integers, 0 or more, as in workers=[0, 2, 4]."
+            'Fix: pass integers, 0 or more, or "auto", as in workers=[0, 2, 4].'
         )
-    return sorted(set(map(int, counts)))
+    return sorted(set(map(int, counts))), len(counts) < len(given)
 
 
 def _duration(name: str, value: Any, positive: bool) -> float:

@@ -16,6 +16,7 @@ _NO_ARRAYS = (str, int, float, bytes, type(None), np.generic, type, ModuleType, 
 
 
 def touch(batch: object) -> None:
+    """Read one element from each page of the batch's arrays."""
     for array in large_arrays(batch):
         array.ravel("K")[:: max(1, _PAGE // array.itemsize)].copy()
 

@@ -23,9 +23,9 @@ def add_to(subparsers: Any) -> None:
     add("target", metavar="TARGET", help=target.HELP)
     add(
         "--workers",
-        type=worker_counts,
+        type=_counts_or_auto,
         metavar="N,N,...",
-        help="the counts to try (default: 0 and the powers of two, up to the usable CPUs)",
+        help="the counts to try, or auto (default: 0 and the powers of two up to the usable CPUs)",
     )
     add("--seconds", type=duration, default=3.0, help="time each count for this long (default: 3)")
     add(
@@ -36,15 +36,23 @@ def add_to(subparsers: Any) -> None:
         help="pause after each batch, in place of a training step",
     )
     add("--compare", action="store_true", help="also measure torch's fork and spawn loaders")
+    add("--profile", action="store_true", help="time each line of yours, and each transform")
     add("--device", help="include the transfer to this device, such as cuda or auto")
     add("--batch-size", type=positive_count, metavar="N", help="default: the loader's, or else 1")
+    add("--fetch-threads", type=positive_count, metavar="N", help="default: the loader's, or 1")
     add("--json", action="store_true", help="print the result as JSON")
-    add("--plot", metavar="FILE", help="also draw the result, in a .png, .svg or .pdf file")
+    # Made absolute at once, since the target may change the working directory.
+    add(
+        "--plot",
+        type=os.path.abspath,
+        metavar="FILE",
+        help="also draw the result, in a .png, .svg or .pdf file",
+    )
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
-    plot = None if options.plot is None else os.path.abspath(options.plot)  # TARGET may chdir
+    plot = options.plot
     _check_ahead(plot, options.device)
     try:
         with target.output_aside():
@@ -61,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _check_ahead(plot: str | None, device: str | None) -> None:
-    """Fail now, rather than after the target has loaded or been measured."""
+    """Check the libraries, the device and the plot's file now, rather than after measuring."""
     from safeloader._bench import extras, plotting
     from safeloader._device import resolve_device
 
@@ -78,7 +86,16 @@ def _measure(options: argparse.Namespace) -> BenchmarkResult:
     from safeloader._bench import benchmark
 
     subject = target.load_target(options.target)
-    names = ("workers", "seconds", "step_ms", "compare", "device", "batch_size")
+    names = (
+        "workers",
+        "seconds",
+        "step_ms",
+        "compare",
+        "profile",
+        "device",
+        "batch_size",
+        "fetch_threads",
+    )
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     with target.blaming("the benchmark"):
         return benchmark(subject, **given)
@@ -89,6 +106,11 @@ def worker_counts(text: str) -> list[int]:
     if not all(word.isdecimal() for word in words):
         raise argparse.ArgumentTypeError(f"expected worker counts such as 0,2,4, not {text!r}")
     return [int(word) for word in words]
+
+
+def _counts_or_auto(text: str) -> list[int | str]:
+    words = [word.strip() for word in text.split(",")]
+    return [word if word == "auto" else worker_counts(word)[0] for word in words]
 
 
 def positive_count(text: str) -> int:

@@ -2,17 +2,20 @@
 
 import itertools
 import math
+import multiprocessing
 import random
+import sys
 import time
+import types
 
 import numpy as np
-import psutil
 import pytest
 import torch
-from programs import run_script
+from programs import run_script, write
 from torch.utils import data
 
 import safeloader
+from safeloader._bench import comparison, measuring, sweep
 
 
 def quick(subject, **options):
@@ -123,6 +126,7 @@ class Once(data.IterableDataset):
         ([1], {"sampler": iter([0])}, TypeError, "would use up"),
         ([1], {"workers": []}, ValueError, "workers="),
         ([1], {"workers": [2, -1]}, ValueError, "workers="),
+        ([1], {"workers": [0, "all"]}, TypeError, "workers="),
         ([1], {"workers": "0,2"}, TypeError, "workers="),
         ([1], {"seconds": 0}, ValueError, "seconds=0"),
         ([1], {"seconds": math.inf}, ValueError, "seconds=inf"),
@@ -138,15 +142,42 @@ def test_bad_calls(subject, options, kind, words):
 
 
 def test_an_error_in_the_dataset_is_raised_and_leaves_no_worker():
-    before = set(psutil.Process().children())
+    before = set(multiprocessing.active_children())
     with pytest.raises(KeyError):
         quick({"no index": 0}, workers=1)
-    new = set(psutil.Process().children()) - before
-    assert all("resource_tracker" in " ".join(child.cmdline()) for child in new)
+    assert set(multiprocessing.active_children()) <= before
 
 
-DATASET = """
-import multiprocessing, os, torch, safeloader
+def test_threads_are_recommended_for_a_dataset_that_waits():
+    result = quick(Slow(), batch_size=2)
+    assert result.recommended_threads == result.to_dict()["recommended_threads"] == 2
+    assert "Try fetch_threads=2" in str(result).splitlines()[-1]
+
+
+def test_a_loader_with_auto_gets_a_row_of_its_own(monkeypatch):
+    monkeypatch.setattr(sweep, "default_workers", lambda cpus: [0])
+    monkeypatch.setattr(measuring, "_MOST_TUNING_SECONDS", 0.3)
+    loader = safeloader.DataLoader(range(1000), 10, num_workers="auto")
+    fixed, tuned = quick(loader, workers=None).rows
+    assert (fixed.loader, tuned.loader) == ("safeloader", "safeloader auto")
+    assert type(tuned.workers) is int and tuned.samples == 10 * tuned.batches > 0
+
+
+def test_a_script_that_spawn_must_not_run_again(monkeypatch, tmp_path):
+    script = write(tmp_path / "train.py", "import safeloader\nsafeloader.benchmark([1])\n")
+    main = types.ModuleType("__main__")
+    main.__file__ = str(script)
+    monkeypatch.setitem(sys.modules, "__main__", main)
+    assert "needs a `__main__` guard" in comparison.obstacle("spawn", [1], {}, 60)
+
+
+def test_a_lambda_is_named_before_spawn_is_tried():
+    error = comparison._pickling_problem([lambda samples: 0])
+    assert "lambda" in error and "test_bench.py:" in error, error
+
+
+COMPARISON = """
+import multiprocessing, os, psutil, torch, safeloader
 
 class Pids(torch.utils.data.Dataset):
     def __len__(self):
@@ -157,59 +188,37 @@ class Pids(torch.utils.data.Dataset):
 
 def note_pid(worker):
     with open("pids", "a") as file:
-        print(os.getpid(), file=file)
+        print(os.getpid(), len(psutil.Process(os.getppid()).children()), file=file)
 
-def compare(subject, **options):
-    result = safeloader.benchmark(subject, workers=[0, 1], seconds=0.1, compare=True, **options)
+if __name__ == "__main__":
+    loader = safeloader.DataLoader(Pids(), 4, num_workers=1, worker_init_fn=note_pid)
+    warm = next(iter(loader))[0].item()
+    wider = safeloader.DataLoader(Pids(), num_workers=3)  # the pool keeps workers ready for it
+    os.remove("pids")
+    result = safeloader.benchmark(loader, workers=[0, 1], seconds=0.1, compare=True)
     rows = {(row.loader, row.workers): row for row in result.rows}
     assert [row.workers for row in result.rows] == [0, 1, 1, 1]
     assert not multiprocessing.active_children()
     assert multiprocessing.get_start_method(allow_none=True) is None
-    return rows
-"""
-
-
-def test_comparing_a_loader_whose_workers_are_warm(tmp_path):
-    source = """
-if __name__ == "__main__":
-    loader = safeloader.DataLoader(Pids(), 4, num_workers=1, worker_init_fn=note_pid)
-    warm = next(iter(loader))[0].item()
-    os.remove("pids")
-    rows = compare(loader)
-    assert str(warm) not in open("pids").read().split()
+    for line in open("pids"):
+        pid, children = map(int, line.split())
+        assert pid != warm and children <= 2, line  # itself, and the resource tracker
     for (name, _), row in rows.items():
         if name != "torch fork" or hasattr(os, "fork"):
             assert row.error is None and row.samples == 4 * row.batches > 0, row
     assert rows["safeloader", 1].memory_bytes > rows["safeloader", 0].memory_bytes
     assert loader.num_workers == 1 and loader.stats().batches == 1
-    print("OK")
-"""
-    assert run_script(tmp_path, DATASET + source).stdout == "OK\n"
 
-
-def test_a_script_without_a_guard_is_not_run_again(tmp_path):
-    source = """
-print("ran")
-assert "needs a `__main__` guard" in compare(Pids())["torch spawn", 1].error
-print("OK")
-"""
-    assert run_script(tmp_path, DATASET + source).stdout == "ran\nOK\n"
-
-
-def test_what_torchs_spawn_loader_cannot_run_is_a_row(tmp_path):
-    source = """
-from safeloader._bench.rivals import obstacle
-
-if __name__ == "__main__":
     class Guarded(Pids):
         pass
 
     dataset = Guarded()
     dataset.ballast = bytes(2**22)  # more than a pipe holds
-    error = compare(dataset, pickling="quiet")["torch spawn", 1].error
-    assert "Guarded" in error, error
-    error = obstacle("spawn", Pids(), {"collate_fn": lambda samples: 0}, 60)
-    assert "lambda" in error and "train.py:" in error, error
+    result = safeloader.benchmark(dataset, workers=1, seconds=0.05, compare=True, pickling="quiet")
+    assert "Guarded" in result.rows[-1].error, result
     print("OK")
 """
-    assert run_script(tmp_path, DATASET + source).stdout == "OK\n"
+
+
+def test_rows_are_cold_and_alone_beside_torchs_loaders(tmp_path):
+    assert run_script(tmp_path, COMPARISON).stdout == "OK\n"

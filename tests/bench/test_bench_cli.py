@@ -60,15 +60,15 @@ def test_table_and_plot(bench, tmp_path):
     assert "<svg" in (tmp_path / "plot.svg").read_text(encoding="utf-8")
 
 
-def test_json_is_alone_on_standard_output_beside_a_progress_bar(tmp_path):
-    write(tmp_path / "project.py", PROJECT)
-    arguments = "project.py:Chatty", "--workers", "1,0", "--seconds", "0.1", "--batch-size", "4"
-    terminal = {"FORCE_COLOR": "1", "TERM": "xterm"}
-    done = python("-m", "safeloader", "bench", *arguments, "--json", cwd=tmp_path, env=terminal)
-    assert done.returncode == 0, done.stderr
-    result = json.loads(done.stdout)
+def test_json_is_alone_on_standard_output_beside_a_progress_bar(bench, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    arguments = "--workers", "1,0", "--batch-size", "4", "--fetch-threads", "2", "--profile"
+    status, out, err = bench("Chatty", *arguments, "--json")
+    result = json.loads(out)
     assert [(x["workers"], x["samples"] / x["batches"]) for x in result["rows"]] == [(0, 4), (1, 4)]
-    assert result["recommended"] in (0, 1) and "safeloader, 1 worker" in done.stderr
+    assert status == 0 and result["recommended"] in (0, 1) and "safeloader, 1 worker" in err
+    assert {line["source"][:8] for line in result["profile"]["lines"]} >= {"os.write", "return i"}
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import mmap
-import os
 import time
 
 import numpy as np
@@ -14,62 +13,13 @@ from cudasim import needs_gpu
 from torch.utils import data
 
 import safeloader
-from safeloader._bench import rivals
-from safeloader._bench.advice import recommend
+from safeloader._bench import comparison
+from safeloader._bench.advice import recommend_threads, recommend_workers
 from safeloader._bench.measuring import run_round
-from safeloader._bench.recipe import Recipe
 from safeloader._bench.result import Row
+from safeloader._bench.settings import Settings
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._bench.touching import large_arrays, touch
-from safeloader._epoch import limits as cpus
-
-
-@pytest.mark.parametrize(
-    ("count", "sweep"),
-    [(1, [0, 1]), (2, [0, 1, 2]), (6, [0, 1, 2, 4, 6]), (192, [0, 1, 2, 4, 8, 16, 32])],
-)
-def test_default_sweep(count, sweep):
-    assert cpus.default_workers(count) == sweep
-
-
-V1 = "4:memory:/other\n3:cpu,cpuacct:/pod/box", "cgroup cgroup rw,cpu,cpuacct"
-V2 = "0::/pod/box", "cgroup2 cgroup2 rw"
-PERIOD = {"cpu.cfs_period_us": "100000\n", "pod/box/cpu.cfs_period_us": "100000\n"}
-
-
-@pytest.mark.skipif(os.name == "nt", reason="control groups have POSIX paths")
-@pytest.mark.parametrize(
-    ("version", "root", "files", "expected"),
-    [
-        (V2, "/", {"pod/box/cpu.max": "50000 100000\n"}, [0.5]),
-        (V2, "/", {"pod/box/cpu.max": "max 100000\n", "pod/cpu.max": "100000 100000\n"}, [1]),
-        (V2, "/", {"pod/other/cpu.max": "50000 100000\n"}, []),
-        (V2, "/elsewhere", {"cpu.max": "25000 100000\n"}, [0.25]),
-        (V2, "/", {"cpu.max": "nonsense"}, []),
-        (V1, "/", {**PERIOD, "pod/box/cpu.cfs_quota_us": "80000\n"}, [0.8]),
-        (V1, "/pod/box", {**PERIOD, "cpu.cfs_quota_us": "100000\n"}, [1]),
-        (V1, "/", {**PERIOD, "cpu.cfs_quota_us": "-1\n"}, []),
-    ],
-)
-def test_container_quotas(tmp_path, version, root, files, expected):
-    for name, text in files.items():
-        (tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "fs" / name).write_text(text)
-    (tmp_path / "cgroup").write_text(version[0] + "\n")
-    mounts = f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:2 {root} {tmp_path}/fs rw shared:4 - "
-    (tmp_path / "mountinfo").write_text(mounts + version[1] + "\n")
-    assert list(cpus.quotas(tmp_path)) == expected
-    assert cpus.usable_cpus(tmp_path) == (1 if expected else cpus.usable_cpus(tmp_path / "none"))
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity here")
-def test_affinity():
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {min(before)})
-    try:
-        assert cpus.usable_cpus() == 1
-    finally:
-        os.sched_setaffinity(0, before)
 
 
 def rows(rates, spread=0.0):
@@ -87,11 +37,35 @@ def rows(rates, spread=0.0):
         (rows({0: 50, 2: 98}), 10, 2, "keeps up"),
         (rows({0: 100, 2: 50}), 0, 0, "smallest count"),
         ([*rows({2: 1}), Row("torch fork", 1, 100)], 0, 2, "only count"),
+        ([Row("safeloader auto", 3, 100)], 0, 3, '"auto" chose'),
     ],
 )
 def test_recommendation(measured, step_ms, count, words):
-    recommended, reason = recommend(measured, step_ms)
+    recommended, reason = recommend_workers(measured, step_ms)
     assert recommended == count and words in reason, reason
+
+
+@pytest.mark.parametrize(
+    ("waiting", "threads", "batch_size", "wanted", "words"),
+    [
+        (0.3, 1, 64, 1, ""),
+        (0.3, 8, 64, 8, ""),
+        (None, 1, 64, 1, ""),
+        (0.7, 1, 64, 4, "70% waiting"),
+        (0.93, 1, 64, 16, "Try fetch_threads=16, if several threads"),
+        (1.0, 1, 64, 32, "fetch_threads=32"),
+        (0.93, 1, 12, 12, "fetch_threads=12"),
+        (0.7, 4, 64, 16, "fetch_threads=16"),
+        (0.93, 1, 1, 16, "batches of at least as many samples"),
+        (0.93, 16, 16, 16, "More workers than CPUs"),
+        (0.93, None, 64, 1, "more workers than CPUs"),
+    ],
+)
+def test_threads_are_recommended_where_batches_wait(waiting, threads, batch_size, wanted, words):
+    crowded = Row("safeloader", 64, waiting_share=waiting and 0.99)
+    measured = [crowded, Row("safeloader", 1, waiting_share=waiting), Row("torch fork", 1)]
+    recommended, reason = recommend_threads(measured, threads, batch_size)
+    assert recommended == wanted and words in reason and bool(words) == bool(reason), reason
 
 
 @pytest.fixture
@@ -113,6 +87,13 @@ def test_result_as_text_and_json(result):
     assert str(result.rows[0]).startswith("safeloader, 0 workers: samples/s 1,500, spread 0%")
     plain = result.to_dict()
     assert json.loads(json.dumps(plain)) == plain and plain["version"] == 1
+    assert " ".join(plain).startswith(
+        "version rows recommended reason cpus batch_size seconds step_ms notes "
+    )
+    assert " ".join(plain["rows"][0]).startswith(
+        "loader workers samples_per_second spread samples batches cold_start_seconds "
+        "later_start_seconds median_wait_seconds p99_wait_seconds cpu_cores memory_bytes error "
+    )
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.recommended = 0
 
@@ -205,18 +186,31 @@ class Fixed(data.DataLoader):
 
 def test_a_loader_keeps_its_arguments():
     loader = Fixed()
-    recipe = Recipe(loader, {"drop_last": True})
+    settings = Settings(loader, {"drop_last": True})
     kept = {"batch_size": 3, "sampler": loader.sampler, "collate_fn": sum, "drop_last": True}
     for_workers = {"prefetch_factor": 5, "persistent_workers": True, "timeout": 9}
-    assert recipe.arguments(4).items() >= {**kept, **for_workers, "num_workers": 4}.items()
-    assert recipe.arguments(0).keys().isdisjoint(for_workers)
-    assert recipe.notes == ["Fixed's own __iter__ is not measured."]
-    assert Recipe(safeloader.DataLoader([1], max_skipped=2), {}).arguments(1)["max_skipped"] == 2
-    assert "sampler" not in Recipe(loader, {"shuffle": False}).arguments(1)
+    assert settings.arguments(4).items() >= {**kept, **for_workers, "num_workers": 4}.items()
+    assert settings.arguments(0).keys().isdisjoint(for_workers)
+    assert settings.notes == ["Fixed's own __iter__ is not measured."]
+    assert Settings(safeloader.DataLoader([1], max_skipped=2), {}).arguments(1)["max_skipped"] == 2
+    assert "sampler" not in Settings(loader, {"shuffle": False}).arguments(1)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "arguments", "threads"),
+    [
+        (range(9), {"fetch_threads": 3}, 3),
+        (range(9), {"batch_size": None}, None),
+        (Ten(), {}, None),
+        (type("Both", (Columns,), {"__getitem__": abs})(), {}, None),
+    ],
+)
+def test_where_threads_apply(dataset, arguments, threads):
+    assert Settings(dataset, arguments).fetch_threads == threads
 
 
 def test_a_start_method_that_is_missing():
-    assert rivals.obstacle("vfork", [1], {}, 1).endswith("has no vfork")
+    assert comparison.obstacle("vfork", [1], {}, 1).endswith("has no vfork")
 
 
 @pytest.mark.cuda

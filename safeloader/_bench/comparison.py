@@ -16,18 +16,19 @@ from safeloader._state.script import MAIN_NAMES, choose_script, frames, main_nam
 from safeloader._workers.entry import AtSpawn
 
 
-def obstacle(method: str, dataset: Any, arguments: dict[str, Any], patience: float) -> str | None:
+def obstacle(method: str, dataset: Any, arguments: dict[str, Any], timeout: float) -> str | None:
     """Why torch's loader with this start method must not be tried, if there is a reason."""
     if method not in multiprocessing.get_all_start_methods():
         return f"{sys.platform} has no {method}"
     if method == "fork":
         return None
     parts = [dataset, arguments.get("collate_fn"), arguments.get("worker_init_fn")]
-    return _rerun(arguments.get("import_script")) or _unsent(parts) or _unloaded(parts, patience)
+    problem = _script_problem(arguments.get("import_script")) or _pickling_problem(parts)
+    return problem or _loading_problem(parts, timeout)
 
 
 def one_line(error: BaseException) -> str:
-    """torch puts a worker's traceback into the message, with the cause on its last line."""
+    """The error's type and last line, which is where torch puts a worker's own error."""
     last = (str(error).strip().splitlines() or [""])[-1]
     name = type(error).__name__
     return last if last.startswith(name) else f"{name}: {last}"
@@ -35,7 +36,7 @@ def one_line(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def start_method_left_open() -> Iterator[None]:
-    """Spawning a process fixes the global start method, which the caller may yet want to set."""
+    """Leave the global start method unset, if it was: spawning a process would fix it."""
     unset = multiprocessing.get_start_method(allow_none=True) is None
     try:
         yield
@@ -44,7 +45,7 @@ def start_method_left_open() -> Iterator[None]:
             multiprocessing.set_start_method(None, force=True)
 
 
-def _rerun(import_script: bool | None) -> str | None:
+def _script_problem(import_script: bool | None) -> str | None:
     for frame in frames():
         file = frame.f_code.co_filename
         imported = frame.f_globals.get("__name__") not in MAIN_NAMES
@@ -63,7 +64,7 @@ def _rerun(import_script: bool | None) -> str | None:
     return f"its workers would run {main['__file__']} again: {why}"
 
 
-def _unsent(parts: list[Any]) -> str | None:
+def _pickling_problem(parts: list[Any]) -> str | None:
     for part in parts:
         for finding in check_picklable(part, raise_exception=False).findings:
             place = f", {finding.filename}:{finding.lineno}" if finding.filename else ""
@@ -71,10 +72,11 @@ def _unsent(parts: list[Any]) -> str | None:
     return None
 
 
-def _unloaded(parts: list[Any], patience: float) -> str | None:
-    """A torch worker that dies while it reads a large dataset blocks the trainer for good.
+def _loading_problem(parts: list[Any], timeout: float) -> str | None:
+    """Why a spawned process cannot unpickle the parts, if it cannot.
 
-    This process reads all the bytes before it loads any.
+    A torch worker that dies while it reads a large dataset blocks the trainer for good. This
+    process reads all the bytes before it loads any.
     """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe(duplex=False)
@@ -82,7 +84,7 @@ def _unloaded(parts: list[Any], patience: float) -> str | None:
     with ours, theirs:
         process.start()
         try:
-            wait([ours, process.sentinel], patience)
+            wait([ours, process.sentinel], timeout)
             problem = ours.recv() if ours.poll() else "the process died, or stalled"
         finally:
             process.kill()

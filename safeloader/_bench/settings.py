@@ -9,11 +9,12 @@ from typing import Any
 
 from torch.utils import data
 
-from safeloader._bench.streams import OUR_ARGUMENTS
+from safeloader._epoch.options import ARGUMENTS, AutoWorkers
 from safeloader._epoch.samplers import generators_of
 from safeloader._loader import DataLoader
 from safeloader._probe.snapshot import unchanged
 from safeloader._torch.loading import unwrapped
+from safeloader._workers.fetching import reads_whole_batches
 
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")
 _PLAIN = ("pin_memory", "pin_memory_device", "worker_init_fn", "generator", "in_order")
@@ -24,14 +25,18 @@ _CHOSEN_BY_ROW = {
 _LONGEST_SHUFFLE = 5_000_000  # torch lists every index before the first batch
 
 
-class Recipe:
+class Settings:
+    """Checks a dataset or a loader, and gives the arguments of each row's loader."""
+
     def __init__(self, subject: object, overrides: dict[str, Any]) -> None:
         _check_names(overrides)
         self.notes: list[str] = []
         self.dataset: Any = subject
+        self.is_auto = False  # whether the given loader has num_workers="auto"
         self._arguments = dict(overrides)
         if isinstance(subject, data.DataLoader):
             self.dataset = unwrapped(subject.dataset)
+            self.is_auto = isinstance(subject.num_workers, AutoWorkers)
             self._arguments = _arguments_of(subject, overrides) | overrides
             if type(subject).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__):
                 self.notes.append(f"{type(subject).__name__}'s own __iter__ is not measured.")
@@ -44,18 +49,27 @@ class Recipe:
     def batch_size(self) -> int | None:
         return self._model.batch_size
 
+    @property
+    def fetch_threads(self) -> int | None:
+        """The loader's `fetch_threads`, or None if threads do not apply to it."""
+        streaming = isinstance(self.dataset, data.IterableDataset)
+        if streaming or self._model.batch_sampler is None or reads_whole_batches(self.dataset):
+            return None
+        return self._model.fetch_threads
+
     def arguments(self, workers: int) -> dict[str, Any]:
+        """The keyword arguments of a loader with this `num_workers`."""
         kept = {k: v for k, v in self._arguments.items() if workers or k not in _NEED_WORKERS}
         return kept | {"num_workers": workers}
 
     def restoring(self) -> contextlib.AbstractContextManager[None]:
-        """Undoes what loading does to the caller's objects and random state."""
+        """A block that undoes what loading does to the caller's objects and random state."""
         model = self._model
         generators = list(generators_of(model).values())
         return unchanged([self.dataset, model.collate_fn, *self._samplers(), *generators])
 
     def _build_model(self) -> DataLoader[Any]:
-        """Never iterated. Building it checks the arguments, and makes the default samplers."""
+        """Build a loader that is never iterated: it checks the arguments, and makes samplers."""
         return DataLoader(self.dataset, **self.arguments(0))
 
     def _samplers(self) -> list[Any]:
@@ -86,6 +100,7 @@ class Recipe:
                 )
 
     def _shorten_shuffle(self) -> bool:
+        """Draw a huge dataset's indices with replacement. Returns whether it was one."""
         batches: Any = self._model.batch_sampler
         sampler: Any = (
             batches.sampler if type(batches) is data.BatchSampler else self._model.sampler
@@ -118,8 +133,8 @@ def _check_names(overrides: dict[str, Any]) -> None:
 
 
 def _arguments_of(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Read from attributes, since a subclass may have any constructor."""
-    names = [*_PLAIN, *_NEED_WORKERS, *(OUR_ARGUMENTS if isinstance(loader, DataLoader) else ())]
+    """The loader's arguments, from its attributes: a subclass may have any constructor."""
+    names = [*_PLAIN, *_NEED_WORKERS, *(ARGUMENTS if isinstance(loader, DataLoader) else ())]
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         names.append("collate_fn")
     if "batch_sampler" not in overrides:
