@@ -1,4 +1,4 @@
-"""What a check costs: `python benchmarks/checking.py [--scale 0.1]`.
+"""What a check costs: `python benchmarks/checking.py [--scale 0.1] [--json FILE]`.
 
 A clean check is timed against one `pickle.dumps` of the same dataset, in alternating rounds, and
 the medians are compared. The exit status is 1 if a target is missed.
@@ -15,12 +15,14 @@ import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import reporting
 
 from safeloader import check_picklable
 
-ROUNDS = 5
+ROUNDS = 3
 Row = tuple[str, str, str, bool]  # case, result, target, whether it is met
 
 
@@ -94,15 +96,15 @@ def nesting(scale: float) -> Iterator[Row]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="What a check costs.")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    scale = parser.parse_args().scale
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the table there")
+    options = parser.parse_args()
     check_picklable([lambda: 0], raise_exception=False)  # imports are not timed
-    print("| Case | Result | Target | Met |\n| --- | --- | --- | --- |")
-    verdicts = []
-    for measure in (pairs, array, offenders, nesting):
-        for case, result, target, met in measure(scale):
-            print(f"| {case} | {result} | {target} | {'yes' if met else 'no'} |", flush=True)
-            verdicts.append(met)
-    return 0 if all(verdicts) else 1
+    rows = [row for part in (pairs, array, offenders, nesting) for row in part(options.scale)]
+    lines = [(*row[:2], "" if row[2] == "none" else reporting.verdict(*row[2:])) for row in rows]
+    reporting.print_table("What a check costs", ["`check_picklable` of", "takes", "at most"], lines)
+    named = [dict(zip(("case", "result", "target", "met"), row, strict=True)) for row in rows]
+    reporting.save(options.json, {"machine": reporting.machine(), "checking": named})
+    return 0 if all(row["met"] for row in named) else 1
 
 
 if __name__ == "__main__":

@@ -1,17 +1,15 @@
-"""The suite's tables and its plot."""
+"""The tables of run.py, and its plot."""
 
 from typing import Any
 
+from auto import SEEDINGS
 from loaders import BASELINE, OURS
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from reporting import Rows, print_table, verdict
 from workloads import TARGET_WORKERS
 
 from safeloader._bench.result import format_rate, format_seconds
 from safeloader._transport.memory import format_bytes
 
-Rows = list[dict[str, Any]]
 LOOKS = {
     OURS: ("safeloader", "#0072b2", "o"),
     "torch-spawn": ("torch, spawn", "#e69f00", "^"),
@@ -31,10 +29,17 @@ def print_throughput(rows: Rows) -> None:
     for (workload, workers), group in groups.items():
         ours, base = group[OURS], group.get(BASELINE, {}).get("samples_per_second")
         cells = [workload, str(workers), format_rate(base) if base else "", _rate(ours)]
-        cells.append(_verdict(ours, lambda ratio, target: ratio >= target))
-        lines.append(cells + [_rate(group[name]) for name in others])
-    headings = ["workload", "workers", "fork, samples/s", OURS, "target", *others]
-    _print("Samples per second, over torch fork's with as many workers", headings, lines)
+        cells.append(_verdict(ours, at_least=True))
+        lines.append(cells + [_rate(group[name]) if name in group else "" for name in others])
+    headings = [
+        "workload",
+        "workers",
+        "fork, samples/s",
+        OURS,
+        "at least",
+        *(LOOKS[x][0] for x in others),
+    ]
+    print_table("Samples per second, over torch fork's with as many workers", headings, lines)
     for row in rows:
         if row["error"]:
             print(f"{row['loader']} failed on {row['workload']}: {row['error']}")
@@ -45,10 +50,76 @@ def print_startup(rows: Rows) -> None:
     for row in rows:
         show = format_bytes if row["figure"] == "bytes" else format_seconds
         cells = [row["title"], show(row["safeloader"]), row["against"], show(row["other"])]
-        verdict = _verdict(row, lambda ratio, target: ratio <= target)
-        lines.append([*cells, f"{row['ratio']:.2f}x", verdict])
-    headings = ["4 workers, 16 batches", OURS, "against", "its figure", "ratio", "at most"]
-    _print("Start-up and memory: lower is better", headings, lines)
+        lines.append([*cells, f"{row['ratio']:.2f}x", _verdict(row, at_least=False)])
+    headings = ["case", OURS, "against", "its figure", "ratio", "at most"]
+    print_table("Start-up and memory with 4 workers: lower is better", headings, lines)
+
+
+def print_auto(rows: Rows) -> None:
+    lines = []
+    for row in rows:
+        cells = [row["workload"], format_rate(row["samples_per_second"]), row["workers"]]
+        for seeding in SEEDINGS:
+            rates = _fixed_rates(row, seeding)
+            best = max(rates, key=rates.__getitem__)
+            ratio = row["samples_per_second"] / rates[best]
+            judged = _verdict({"ratio": ratio, "target": row["target"]}, at_least=True)
+            cells += [best, f"{ratio:.2f}x", judged]
+        lines.append(cells)
+    headings = ["workload", "auto, samples/s", "its workers"]
+    for seeding in SEEDINGS:
+        headings += [f'best count, `seeding="{seeding}"`', "auto over it", "at least"]
+    print_table('`num_workers="auto"` against the best fixed count', headings, lines)
+    _print_seeding(rows)
+
+
+def _print_seeding(rows: Rows) -> None:
+    lines = []
+    for row in rows:
+        default, by_batch = (_fixed_rates(row, seeding) for seeding in SEEDINGS)
+        costs = {count: 1 - by_batch[count] / default[count] for count in default}
+        cost, target = costs.get(TARGET_WORKERS), row["seeding_target"]
+        judged = verdict(f"{target:.0%}", cost <= target) if target and cost is not None else ""
+        shown = [f"{costs[count]:.0%}" if count in costs else "" for count in (0, TARGET_WORKERS)]
+        lines.append([row["workload"], *shown, judged])
+    headings = ["workload", "no workers", f"{TARGET_WORKERS} workers", "at most"]
+    print_table('The share of the rate that `seeding="batch"` costs', headings, lines)
+
+
+def _fixed_rates(row: dict[str, Any], seeding: str) -> dict[int, float]:
+    return {x["workers"]: x["samples_per_second"] for x in row["fixed"] if x["seeding"] == seeding}
+
+
+def print_first_batch(rows: Rows) -> None:
+    lines = [
+        [*map(format_seconds, (x[OURS], x["other"])), f"{x['ratio']:.2f}x", _verdict(x, False)]
+        for x in rows
+    ]
+    headings = ["auto", f"fork, {TARGET_WORKERS} workers", "ratio", "at most"]
+    print_table("From building a process's first loader to its first batch", headings, lines)
+
+
+def print_slow_step(rows: Rows) -> None:
+    lines = [
+        [
+            *map(format_seconds, (row["step_seconds"], row["batch_seconds"])),
+            row["needed"],
+            row["workers"],
+            verdict(row["target"], row["workers"] <= row["target"]),
+        ]
+        for row in rows
+    ]
+    headings = ["step", "a batch takes", "workers needed", "auto ends with", "at most"]
+    print_table('`num_workers="auto"` on storage, with a slow training step', headings, lines)
+
+
+PRINTERS = {
+    "throughput": print_throughput,
+    "startup": print_startup,
+    "auto": print_auto,
+    "first-batch": print_first_batch,
+    "slow-step": print_slow_step,
+}
 
 
 def _rate(row: dict[str, Any]) -> str:
@@ -57,19 +128,11 @@ def _rate(row: dict[str, Any]) -> str:
     return f"{row['ratio']:.2f}x" if row["ratio"] else f"{format_rate(row['samples_per_second'])}/s"
 
 
-def _verdict(row: dict[str, Any], meets: Any) -> str:
-    if not (row["target"] and row["ratio"]):
+def _verdict(row: dict[str, Any], at_least: bool) -> str:
+    ratio, target = row["ratio"], row["target"]
+    if not (target and ratio):
         return ""
-    return f"{row['target']:g}x, {'met' if meets(row['ratio'], row['target']) else 'MISSED'}"
-
-
-def _print(title: str, headings: list[str], lines: list[list[str]]) -> None:
-    columns = [Column(heading, justify="right") for heading in headings[1:]]
-    table = Table(headings[0], *columns, box=box.MARKDOWN)
-    for cells in lines:
-        table.add_row(*cells)
-    print(f"\n{title}", flush=True)
-    Console(width=200).print(table)
+    return verdict(f"{target:g}x", ratio >= target if at_least else ratio <= target)
 
 
 def plot(rows: Rows, cpus: int, file: str) -> None:

@@ -1,6 +1,6 @@
 """Round trip of one large tensor: time and peak memory of safeloader's load and save, and torch's.
 
-    python benchmarks/files.py [--frames 800] [--repeats 3] [--folder DIR]
+    python benchmarks/files.py [--frames 800] [--repeats 3] [--folder DIR] [--json FILE]
 
 The default is 800x3x480x640 floats, 2.9 GB, which crosses the 2 GiB mark. Each measurement has a
 process of its own. The file is in the page cache, so the disk hides none of the checksum's cost.
@@ -17,6 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
+import reporting
 import torch
 
 import safeloader
@@ -59,32 +60,38 @@ def main() -> None:
     parser.add_argument("--frames", type=int, default=800)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", help="where to write the file; by default a temporary one")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
 
+    rows = []
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         path = Path(folder, "video.pt")
-        print(f"torch {torch.__version__}, {options.frames}x3x480x640 floats, medians")
         for verb, measure in (("save", time_save), ("load", time_load)):
             runs = {library: [] for library in LIBRARIES}
             for library in list(LIBRARIES) * options.repeats:
                 with ProcessPoolExecutor(1, get_context("spawn")) as process:
                     job = process.submit(measure, library, path, options.frames)
                     runs[library].append(job.result())
-            report(verb, runs)
-    print("safeloader.save waits for the disk and torch.save does not. Every value was right.")
+            rows.append({"verb": verb, **{name: medians(x) for name, x in runs.items()}})
+    report(rows, f"{options.frames}x3x480x640 floats, in the median of {options.repeats}")
+    reporting.save(options.json, {"machine": reporting.machine(), "files": rows})
 
 
-def report(verb: str, runs: dict[str, list[tuple[float, int]]]) -> None:
-    medians = {
-        library: [statistics.median(column) for column in zip(*rows, strict=True)]
-        for library, rows in runs.items()
-    }
-    base_seconds, base_peak = medians["torch"]
-    for library, (seconds, peak) in medians.items():
-        print(
-            f"{library + '.' + verb:16} {seconds:6.2f} s ({seconds / base_seconds:.2f}x)"
-            f"   peak {peak / 1e9:5.2f} GB ({peak / base_peak:.2f}x)"
-        )
+def medians(runs: list[tuple[float, int]]) -> dict[str, float]:
+    seconds, peak = map(statistics.median, zip(*runs, strict=True))
+    return {"seconds": seconds, "peak_bytes": peak}
+
+
+def report(rows: reporting.Rows, title: str) -> None:
+    lines = []
+    for row in rows:
+        seconds = [row[library]["seconds"] for library in LIBRARIES]
+        peaks = [f"{row[library]['peak_bytes'] / 1e9:.2f} GB" for library in LIBRARIES]
+        times = [f"{each:.2f} s" for each in seconds]
+        lines.append([row["verb"], *times, f"{seconds[1] / seconds[0]:.2f}x", *peaks])
+    headings = ["", *LIBRARIES, "ratio", *(f"peak memory, {library}" for library in LIBRARIES)]
+    reporting.print_table(title, headings, lines)
+    print("\nsafeloader.save waits for the disk and torch.save does not. Every value was right.")
 
 
 if __name__ == "__main__":

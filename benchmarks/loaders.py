@@ -1,7 +1,8 @@
 """Each loader of the comparison, as a stream over a workload.
 
 The peers run the same `__getitem__` and collate function, keep the order of batches, and prefetch
-about as much as torch does. A peer's batch comes with its number of samples.
+about as much as torch does. A peer's batch comes with its number of samples. Given `threads`
+for each worker, SPDL and Grain get as many in all as safeloader; torch has none to give.
 """
 
 import contextlib
@@ -22,11 +23,14 @@ OURS, BASELINE = "safeloader", "torch-fork"
 Opened = contextlib.AbstractContextManager[Stream]
 
 
-def ours(dataset: Any, workers: int, **arguments: Any) -> Opened:
-    return contextlib.closing(OurStream(dataset, num_workers=workers, **arguments))
+def ours(dataset: Any, workers: int, threads: int, **arguments: Any) -> Opened:
+    stream = OurStream(dataset, num_workers=workers, fetch_threads=threads, **arguments)
+    return contextlib.closing(stream)
 
 
-def torchs(method: str | None, dataset: Any, workers: int, **arguments: Any) -> Opened:
+def torchs(
+    method: str | None, dataset: Any, workers: int, threads: int, **arguments: Any
+) -> Opened:
     if method:
         arguments.update(num_workers=workers, multiprocessing_context=method, timeout=300)
     return contextlib.closing(TorchStream(dataset, **arguments))
@@ -36,24 +40,28 @@ def _fetch(dataset: Any, collate_fn: Any, indices: list[int]) -> tuple[int, Any]
     return Counting(collate_fn or default_collate)([dataset[index] for index in indices])
 
 
-def _spdl_builder(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Any:
+def _spdl_builder(dataset: Any, threads: int, batch_size: int, collate_fn: Any) -> Any:
     from spdl.pipeline import PipelineBuilder
 
     fetch = functools.partial(_fetch, dataset, collate_fn)
     builder = PipelineBuilder().add_source(BatchSampler(range(len(dataset)), batch_size, False))
-    return builder.pipe(fetch, concurrency=workers, output_order="input").add_sink(2)
+    return builder.pipe(fetch, concurrency=threads, output_order="input").add_sink(2)
 
 
 @contextlib.contextmanager
-def spdl_threads(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
-    builder = _spdl_builder(dataset, workers, batch_size, collate_fn)
-    pipeline = builder.build(num_threads=workers)
+def spdl_threads(
+    dataset: Any, workers: int, threads: int, batch_size: int, collate_fn: Any
+) -> Iterator[Stream]:
+    builder = _spdl_builder(dataset, workers * threads, batch_size, collate_fn)
+    pipeline = builder.build(num_threads=workers * threads)
     with pipeline.auto_stop():
         yield Stream(pipeline)
 
 
 @contextlib.contextmanager
-def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
+def spdl_arena(
+    dataset: Any, workers: int, threads: int, batch_size: int, collate_fn: Any
+) -> Iterator[Stream]:
     """The same threads in one other process, which writes batches into a shared-memory arena."""
     from spdl.pipeline import SharedMemorySegmentPool, run_pipeline_in_subprocess
 
@@ -64,8 +72,8 @@ def spdl_arena(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> 
     arena.unlink = functools.partial(_unlink, arena.__getstate__())
     stream = Stream(
         run_pipeline_in_subprocess(
-            _spdl_builder(dataset, workers, batch_size, collate_fn).get_config(),
-            num_threads=workers,
+            _spdl_builder(dataset, workers * threads, batch_size, collate_fn).get_config(),
+            num_threads=workers * threads,
             mp_context="spawn",
             buffer_size=2,
             timeout=300,
@@ -97,12 +105,15 @@ def _one_thread(worker: int, workers: int) -> None:
 
 
 @contextlib.contextmanager
-def grain(dataset: Any, workers: int, batch_size: int, collate_fn: Any) -> Iterator[Stream]:
+def grain(
+    dataset: Any, workers: int, threads: int, batch_size: int, collate_fn: Any
+) -> Iterator[Stream]:
     import grain
     from absl import flags
 
     flags.FLAGS.mark_as_parsed()
-    samples = grain.MapDataset.source(dataset).to_iter_dataset(grain.ReadOptions(0, 0))
+    reading = grain.ReadOptions(threads, 2 * threads) if threads > 1 else grain.ReadOptions(0, 0)
+    samples = grain.MapDataset.source(dataset).to_iter_dataset(reading)
     batches = samples.batch(batch_size, batch_fn=Counting(collate_fn or default_collate))
     options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
     iterator = iter(batches.map(_as_numpy).mp_prefetch(options, _one_thread))
@@ -120,6 +131,11 @@ LOADERS: dict[str, Callable[..., Opened]] = {
     "spdl-arena": spdl_arena,
     "grain": grain,
 }
+
+
+def batches_at_once(name: str, workers: int, threads: int) -> int:
+    """How many batches this loader works on side by side. Each of SPDL's threads has its own."""
+    return workers * threads if name.startswith("spdl") else workers
 
 
 def missing(name: str) -> str | None:

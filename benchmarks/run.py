@@ -1,107 +1,137 @@
-"""Measures safeloader's throughput, start-up and memory beside torch, SPDL and Grain.
+"""Measures safeloader's throughput, start-up, memory and tuning beside torch, SPDL and Grain.
 
     python benchmarks/run.py --json results.json --plot throughput.png    # everything
-    python benchmarks/run.py --parts throughput --workloads tabular --workers 2 --loaders safeloader
+    python benchmarks/run.py --parts throughput --workloads jpeg --workers 1,4 --loaders grain
     python benchmarks/run.py --parts startup --cases later,later-array
+    python benchmarks/run.py --parts auto,first-batch,slow-step
     python benchmarks/run.py --show results.json --plot throughput.png    # measure nothing
 
-Needs the `bench` extra and Pillow, and the `peers` extra for SPDL and Grain. Each comparison runs
-in a fresh process. Its loaders take turns, round after round, and the median round counts.
+Needs the `bench` extra and Pillow, and the `peers` extra for SPDL and Grain. Measurements run in
+fresh processes. The loaders take turns, round after round, and the median round counts.
 """
 
 import argparse
-import importlib.metadata
+import contextlib
 import importlib.util
+import itertools
 import json
 import multiprocessing
-import platform
-import sys
+import statistics
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import auto
+import display
+import reporting
 import startup
 import throughput
 from loaders import BASELINE, LOADERS, OURS, missing
-from workloads import WORKLOADS
+from reporting import note
+from workloads import TARGET_WORKERS, WORKLOADS
 
 from safeloader._bench.extras import require
 from safeloader._bench.plotting import check_file
 from safeloader._cli.bench import duration, positive_count, worker_counts
-from safeloader._epoch.limits import usable_cpus
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
+Row = dict[str, Any]
 
 
-def isolated(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it in a new process, where no earlier run has left threads or shaped the allocator."""
+@contextlib.contextmanager
+def fresh_process() -> Iterator[Callable[..., Any]]:
+    """Gives a way to call functions in a process where nothing has left threads or memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+def can_run(name: str, reason: str | None) -> bool:
+    if reason:
+        note(f"Skipping {name}: {reason}.")
+    return not reason
 
 
-def measure_throughput(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    loaders = []
-    for name in LOADERS:
-        if name in (OURS, BASELINE, *options.loaders):
-            if reason := missing(name):
-                note(f"Skipping {name}: {reason}.")
-            else:
-                loaders.append(name)
-    for name in options.workloads:
-        for workers in options.workers or WORKLOADS[name].workers:
-            note(f"Measuring {name}, num_workers={workers}")
-            timing = options.rounds, options.seconds
-            yield from isolated(throughput.measure, name, workers, loaders, *timing)
+def measure_throughput(options: argparse.Namespace) -> Iterator[Row]:
+    wanted = (OURS, BASELINE, *options.loaders)
+    loaders = [name for name in LOADERS if name in wanted and can_run(name, missing(name))]
+    for name, workers in itertools.product(options.workloads, options.workers):
+        note(f"Measuring {name}, num_workers={workers}")
+        with fresh_process() as call:
+            rows = call(throughput.measure, name, workers, loaders, options.rounds, options.seconds)
+        yield from rows
 
 
-def measure_startup(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    cases = {}
-    for name in options.cases:
-        case = startup.CASES[name]
+def measure_startup(options: argparse.Namespace) -> Iterator[Row]:
+    processes: dict[Any, dict[str, startup.Case]] = {}
+    for name, case in startup.CASES.items():
         absent = [f"it needs {x}" for x in case.setup.imports if not importlib.util.find_spec(x)]
-        if reason := missing(startup.sides(case)[1][1]) or next(iter(absent), None):
-            note(f"Skipping {name}: {reason}.")
-        else:
-            cases[name] = case
-    needed = {side for case in cases.values() for side in startup.sides(case)}
+        reason = missing(case.sides()[1][1]) or next(iter(absent), None)
+        if name in options.cases and can_run(name, reason):
+            processes.setdefault(case.setup.process, {})[name] = case
+    for cases in processes.values():
+        with fresh_process() as call:
+            yield from measure_cases(cases, options.rounds, call)
+
+
+def measure_cases(cases: dict[str, startup.Case], rounds: int, call: Any) -> Iterator[Row]:
+    """Measure each setup once, however many of these cases refer to it."""
+    needed = {side for case in cases.values() for side in case.sides()}
     figures: dict[startup.Setup, Any] = {}
     for name, case in cases.items():
         note(f"Measuring {name}")
-        values = []
-        for setup, loader in startup.sides(case):
+        for setup, _ in case.sides():
             if setup not in figures:
                 loaders = [one for one in LOADERS if (setup, one) in needed]
-                figures[setup] = isolated(startup.measure, setup, loaders, options.rounds)
-            values.append(figures[setup][loader][case.figure])
+                figures[setup] = call(startup.measure, setup, loaders, rounds)
+        ours, other = (figures[setup][loader][case.figure] for setup, loader in case.sides())
         yield {
             "case": name,
             "title": case.title,
             "figure": case.figure,
-            "safeloader": values[0],
-            "against": case.against if isinstance(case.against, str) else "a tenth of the size",
-            "other": values[1],
-            "ratio": values[0] / values[1],
+            OURS: ours,
+            "against": case.against_text(),
+            "other": other,
+            "ratio": ours / other,
             "target": case.target,
         }
 
 
-PARTS = {"throughput": measure_throughput, "startup": measure_startup}
+def measure_auto(options: argparse.Namespace) -> Iterator[Row]:
+    names = [name for name in options.workloads if WORKLOADS[name].threads == 1]
+    with fresh_process() as call:
+        for name in sorted(names, key=lambda name: max(auto.fixed_counts(name))):
+            note(f"Measuring auto on {name}")
+            yield call(auto.measure, name, options.counts, options.rounds, options.seconds)
 
 
-def machine() -> dict[str, Any]:
-    libraries = [x for x in ("torch", "numpy", "spdl", "grain") if importlib.util.find_spec(x)]
-    return {
-        "system": f"{platform.system()} {platform.machine()}",
-        "cpus": usable_cpus(),
-        "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in libraries},
-    }
+def measure_first_batch(options: argparse.Namespace) -> Iterator[Row]:
+    if not can_run("first-batch", missing(BASELINE)):
+        return
+    note("Measuring auto's first batch")
+    seen: dict[str, list[float]] = {OURS: [], BASELINE: []}
+    for loader in list(seen) * options.rounds:
+        with fresh_process() as call:
+            seen[loader].append(call(auto.first_batch, loader))
+    ours, fork = map(statistics.median, seen.values())
+    yield {OURS: ours, "other": fork, "ratio": ours / fork, "target": auto.MOST_OF_FORKS_FIRST}
+
+
+def measure_slow_step(options: argparse.Namespace) -> Iterator[Row]:
+    note("Measuring auto with a slow step")
+    with fresh_process() as call:
+        for step in auto.STEPS:
+            yield call(auto.final_count, step, 10 * options.seconds)
+
+
+PARTS = {
+    "throughput": measure_throughput,
+    "startup": measure_startup,
+    "auto": measure_auto,
+    "first-batch": measure_first_batch,
+    "slow-step": measure_slow_step,
+}
 
 
 def parse() -> argparse.Namespace:
@@ -123,17 +153,19 @@ def parse() -> argparse.Namespace:
     add_choice("--workloads", WORKLOADS)
     add_choice("--loaders", LOADERS, f"; {OURS} and {BASELINE} always run")
     add_choice("--cases", startup.CASES, ", for start-up")
-    add("--workers", type=worker_counts, metavar="N,N", help="default: 1,2,4; for storage 2,4,8")
-    add("--rounds", type=positive_count, default=5, help="default: 5")
-    add("--seconds", type=duration, default=1.0, help="of a throughput round (default: 1)")
+    counts = {"type": worker_counts, "metavar": "N,N"}
+    add("--workers", **counts, default=[TARGET_WORKERS], help="for throughput (default: 2)")
+    add("--counts", **counts, help="that auto is compared with (default: 0 up to the CPUs)")
+    add("--rounds", type=positive_count, default=3, help="default: 3")
+    add("--seconds", type=duration, default=0.5, help="of one round (default: 0.5)")
     add("--json", type=Path, metavar="FILE", help="write every figure to this file")
     add("--plot", metavar="FILE", help="draw the throughput ratios")
     add("--show", type=Path, metavar="FILE", help="print and plot an earlier --json file")
     options = parser.parse_args()
-    if 0 in (options.workers or ()):
+    if 0 in options.workers:
         parser.error("--workers starts at 1; the loader torch-no-workers stands for 0")
     try:
-        require("psutil", "rich")
+        require("psutil")
         if options.plot:
             check_file(options.plot)
         if options.json:
@@ -146,11 +178,8 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
-    import display  # not at the top, which spawned workers import
-
     results = options.earlier or {
-        "version": 1,
-        "machine": machine(),
+        "machine": reporting.machine("spdl", "grain"),
         "rounds": options.rounds,
         "seconds": options.seconds,
         **{part: [] for part in PARTS},
@@ -159,14 +188,12 @@ def main() -> None:
         for part in () if options.earlier else options.parts:
             for row in PARTS[part](options):
                 results[part].append(row)
-                if options.json:
-                    options.json.write_text(json.dumps(results, indent=2) + "\n")
+                reporting.save(options.json, results)
     finally:  # a long run that is cut short still shows what it has
-        print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
-        if results["throughput"]:
-            display.print_throughput(results["throughput"])
-        if results["startup"]:
-            display.print_startup(results["startup"])
+        reporting.print_machine(results)
+        for part, show in display.PRINTERS.items():
+            if results.get(part):
+                show(results[part])
     if options.plot:
         display.plot(results["throughput"], results["machine"]["cpus"], options.plot)
 

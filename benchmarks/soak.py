@@ -1,10 +1,11 @@
 """A long run with workers killed at random, and the images workload in a cramped process.
 
-    python benchmarks/soak.py [--epochs 200] [--batches 500] [--kills 50]
+    python benchmarks/soak.py [--epochs 200] [--batches 500] [--kills 50] [--json FILE]
 
-The soak is run twice under one seed, the first time undisturbed, and every epoch must give the
-same bytes. The cramped run has 256 descriptors and a 64 MB /dev/shm of its own, which needs Linux
-and `unshare`.
+Two kinds of dataset take turns on the pool's workers, with a new object and loader each epoch. The
+soak is run twice under one seed, the first time undisturbed, and every epoch must give the same
+bytes. Descriptors and memory must stay flat, in the trainer and in its workers. The cramped run has
+256 descriptors and a 64 MB /dev/shm of its own, which needs Linux and `unshare`.
 """
 
 import argparse
@@ -16,15 +17,19 @@ import sys
 import time
 import warnings
 import zlib
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import psutil
+import reporting
 import torch
 from workloads import WORKLOADS
 
 import safeloader
 
-BATCH_SIZE = 8
+BATCH_SIZE, WORKERS = 8, 2
+SLACK = {"descriptors": 2, "megabytes": 20}  # by which a figure may grow and count as flat
 CRAMPED = "mount -t tmpfs -o size=64m tmpfs /dev/shm && ulimit -n 256 && exec"
 
 
@@ -41,6 +46,26 @@ class Noise:
         return index, torch.rand(2048), random.random() + np.random.rand()
 
 
+class Table(Noise):
+    """Small batches, from an array that workers share and a file that each opens on first use."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(length)
+        self.rows, self.file = np.arange(2**20, dtype=np.float32).reshape(-1, 16), None
+
+    def __getitem__(self, index: int) -> tuple:
+        self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+        byte = os.pread(self.file.fileno(), 1, index % 1000)[0]
+        return index, self.rows[index % len(self.rows)] * random.random(), byte
+
+
+class Epoch(NamedTuple):
+    checksum: int
+    restarts: int
+    pids: frozenset[int]
+    held: dict[tuple[str, str], float]  # by process and figure
+
+
 def workers() -> list[psutil.Process]:
     found = []
     for child in psutil.Process().children():
@@ -49,50 +74,80 @@ def workers() -> list[psutil.Process]:
     return found
 
 
-def held() -> tuple[int, float]:
-    """Descriptors and megabytes of this process and its workers."""
-    tree = [psutil.Process(), *workers()]
-    return sum(p.num_fds() for p in tree), sum(p.memory_full_info().pss for p in tree) / 1e6
+def held(processes: dict[str, list[psutil.Process]]) -> dict[tuple[str, str], float]:
+    figures = {}
+    for name, group in processes.items():
+        figures[name, "descriptors"] = sum(each.num_fds() for each in group)
+        figures[name, "megabytes"] = sum(each.memory_full_info().pss for each in group) / 1e6
+    return figures
 
 
-def soak(options: argparse.Namespace, kills: set[int]) -> tuple[list[int], list[tuple], int]:
-    dataset, chooser = Noise(options.batches * BATCH_SIZE), random.Random(1)
-    generator, step = torch.Generator().manual_seed(0), itertools.count()
-    sums, footprints, restarts = [], [], 0
-    arguments = {"num_workers": 2, "max_restarts": options.kills, "generator": generator}
-    with safeloader.DataLoader(dataset, BATCH_SIZE, shuffle=True, **arguments) as loader:
-        for _ in range(options.epochs):
-            checksum, seen = 0, []
-            for batch in loader:
-                for tensor in batch:
-                    checksum = zlib.crc32(tensor.numpy(), checksum)
-                seen += batch[0].tolist()
-                if next(step) in kills:
-                    chooser.choice(workers()).kill()
-            if sorted(seen) != list(range(len(dataset))):
-                sys.exit("A sample was lost or repeated.")
-            sums.append(checksum)
-            restarts += loader.stats().restarts
-            footprints.append(held())
-    return sums, footprints, restarts
+def soak(options: argparse.Namespace, kills: set[int]) -> list[Epoch]:
+    chooser, step, epochs = random.Random(1), itertools.count(), []
+    generator = torch.Generator().manual_seed(0)
+    arguments = {"num_workers": WORKERS, "max_restarts": options.kills, "generator": generator}
+    for kind in itertools.islice(itertools.cycle((Noise, Table)), options.epochs):
+        dataset = kind(options.batches * BATCH_SIZE)
+        loader = safeloader.DataLoader(dataset, BATCH_SIZE, shuffle=True, **arguments)
+        checksum, seen = 0, []
+        for batch in loader:
+            for tensor in batch:
+                checksum = zlib.crc32(tensor.numpy(), checksum)
+            seen += batch[0].tolist()
+            if next(step) in kills and (living := workers()):
+                chooser.choice(living).kill()
+        if sorted(seen) != list(range(len(dataset))):
+            sys.exit("A sample was lost or repeated.")
+        processes = {"trainer": [psutil.Process()], "workers": workers()}
+        pids = frozenset(worker.pid for worker in processes["workers"])
+        epochs.append(Epoch(checksum, loader.stats().restarts, pids, held(processes)))
+    return epochs
 
 
-def run_soak(options: argparse.Namespace) -> None:
+def growth(run: str, epochs: list[Epoch], processes: tuple[str, ...]) -> reporting.Rows:
+    """Each figure's median in the first and the last tenth, which hold both datasets alike."""
+    tenth, rows = 2 * max(1, len(epochs) // 20), []
+    for process, figure in itertools.product(processes, SLACK):
+        values = [epoch.held[process, figure] for epoch in epochs]
+        first, last = float(np.median(values[:tenth])), float(np.median(values[-tenth:]))
+        row = {"run": run, "process": process, "figure": figure, "first": first, "last": last}
+        rows.append(row | {"met": last - first <= SLACK[figure]})
+    return rows
+
+
+def run_soak(options: argparse.Namespace) -> bool:
+    """Run and report both soaks. Returns whether descriptors and memory stayed flat."""
     warnings.simplefilter("ignore", safeloader.SafeLoaderWarning)
     total, began = options.epochs * options.batches, time.perf_counter()
-    expected, _, _ = soak(options, set())
+    calm = soak(options, set())
     kills = set(random.Random(0).sample(range(total), options.kills))
-    sums, footprints, restarts = soak(options, kills)
-    if sums != expected:
+    killed = soak(options, kills)
+    if [epoch.checksum for epoch in killed] != [epoch.checksum for epoch in calm]:
         sys.exit("The kills changed the data.")
+    started = len(frozenset().union(*(epoch.pids for epoch in calm)))
+    restarts = sum(epoch.restarts for epoch in killed)
     print(
-        f"{total} batches in {options.epochs} epochs, {len(kills)} kills, {restarts} restarts: "
-        f"nothing lost, repeated or changed ({time.perf_counter() - began:.0f} s)"
+        f"{total:,} batches in {options.epochs} epochs, {len(kills)} kills, {restarts} restarts: "
+        f"nothing lost, repeated or changed ({time.perf_counter() - began:.0f} s). "
+        f"Undisturbed, {started} workers served every epoch."
     )
-    tenth = max(1, options.epochs // 10)
-    for name, part in (("First", footprints[:tenth]), ("Last", footprints[-tenth:])):
-        descriptors, megabytes = np.median(part, axis=0)
-        print(f"{name} tenth: {descriptors:.0f} descriptors, {megabytes:.0f} MB (medians)")
+    # A killed worker's successor starts afresh, so only undisturbed workers can show a leak.
+    rows = growth("undisturbed", calm, ("trainer", "workers"))
+    rows += growth("with kills", killed, ("trainer",))
+    lines = [
+        [
+            *(row[name] for name in ("run", "process", "figure")),
+            *(f"{row[name]:.0f}" for name in ("first", "last")),
+            reporting.verdict(f"+{SLACK[row['figure']]}", row["met"]),
+        ]
+        for row in rows
+    ]
+    headings = ["run", "process", "figure", "first tenth", "last tenth", "at most"]
+    reporting.print_table("What is held after an epoch, in the median", headings, lines)
+    print(flush=True)
+    counts = {"batches": total, "kills": len(kills), "restarts": restarts, "workers": started}
+    reporting.save(options.json, {"machine": reporting.machine(), **counts, "soak": rows})
+    return started == WORKERS and all(row["met"] for row in rows)
 
 
 def run_images() -> None:
@@ -116,14 +171,19 @@ def main() -> None:
     parser.add_argument("--batches", type=int, default=500, help="in each epoch")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--images", action="store_true", help="only run the images workload")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
     options = parser.parse_args()
+    if options.epochs < 2:
+        parser.error("--epochs starts at 2, one for each dataset")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     if options.images:
         return run_images()
-    run_soak(options)
+    flat = run_soak(options)
     namespace = ["unshare", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
     shell = ["sh", "-c", f'{CRAMPED} "$@"', "sh", sys.executable, __file__, "--images"]
     subprocess.run([*namespace, *shell], check=True)
+    if not flat:
+        sys.exit("Descriptors or memory grew, or undisturbed workers had to be replaced.")
 
 
 if __name__ == "__main__":

@@ -1,35 +1,57 @@
 """What an epoch's start costs in time and memory, with 4 workers."""
 
-import contextlib
+import functools
+import gc
 import importlib
+import itertools
 import statistics
 import time
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from loaders import BASELINE, LOADERS, OURS
+from loaders import BASELINE, OURS
 from throughput import wait_for_quiet
+from torch.utils import data
 
+import safeloader
 from safeloader._bench.processes import ProcessTree
 from safeloader._bench.touching import touch
+from safeloader._workers.pool import shared_pool
 
 WORKERS, BATCH_SIZE, BATCHES = 4, 32, 16
-COLD_ROUNDS = 3  # at most: one takes torch's spawn loader half a minute
+SET_UP_SECONDS = 15
 SPAWN = "torch-spawn"
 GIB, MILLION = 2**30, 1_000_000
+Figures = dict[str, float]
 
 
 class Setup(NamedTuple):
-    cold: bool = False  # to a batch from each new worker; or else a whole later epoch
+    """What the dataset holds, and which method of `Scenes` measures it."""
+
+    scene: str
     array_bytes: int = 0
     pairs: int = 0
-    persistent: bool = False
     imports: tuple[str, ...] = ()
+
+    @property
+    def is_cold(self) -> bool:
+        return self.scene in ("cold", "two")
+
+    @property
+    def process(self) -> tuple[Any, ...]:
+        """Setups for which this is equal share a process, and so its warm workers."""
+        return self.is_cold, self.imports
+
+    def rounds(self, wanted: int) -> int:
+        """How often it is measured: once if that takes long, and more often if it is quick."""
+        if self.scene in ("set-up", "two") or (self.is_cold and self.array_bytes):
+            return 1
+        return wanted if self.is_cold or self.pairs else 2 * wanted - 1
 
 
 class Case(NamedTuple):
-    """safeloader's figure over that of `against`: another loader, or ours on a smaller setup."""
+    """safeloader's figure over that of `against`: another loader, or ours on another setup."""
 
     title: str
     setup: Setup
@@ -37,41 +59,54 @@ class Case(NamedTuple):
     target: float | None = None  # the highest ratio allowed
     figure: str = "seconds"
 
+    def sides(self) -> list[tuple[Setup, str]]:
+        """The two measurements that it compares, safeloader's first."""
+        own = isinstance(self.against, Setup)
+        return [(self.setup, OURS), (self.against, OURS) if own else (self.setup, self.against)]
 
-COLD, COLD_ARRAY = Setup(cold=True), Setup(cold=True, array_bytes=GIB)
-ARRAY, PAIRS = Setup(array_bytes=GIB), Setup(pairs=MILLION)
-COLD_TENTH = COLD_ARRAY._replace(array_bytes=GIB // 10)
+    def against_text(self) -> str:
+        if isinstance(self.against, str):
+            return self.against
+        return "one loader" if self.setup.scene == "two" else "a tenth of the size"
+
+
+LATER, COLD = Setup("later"), Setup("cold")
+ARRAY, PAIRS = Setup("later", array_bytes=GIB), Setup("later", pairs=MILLION)
+COLD_ARRAY, COLD_TENTH = Setup("cold", array_bytes=GIB), Setup("cold", array_bytes=GIB // 10)
+# Small datasets come first: what a large one leaves in the process would slow fork down.
 CASES = {
-    "later": Case("Later epoch", Setup(), BASELINE, 0.5),
+    "set-up": Case(f"First batch after {SET_UP_SECONDS} s of set-up", Setup("set-up"), BASELINE, 2),
+    "new-dataset": Case("First batches of a new dataset", Setup("new"), BASELINE, 1),
+    "later": Case("Later epoch", LATER, BASELINE, 0.5),
     "later-array": Case("Later epoch, 1 GiB array", ARRAY, BASELINE, 2),
+    "tenfold-array": Case("Later epoch, 1 GiB array", ARRAY, Setup("later", GIB // 10), 10),
+    "pairs": Case("Later epoch, a million paths", PAIRS, BASELINE),
+    "tenfold-pairs": Case(
+        "Later epoch, a million paths", PAIRS, Setup("later", pairs=MILLION // 10), 10
+    ),
     "later-imports": Case(
         "Later epoch, transformers and torchvision",
-        Setup(imports=("transformers", "torchvision")),
+        Setup("later", imports=("transformers", "torchvision")),
         BASELINE,
         0.5,
     ),
+    "cold-fork": Case("Cold start", COLD, BASELINE),
     "cold": Case("Cold start", COLD, SPAWN, 0.8),
+    "two-loaders": Case("Memory added, training and validation", Setup("two"), COLD, 1.1, "bytes"),
     # torch starts its workers one by one once a dataset's pickle outgrows a pipe's buffer.
-    "cold-small": Case("Cold start, 1 MiB array", COLD._replace(array_bytes=2**20), SPAWN, 0.8),
+    "cold-small": Case("Cold start, 1 MiB array", Setup("cold", 2**20), SPAWN, 0.8),
     "cold-array": Case("Cold start, 1 GiB array", COLD_ARRAY, SPAWN, 0.35),
     "memory": Case("Memory added, 1 GiB array", COLD_ARRAY, SPAWN, 0.45, "bytes"),
-    "cold-fork": Case("Cold start", COLD, BASELINE),
-    "pairs": Case("Later epoch, a million paths", PAIRS, BASELINE),
-    "pairs-persistent": Case(
-        "Later epoch, a million paths, persistent", PAIRS._replace(persistent=True), BASELINE
-    ),
-    "tenfold-array": Case("Later epoch, 1 GiB array", ARRAY, Setup(array_bytes=GIB // 10), 10),
-    "tenfold-pairs": Case("Later epoch, a million paths", PAIRS, Setup(pairs=MILLION // 10), 10),
     "tenfold-cold": Case("Cold start, 1 GiB array", COLD_ARRAY, COLD_TENTH, 10),
     "tenfold-memory": Case("Memory added, 1 GiB array", COLD_ARRAY, COLD_TENTH, 10, "bytes"),
 }
 
 
-class Holder(torch.utils.data.Dataset):
+class Holder(data.Dataset):
     """Cheap samples, from a dataset that holds an array or a list of (path, label) pairs."""
 
     def __init__(self, setup: Setup) -> None:
-        self.cold = setup.cold
+        self.cold = setup.is_cold
         self.array = np.arange(max(1, setup.array_bytes // 8))
         self.pairs = [(f"train/{n % 1000:04}/{n:08}.jpg", n % 1000) for n in range(setup.pairs)]
 
@@ -86,52 +121,103 @@ class Holder(torch.utils.data.Dataset):
         return torch.full((32,), float(self.array[index % len(self.array)])), label
 
 
-def sides(case: Case) -> list[tuple[Setup, str]]:
-    """The two measurements that a case compares, safeloader's first."""
-    other = (case.against, OURS) if isinstance(case.against, Setup) else (case.setup, case.against)
-    return [(case.setup, OURS), other]
+def build(name: str, dataset: Holder) -> data.DataLoader:
+    if name == OURS:
+        return safeloader.DataLoader(dataset, BATCH_SIZE, num_workers=WORKERS)
+    method = name.removeprefix("torch-")
+    return data.DataLoader(dataset, BATCH_SIZE, num_workers=WORKERS, multiprocessing_context=method)
 
 
-def measure(setup: Setup, loaders: list[str], rounds: int) -> dict[str, dict[str, float]]:
+def take(batches: Any, count: int) -> None:
+    if len([*itertools.islice(batches, count)]) != count:
+        raise AssertionError("an epoch ended early")
+
+
+class Scenes:
+    """One method for each kind of start. Each measures one loader once."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.dataset = setup, Holder(setup)
+        self._loaders: dict[str, data.DataLoader] = {}
+
+    def later(self, name: str) -> Figures:
+        """A whole epoch of a loader that has had one."""
+        began = self._warm_up(name)
+        samples = sum(len(labels) for _, labels in self._loaders[name])
+        if samples != BATCH_SIZE * BATCHES:
+            raise AssertionError(f"an epoch gave {samples} samples")
+        return {"seconds": time.perf_counter() - began}
+
+    def new(self, name: str) -> Figures:
+        """From building a loader over another dataset object to a batch from each worker."""
+        dataset, began = Holder(self.setup), self._warm_up(name)
+        batches = iter(build(name, dataset))
+        take(batches, WORKERS)
+        return {"seconds": time.perf_counter() - began}
+
+    def set_up(self, name: str) -> Figures:
+        """From `iter()` to the first batch, when the loader was built before one core's work."""
+        loader = build(name, self.dataset)
+        ready = time.perf_counter() + (SET_UP_SECONDS if name == OURS else 0)  # fork starts nothing
+        while (began := time.perf_counter()) < ready:
+            pass
+        batches = iter(loader)
+        take(batches, 1)
+        return {"seconds": time.perf_counter() - began}
+
+    def cold(self, name: str) -> Figures:
+        """From building a loader, with no worker running, to a batch from each worker."""
+        memory, began = _end_workers(), time.perf_counter()
+        batches = iter(build(name, self.dataset))
+        take(batches, WORKERS)
+        seconds = time.perf_counter() - began
+        take(batches, BATCHES - WORKERS)
+        return {"seconds": seconds, "bytes": _tree().memory_bytes() - memory}
+
+    def two(self, name: str) -> Figures:
+        """The most memory in the middle of an epoch, while two loaders take turns."""
+        memory, seen = _end_workers(), []
+        for loader in [build(name, Holder(self.setup)) for _ in range(2)] * 2:
+            batches = iter(loader)
+            take(batches, BATCHES)
+            seen.append(_tree().memory_bytes() - memory)
+            list(batches)
+        return {"bytes": max(seen)}
+
+    def _warm_up(self, name: str) -> float:
+        """Run a first epoch if there has been none, wait for quiet, and return the time."""
+        if name not in self._loaders:
+            self._loaders[name] = build(name, self.dataset)
+            list(self._loaders[name])
+        wait_for_quiet(_tree())
+        return time.perf_counter()
+
+
+@functools.cache
+def _tree() -> ProcessTree:
+    """One for the process, made before it has workers, so that it counts all of them."""
+    return ProcessTree()
+
+
+def _end_workers() -> int:
+    """End what earlier rounds have left, and return the memory that remains."""
+    gc.collect()
+    shared_pool().end_idle()
+    shared_pool().keep(None)
+    return _tree().memory_bytes()
+
+
+def measure(setup: Setup, loaders: list[str], rounds: int) -> dict[str, Figures]:
     """Each loader's median figures, over rounds in which they take turns."""
+    _tree()
     for name in setup.imports:
         importlib.import_module(name)
-    dataset, tree = Holder(setup), ProcessTree()
-    arguments = {"batch_size": BATCH_SIZE, "persistent_workers": setup.persistent}
-    seen: dict[str, list[dict[str, float]]] = {name: [] for name in loaders}
-    if setup.cold:
-        for name in loaders * min(rounds, COLD_ROUNDS):
-            seen[name].append(_cold_start(name, dataset, arguments, tree))
-    else:
-        with contextlib.ExitStack() as stack:
-            opened = {name: LOADERS[name](dataset, WORKERS, **arguments) for name in loaders}
-            streams = {name: stack.enter_context(one) for name, one in opened.items()}
-            for name in loaders:
-                _epoch(streams[name].loader, tree)
-            for name in loaders * rounds:
-                seen[name].append(_epoch(streams[name].loader, tree))
+    shared_pool().keep(None)
+    scene = getattr(Scenes(setup), setup.scene.replace("-", "_"))
+    seen: dict[str, list[Figures]] = {name: [] for name in loaders}
+    for name in loaders * setup.rounds(rounds):
+        seen[name].append(scene(name))
     return {
         name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
         for name, runs in seen.items()
     }
-
-
-def _cold_start(name: str, dataset: Any, arguments: Any, tree: ProcessTree) -> dict[str, float]:
-    memory, began = tree.memory_bytes(), time.perf_counter()
-    with LOADERS[name](dataset, WORKERS, **arguments) as stream:
-        for _ in range(WORKERS):
-            stream.pull()
-        seconds = time.perf_counter() - began
-        for _ in range(BATCHES - WORKERS):
-            stream.pull()
-        return {"seconds": seconds, "bytes": tree.memory_bytes() - memory}
-
-
-def _epoch(loader: Any, tree: ProcessTree) -> dict[str, float]:
-    wait_for_quiet(tree)
-    began = time.perf_counter()
-    samples = sum(len(labels) for _, labels in loader)
-    seconds = time.perf_counter() - began
-    if samples != BATCH_SIZE * BATCHES:
-        raise AssertionError(f"an epoch gave {samples} samples")
-    return {"seconds": seconds}

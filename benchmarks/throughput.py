@@ -7,12 +7,12 @@ import sys
 import time
 from typing import Any
 
-from loaders import BASELINE, LOADERS, OURS
+from loaders import BASELINE, LOADERS, OURS, batches_at_once
 from workloads import TARGET_WORKERS, WORKLOADS
 
+from safeloader._bench.comparison import one_line
 from safeloader._bench.measuring import run_round
 from safeloader._bench.processes import ProcessTree
-from safeloader._bench.rivals import one_line
 from safeloader._bench.streams import Stream
 
 QUIET_SECONDS, QUIET_CORES = 0.2, 0.06
@@ -28,7 +28,7 @@ def measure(
         for loader in loaders:
             try:
                 # A dataset each: torch's spawn loader moves its tensors into shared memory.
-                opened = LOADERS[loader](workload.dataset(), workers, **arguments)
+                opened = LOADERS[loader](workload.dataset(), workers, workload.threads, **arguments)
                 stream = stack.enter_context(opened)
                 for _ in range(workers):
                     stream.pull()
@@ -37,7 +37,8 @@ def measure(
                 if loader == OURS:
                     raise
                 errors[loader] = one_line(error)
-        seen = rates(streams, tree, workers, rounds, seconds)
+        widths = {loader: batches_at_once(loader, workers, workload.threads) for loader in streams}
+        seen = rates(streams, tree, widths, rounds, seconds)
     medians = {loader: statistics.median(values) for loader, values in seen.items()}
     base = medians.get(BASELINE)
     return [
@@ -56,21 +57,27 @@ def measure(
 
 
 def rates(
-    streams: dict[str, Stream], tree: ProcessTree, workers: int, rounds: int, seconds: float
+    streams: dict[str, Stream],
+    tree: ProcessTree,
+    widths: dict[str, int],
+    rounds: int,
+    seconds: float,
 ) -> dict[str, list[float]]:
     """Each stream's rate in each round, measured in turn so that drift hits all alike."""
     seen: dict[str, list[float]] = {name: [] for name in streams}
     for _ in range(rounds):
         for name, stream in streams.items():
             wait_for_quiet(tree)
-            for _ in range(6 * max(2, workers)):  # use up what was prefetched while the others ran
+            for _ in range(
+                6 * max(2, widths[name])
+            ):  # use up what was prefetched while the others ran
                 stream.pull()
-            seen[name].append(run_round(stream, seconds, math.lcm(2, workers)).rate)
+            seen[name].append(run_round(stream, seconds, math.lcm(2, widths[name])).rate)
     return seen
 
 
 def wait_for_quiet(tree: ProcessTree) -> None:
-    """The loader before goes on until its buffers are full, and must not slow this one."""
+    """Wait until the loader before has filled its buffers, so that it cannot slow the next."""
     for _ in range(50):
         before = tree.cpu_seconds()
         time.sleep(QUIET_SECONDS)

@@ -149,17 +149,19 @@ class Workload(NamedTuple):
     batch_size: int
     collate_fn: Callable[[list[Any]], Any] | None = None
     target: float | None = None  # safeloader's least rate over torch fork's, with TARGET_WORKERS
-    workers: tuple[int, ...] = (1, 2, 4)
+    seeding_target: float | None = None  # the most of that rate that seeding="batch" may cost
+    threads: int = 1  # for each worker, in the loaders that can have them
 
 
 TARGET_WORKERS = 2
 WORKLOADS = {
-    "tabular": Workload(Tabular, 64, target=5),
+    "tabular": Workload(Tabular, 64, target=6, seeding_target=0.25),
     "tokens": Workload(Tokens, 32, target=6),
-    "images": Workload(Images, 64, target=4.5),
+    "images": Workload(Images, 64, target=4.5, seeding_target=0.1),
     "ragged": Workload(Ragged, 16, transpose, target=16),
     "jpeg": Workload(Jpeg, 32, target=1.15),
-    "storage": Workload(Storage, 16, workers=(2, 4, 8)),
+    "storage": Workload(Storage, 16),
+    "storage-threads": Workload(Storage, 16, target=8, threads=16),
     "numpy": Workload(Arrays, 32, target=2),
     "own-collate": Workload(Crops, 32, stack, target=2),
     "padded": Workload(Sentences, 32, pad, target=2),

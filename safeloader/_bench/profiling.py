@@ -88,7 +88,7 @@ def profile_samples(dataset: Any, arguments: dict[str, Any], seconds: float) -> 
 
     The first batch is not timed, since it pays for imports and for opening files.
     """
-    on_host = {"fetch_threads": 1, "device": None, "pin_memory": False}
+    on_host: dict[str, Any] = {"fetch_threads": 1, "device": None, "pin_memory": False}
     with DataLoader(dataset, **arguments | on_host) as loader, _one_thread():
         sizes = _batch_sizes(loader)
         next(sizes)

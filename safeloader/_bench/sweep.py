@@ -74,9 +74,21 @@ def benchmark(
         sweep = _Sweep(settings, seconds, step_ms / 1000, show)
         rows = sweep.run(counts, auto, methods)
         found = sweep.profile() if profile else None
-    conditions = cpus, settings.batch_size, seconds, step_ms, tuple(settings.notes)
-    threads = recommend_threads(rows, settings.fetch_threads, settings.batch_size)
-    return BenchmarkResult(rows, *recommend_workers(rows, step_ms), *conditions, *threads, found)
+    recommended, reason = recommend_workers(rows, step_ms)
+    threads, threads_reason = recommend_threads(rows, settings.fetch_threads, settings.batch_size)
+    return BenchmarkResult(
+        rows=rows,
+        recommended=recommended,
+        reason=reason,
+        cpus=cpus,
+        batch_size=settings.batch_size,
+        seconds=seconds,
+        step_ms=step_ms,
+        notes=tuple(settings.notes),
+        recommended_threads=threads,
+        threads_reason=threads_reason,
+        profile=found,
+    )
 
 
 class _Sweep:

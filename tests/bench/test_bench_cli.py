@@ -1,6 +1,7 @@
 """`safeloader bench`, and the suite under benchmarks/."""
 
 import json
+import runpy
 import sys
 from pathlib import Path
 
@@ -107,7 +108,7 @@ def test_a_missing_extra_is_one_line(bench, monkeypatch, library):
 @pytest.mark.skipif(sys.platform == "win32", reason="its ratios are to fork")
 def test_the_suite(tmp_path):
     write(tmp_path / "sitecustomize.py", "import sys; sys.modules['grain'] = None")
-    picks = "--workloads padded --workers 2 --loaders grain,torch-no-workers --cases later"
+    picks = "--parts throughput --workloads padded --workers 1 --loaders grain,torch-no-workers"
     output = "--rounds 1 --seconds 0.05 --json out.json --plot out.png"
     env = {"PYTHONPATH": str(tmp_path)}
     done = python(SUITE, *picks.split(), *output.split(), cwd=tmp_path, env=env)
@@ -117,5 +118,13 @@ def test_the_suite(tmp_path):
     fork, ours, alone = results["throughput"]
     assert ours["ratio"] == ours["samples_per_second"] / fork["samples_per_second"]
     assert alone["error"] is None and f"{ours['ratio']:.2f}x" in done.stdout
-    assert [row["case"] for row in results["startup"]] == ["later"]
     assert (tmp_path / "out.png").exists()
+
+
+def test_a_library_whose_distribution_has_another_name(tmp_path, monkeypatch):
+    write(tmp_path / "peer" / "__init__.py", "")
+    write(tmp_path / "peer_core-0.8.dist-info" / "METADATA", "Name: peer-core\nVersion: 0.8\n")
+    write(tmp_path / "peer_core-0.8.dist-info" / "RECORD", "peer/__init__.py,,\n")
+    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
+    machine = runpy.run_path(SUITE.with_name("reporting.py"))["machine"]("peer", "absent_peer")
+    assert machine["peer"] == "0.8" and "absent_peer" not in machine
