@@ -18,6 +18,7 @@ __all__ = [
     "CorruptFileError",
     "DataLoader",
     "Finding",
+    "Installation",
     "PicklabilityError",
     "Report",
     "SafeLoaderWarning",
@@ -27,6 +28,7 @@ __all__ = [
     "benchmark",
     "check_picklable",
     "get_context",
+    "install",
     "load",
     "save",
 ]
@@ -37,29 +39,32 @@ if TYPE_CHECKING:
     from safeloader._context import get_context
     from safeloader._epoch.stats import Stats
     from safeloader._files import load, save
+    from safeloader._install import Installation, install
     from safeloader._loader import DataLoader
     from safeloader._payload.shared_list import SharedList
     from safeloader._probe import check_picklable
 else:
-    _HOMES = {
+    _MODULES = {
         "BenchmarkResult": "_bench",
         "DataLoader": "_loader",
         "Finding": "_check",
+        "Installation": "_install",
         "Report": "_check",
         "SharedList": "_payload.shared_list",
         "Stats": "_epoch.stats",
         "benchmark": "_bench",
         "check_picklable": "_probe",
         "get_context": "_context",
+        "install": "_install",
         "load": "_files",
         "save": "_files",
     }
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'safeloader' has no attribute {name!r}")
         value = globals()[name] = getattr(
-            importlib.import_module(f".{_HOMES[name]}", __name__), name
+            importlib.import_module(f".{_MODULES[name]}", __name__), name
         )
         return value
 

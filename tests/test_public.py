@@ -19,9 +19,9 @@ PACKAGE = Path(safeloader.__file__).parent
 def test_the_export_list():
     results = ["BenchmarkResult", "Finding", "Report", "Stats"]
     errors = ["CorruptFileError", "PicklabilityError", "SafeLoaderWarning", "WorkerCudaError"]
-    functions = ["benchmark", "check_picklable", "get_context", "load", "save"]
+    functions = ["benchmark", "check_picklable", "get_context", "install", "load", "save"]
     assert sorted(safeloader.__all__) == sorted(
-        ["DataLoader", "SharedList", *results, *errors, *functions]
+        ["DataLoader", "Installation", "SharedList", *results, *errors, *functions]
     )
     assert all(inspect.getdoc(getattr(safeloader, name)) for name in safeloader.__all__)
     for name in results:

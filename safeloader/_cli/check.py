@@ -36,23 +36,46 @@ def add_to(subparsers: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     with target.output_aside():
-        report = _report(options)
-    text = json.dumps(report.to_dict(), indent=2) if options.json else str(report)
+        reports = _reports(options)
+    if options.json:
+        text = json.dumps(_to_dict(reports), indent=2)
+    else:
+        text = "\n\n".join(f"The loader of {at}:\n{one}" if at else str(one) for at, one in reports)
     target.print_result(text)
-    return 0 if report else 1
+    return 0 if all(report for _, report in reports) else 1
 
 
-def _report(options: argparse.Namespace) -> Report:
+def _reports(options: argparse.Namespace) -> list[tuple[str | None, Report]]:
+    """One for TARGET, or one for each loader of a script, with the line that built it."""
+    if isinstance(options.target, target.Captured):
+        built, _, refusal = options.target
+        reports: list[tuple[str | None, Report]] = [(at, _check(x, options)) for at, x in built]
+        if refusal and all(report for _, report in reports):
+            reports.append((None, refusal.report))
+        return reports
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch's spawn loader could not")  # the report will
             obj = target.load_target(options.target)
     except PicklabilityError as error:  # the target built a loader, which made its own check
-        return error.report
+        return [(None, error.report)]
+    return [(None, _check(obj, options))]
+
+
+def _check(obj: object, options: argparse.Namespace) -> Report:
     with target.blaming("the check"):
         return check_picklable(
             obj, pickler=options.pickler, probe=options.probe, raise_exception=False
         )
+
+
+def _to_dict(reports: list[tuple[str | None, Report]]) -> dict[str, Any]:
+    """One report of all that was found. For a script, "loaders" also has each loader's own."""
+    findings = dict.fromkeys(finding for _, report in reports for finding in report.findings)
+    notes = dict.fromkeys(note for _, report in reports for note in report.notes)
+    whole = Report(tuple(findings), tuple(notes)).to_dict()
+    loaders = [{"built_at": at, **report.to_dict()} for at, report in reports if at]
+    return {**whole, "loaders": loaders} if loaders else whole
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Loads a TARGET: `file.py:name` or `module:name`."""
+"""Loads a TARGET: `file.py:name`, `module:name`, or the loader of a running script."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
+from typing import NamedTuple
 
 from safeloader._errors import PicklabilityError
 from safeloader._inspect.places import is_user_file
 
 HELP = (
     "file.py:name or module:name, naming a dataset, a loader, or a function without arguments "
-    "that returns one"
+    "that returns one; or `-- script.py ARGUMENTS`, or `-- -m module ARGUMENTS`, for the loaders "
+    "that it builds"
 )
 _NOT_TARGETS = (type(None), bool, int, float, str, bytes, ModuleType)
 
@@ -28,11 +30,44 @@ class BadCall(Exception):
     """The command cannot be carried out as given. The message is shown on one line."""
 
 
-def load_target(target: str) -> object:
+class Captured(NamedTuple):
+    """The loaders of a script. It stands in for TARGET in that script's process."""
+
+    built: Sequence[tuple[str, object]]  # each with the line that built it
+    iterated: object  # None if the script ended first
+    refusal: PicklabilityError | None = None  # what ended it
+
+
+def exit_status(command: Callable[[], int]) -> int:
+    """Run a command, and turn a bad call or Ctrl-C into its exit status."""
+    try:
+        return command()
+    except BadCall as error:
+        print("safeloader: error:", *str(error).split(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def is_target(text: str) -> bool:
+    location, _, name = text.rpartition(":")
+    return bool(location) and all(part.isidentifier() for part in name.split("."))
+
+
+def load_target(target: str | Captured) -> object:
     """Import the module, never as `__main__`, and return the named object or what it builds."""
+    if isinstance(target, Captured):
+        if target.refusal:
+            raise target.refusal
+        if target.iterated is None:
+            raise BadCall(f"the script never iterated the loader of {target.built[0][0]}")
+        return target.iterated
+    if not is_target(target):
+        raise BadCall(
+            f"TARGET must be file.py:name or module:name, not {target!r}. To run a script, put "
+            "-- before it"
+        )
     location, _, name = target.rpartition(":")
-    if not location or not all(part.isidentifier() for part in name.split(".")):
-        raise BadCall(f"TARGET must be file.py:name or module:name, not {target!r}")
     sys.argv = [location]  # a script that parses its arguments must not see ours
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())

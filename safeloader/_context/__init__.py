@@ -5,14 +5,21 @@ A child imports this package before torch, so whatever needs torch is imported o
 
 from __future__ import annotations
 
+import functools
 from multiprocessing.context import SpawnContext
 from typing import Any
 
+from safeloader._context.job import SendOptions
 from safeloader._context.process import Process
 
 
 class Context(SpawnContext):
+    """Its queues pass `options` on to the workers of a loader that are started with them."""
+
     Process = Process
+
+    def __init__(self, options: SendOptions) -> None:
+        self.options = options
 
     def Queue(self, maxsize: int = 0) -> Any:
         from safeloader._context.queues import Queue
@@ -35,13 +42,16 @@ class Context(SpawnContext):
         return Pool(*args, **{**kwargs, "context": self})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return get_context, ()
+        return context_for, tuple(self.options)
 
     def __repr__(self) -> str:
         return "safeloader.get_context()"
 
 
-_CONTEXT = Context()
+@functools.cache
+def context_for(pickling: str, import_script: bool | None, /) -> Context:
+    """The one context that carries these options of a loader."""
+    return Context(SendOptions(pickling, import_script))
 
 
 def get_context() -> SpawnContext:
@@ -50,5 +60,9 @@ def get_context() -> SpawnContext:
     Its processes get lambdas, the definitions of notebooks and unguarded scripts, and the current
     state of this process. They cannot use CUDA. What cannot be pickled is a `PicklabilityError`.
     Make with it any `Value`, `Lock` or `Queue` that a dataset holds.
+
+    Example:
+        context = safeloader.get_context()
+        loader = StatefulDataLoader(dataset, num_workers=4, multiprocessing_context=context)
     """
-    return _CONTEXT
+    return context_for(*SendOptions())

@@ -1,36 +1,32 @@
-"""The context's process, as its parent holds it and as it wakes up. It must not import torch."""
+"""The context's process, in its parent and as it starts. It must not import torch."""
 
 from __future__ import annotations
 
 import gc
 import signal
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from safeloader._context.job import Call, Job
+from safeloader._workers import signals
 from safeloader._workers.spawning import FreshProcess, prepare_interpreter
 
 if TYPE_CHECKING:
     from safeloader._context.sending import SpawnPayload
 
 
-class Call(NamedTuple):
-    target: Callable[..., object] | None
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class Job(NamedTuple):
-    """What a process is to do. A subclass may have a `run` and attributes of its own."""
-
-    cls: type[Process]
-    attributes: dict[str, Any]
-    call: Call
+# torch's workers handle SIGTERM themselves, and it is how any process is terminated.
+_FOLLOWED = signals.NOTICES - {signal.SIGTERM}
 
 
 class Process(FreshProcess):
-    """Its job travels through shared memory, so a child that dies early cannot block `start`."""
+    """A process that is prepared as a worker is.
 
-    _consignment: SpawnPayload | None = None
+    Its job travels through shared memory, so a child that dies early cannot block `start`.
+    """
+
+    blocked_at_start = FreshProcess.blocked_at_start | _FOLLOWED
+    _payload: SpawnPayload | None = None
 
     def __init__(
         self,
@@ -48,15 +44,15 @@ class Process(FreshProcess):
     def start(self) -> None:
         if self.pid is not None:
             raise AssertionError("cannot start a process twice")
-        from safeloader._context.sending import consign
+        from safeloader._context.sending import store_job
 
-        inherited = {*_BASE_ATTRIBUTES, "_call", "_consignment"}
+        inherited = {*_BASE_ATTRIBUTES, "_call", "_payload"}
         own = {name: value for name, value in vars(self).items() if name not in inherited}
-        self._consignment = consign(Job(type(self), own, self._call))
+        self._payload = store_job(Job(type(self), own, self._call))
         try:
             super().start()
         except BaseException:
-            self._consignment = None
+            self._payload = None
             raise
         del self._call
 
@@ -68,34 +64,41 @@ class Process(FreshProcess):
 
     def join(self, timeout: float | None = None) -> None:
         super().join(timeout)
-        if self._consignment and self.exitcode is not None:
-            self._consignment.free_memory()
+        if self._payload and self.exitcode is not None:
+            self._payload.free_memory()
 
     def close(self) -> None:
         super().close()
-        self._consignment = None
+        self._payload = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._consignment is None or "_call" not in vars(self):
+        if self._payload is None or "_call" not in vars(self):
             raise TypeError("a process cannot be pickled")
         state = {name: vars(self)[name] for name in _BASE_ATTRIBUTES}
-        return _blank, (), {**state, "_ticket": self._consignment.ticket}
+        state["_survived"] = signals.survived() if self._payload.is_for_worker else None
+        return _blank, (), {**state, "_handles": self._payload.handles}
 
 
-class _Waking(FreshProcess):
+class _Starting(FreshProcess):
     """Stands for the process until the interpreter is ready to load its class."""
 
-    _ticket: tuple[list[Any], bytes]
+    _handles: tuple[list[Any], bytes]
+    _survived: frozenset[int] | None  # by the trainer, if this is a loader's worker
 
     def run(self) -> None:
         gc.disable()  # importing torch makes a million objects and no garbage
         prepare_interpreter()
         if not self.daemon:  # its parent waits for it at exit, also after Ctrl-C
             signal.signal(signal.SIGINT, signal.default_int_handler)
+        if (survived := vars(self).pop("_survived")) is not None:
+            signals.note_survived(survived)
+            signals.follow_trainer()
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signals.unblock(_FOLLOWED)
 
         from safeloader._context.receiving import receive
 
-        cls, attributes, call = receive(*vars(self).pop("_ticket"))
+        cls, attributes, call = receive(*vars(self).pop("_handles"))
         process: Any = self
         process.__class__ = cls
         vars(process).update(attributes, _call=call)
@@ -103,8 +106,8 @@ class _Waking(FreshProcess):
         process.run()
 
 
-def _blank() -> _Waking:
-    return object.__new__(_Waking)
+def _blank() -> _Starting:
+    return object.__new__(_Starting)
 
 
 _BASE_ATTRIBUTES = frozenset(vars(FreshProcess()))

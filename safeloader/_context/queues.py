@@ -18,6 +18,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from safeloader._check.startup import Inspector
+from safeloader._context.job import SendOptions
 from safeloader._inspect import tokens
 from safeloader._payload import unpacking
 from safeloader._payload.store import PayloadCache
@@ -29,7 +30,7 @@ from safeloader._transport.memory import with_files
 Refer = Callable[[Any], Any]  # gives a definition's reduction, or None
 
 
-class Sealed:
+class Pickled:
     """A pickle that unpickles as its contents."""
 
     def __init__(self, data: bytes) -> None:
@@ -64,8 +65,8 @@ class _Pickler(ForkingPickler):
         return NotImplemented
 
 
-def seal(obj: object, refer: Refer = tokens.reduce_copy) -> Sealed:
-    return Sealed(with_files(_dumps, obj, refer))
+def pickle_now(obj: object, refer: Refer = tokens.reduce_copy) -> Pickled:
+    return Pickled(with_files(_dumps, obj, refer))
 
 
 def _dumps(obj: object, refer: Refer) -> bytes:
@@ -74,19 +75,19 @@ def _dumps(obj: object, refer: Refer) -> bytes:
     return file.getvalue()
 
 
-class _Library:
+class _SentDefinitions:
     """The definitions that a queue's maker has sent by value. They are kept for its readers."""
 
     def __init__(self) -> None:
         self.pid = os.getpid()
         self.import_script: bool | None = None
         self.given: set[int] = set()
-        self._known: dict[int, tuple[Any, ...]] = {}  # reduction, then what must stay alive
+        self._known: dict[object, tuple[Any, ...]] = {}  # reduction, then what must stay alive
 
     def refer(self, definition: Any) -> Any:
-        if id(definition) not in self._known:
-            self._known[id(definition)] = *self._store(definition), definition
-        return self._known[id(definition)][0]
+        if definition not in self._known:
+            self._known[definition] = self._store(definition)
+        return self._known[definition][0]
 
     def _store(self, definition: Any) -> tuple[Any, ...]:
         modules = ModuleIndex(choose_script(self.import_script)[0])
@@ -105,41 +106,45 @@ class _Library:
         return (tokens.resolve, (tokens.issue(definition), _load_definition, stored.ref)), stored
 
 
-class Sealing:
-    """What the queues have in common."""
+class EagerQueue:
+    """Makes a queue pickle in `put`. It also holds the options of the context that made it."""
 
-    _library: _Library | None = None  # only in the process that made the queue
+    options = SendOptions()
+    _sent: _SentDefinitions | None = None  # only in the process that made the queue
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._library = _Library()
+    def __init__(self, *args: Any, ctx: Any) -> None:
+        super().__init__(*args, ctx=ctx)  # type: ignore[call-arg]
+        self.options = ctx.options
+        self._sent = _SentDefinitions()
 
-    def meet_reader(self, imports_script: bool, given: list[object]) -> None:
-        """A process is about to start with this queue."""
-        if self._library:
-            self._library.import_script = imports_script
-            self._library.given.update(map(id, given))
+    def add_reader(self, imports_script: bool, given: list[object]) -> None:
+        """Record what a process that is about to start with this queue will have."""
+        if self._sent:
+            self._sent.import_script = imports_script
+            self._sent.given.update(map(id, given))
 
     def put(self, obj: Any, *args: Any, **kwargs: Any) -> None:
-        library = self._library
-        sealed = seal(obj, library.refer) if library and library.pid == os.getpid() else seal(obj)
-        super().put(sealed, *args, **kwargs)  # type: ignore[misc]
+        sent = self._sent
+        pickled = (
+            pickle_now(obj, sent.refer) if sent and sent.pid == os.getpid() else pickle_now(obj)
+        )
+        super().put(pickled, *args, **kwargs)  # type: ignore[misc]
 
 
-class Queue(Sealing, queues.Queue):  # type: ignore[type-arg]
+class Queue(EagerQueue, queues.Queue):  # type: ignore[type-arg]
     pass
 
 
-class JoinableQueue(Sealing, queues.JoinableQueue):  # type: ignore[type-arg]
+class JoinableQueue(EagerQueue, queues.JoinableQueue):  # type: ignore[type-arg]
     pass
 
 
-class SimpleQueue(Sealing, queues.SimpleQueue):  # type: ignore[type-arg]
+class SimpleQueue(EagerQueue, queues.SimpleQueue):  # type: ignore[type-arg]
     pass
 
 
 class Pool(multiprocessing.pool.Pool):
     def _setup_queues(self) -> None:
-        """The standard pool writes its tasks past `put`."""
+        """Send tasks through `put`, which the standard pool goes around."""
         super()._setup_queues()  # type: ignore[misc]
         self._quick_put = self._inqueue.put  # type: ignore[attr-defined]

@@ -7,8 +7,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from safeloader._context.process import Call, Job
-from safeloader._context.queues import Sealed, seal
+from safeloader._context.job import Call, Job
+from safeloader._context.queues import Pickled, pickle_now
 from safeloader._payload import unpacking
 from safeloader._torch.loading import wrapped
 from safeloader._torch.workers import worker_arguments
@@ -30,13 +30,13 @@ class WorkerPart(NamedTuple):
     given: dict[str, int]  # the keys of the arguments that it was given as it started
 
 
-class Manifest(NamedTuple):
+class Header(NamedTuple):
     delivery: Delivery
     part: WorkerPart | None
 
 
 def receive(files: list[SharedFile], given: bytes) -> Job:
-    """Load the job. The first file is its manifest, which refers to the others."""
+    """Load the job. The first file is its header, which refers to the others."""
     delivery, part = pickle.loads(Mapping(files[0], private=True).buffer)
     loader = PayloadLoader(given, private_words())
     if part is not None:
@@ -47,11 +47,11 @@ def receive(files: list[SharedFile], given: bytes) -> Job:
 
 
 def _worker_job(loader: PayloadLoader, delivery: Delivery, part: WorkerPart) -> Job:
-    """torch raises in the trainer what `worker_init_fn` or `collate_fn` raises in a worker."""
+    """Load a worker's job. If that fails, its `worker_init_fn` raises, which torch passes on."""
     try:
         roots = loader.load(delivery)
         dataset, init = wrapped(roots["dataset"]), roots["worker_init_fn"]
-        collate = functools.partial(_collate_and_seal, roots["collate_fn"])
+        collate = functools.partial(_collate_and_pickle, roots["collate_fn"])
     except Exception as error:
         dataset = collate = None
         init = functools.partial(_fail, error, loader.sound)
@@ -66,11 +66,11 @@ def _fail(error: Exception, script_is_sound: bool, _worker_id: int) -> NoReturn:
     raise RuntimeError(_SCRIPT_FAILED) from error
 
 
-def _collate_and_seal(collate_fn: Callable[[Any], Any], samples: Any) -> Sealed:
-    """Pickled here, a batch that cannot travel is an error in its place."""
+def _collate_and_pickle(collate_fn: Callable[[Any], Any], samples: Any) -> Pickled:
+    """Collate and pickle a batch, so that one which cannot be sent is an error in its place."""
     batch = collate_fn(samples)
     try:
-        return seal(batch)
+        return pickle_now(batch)
     except (OSError, MemoryError):
         raise
     except Exception as error:

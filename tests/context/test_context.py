@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import pickle
 import socket
+import sys
 import textwrap
 import threading
 import warnings
@@ -93,15 +94,39 @@ def test_a_strict_loader_passes_strictness_on():
         iter(rebuilt)
 
 
-def test_a_loader_that_has_warned_is_not_echoed():
-    with pytest.warns(safeloader.SafeLoaderWarning, match="lambda"):
-        ours = safeloader.DataLoader(Holder(lambda: 0), num_workers=1)
-    context = ours.multiprocessing_context
+def test_a_quiet_loader_passes_that_on():
+    ours = safeloader.DataLoader(Holder(lambda: 0), num_workers=1, pickling="quiet")
+    context = pickle.loads(pickle.dumps(ours.multiprocessing_context))
     wrapped = torch.utils.data.Subset(ours.dataset, [3, 1])
     with warnings.catch_warnings():
         warnings.simplefilter("error", safeloader.SafeLoaderWarning)
         rebuilt = DataLoader(wrapped, None, num_workers=1, multiprocessing_context=context)
         assert list(rebuilt) == [3, 1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+def test_in_a_daemon_a_worker_starts_and_survives_what_its_trainer_handles(tmp_path):
+    source = """
+        import multiprocessing, os, signal
+        import pytest, torch, safeloader
+
+        def notify(index):
+            os.kill(os.getpid(), signal.SIGUSR2 if index == [2] else signal.SIGUSR1)
+            return index
+
+        def train():
+            signal.signal(signal.SIGUSR1, lambda *_: None)
+            options = dict(num_workers=1, multiprocessing_context=safeloader.get_context())
+            assert list(torch.utils.data.DataLoader([0, 1], collate_fn=notify, **options))
+            with pytest.raises(RuntimeError, match="exited unexpectedly|killed by signal"):
+                list(torch.utils.data.DataLoader([2], collate_fn=notify, **options))
+            return "OK"
+
+        if __name__ == "__main__":
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                print(pool.apply(train))
+    """
+    run_script(tmp_path, source)
 
 
 def test_an_unguarded_script(tmp_path):

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import torch
 from torch.utils import data
 
-from safeloader._context import get_context
-from safeloader._context.terms import pass_on
 from safeloader._epoch.engine import Engine
 from safeloader._epoch.options import ARGUMENTS, AutoWorkers, Options, as_count
 from safeloader._epoch.stats import Stats
 from safeloader._errors import warn
-from safeloader._lightning import own_arguments_keeper
+from safeloader._loader.adoption import OwnLoader, adoption, always_spawns
+from safeloader._loader.lightning import own_arguments_keeper
+from safeloader._loader.options import DEFAULTS, carrying
+from safeloader._torch import interception
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -26,7 +27,7 @@ T = TypeVar("T", covariant=True)
 _torchs_context: Any = data.DataLoader.multiprocessing_context
 
 
-class DataLoader(data.DataLoader[T]):
+class DataLoader(data.DataLoader[T], OwnLoader):
     """`torch.utils.data.DataLoader`, with spawned workers that stay warm and never touch CUDA.
 
     It takes torch's arguments, and gives the same batches under the same seed. It adds these:
@@ -95,7 +96,7 @@ class DataLoader(data.DataLoader[T]):
         self.max_skipped = max_skipped
         self.seeding = seeding
         self.fetch_threads = fetch_threads
-        self._engine = Engine(self._options())
+        self._engine = Engine(Options(**self._own_options()))
         keep_own_arguments = own_arguments_keeper(self)
         super().__init__(
             dataset,
@@ -117,14 +118,16 @@ class DataLoader(data.DataLoader[T]):
             in_order=in_order,
         )
         keep_own_arguments()
-        self._engine.options = self._options()
-        self._engine.prepare(self)
+        if not interception.makes_own_iterator(type(self)):
+            self._engine.options = self._options()
+            self._engine.prepare(self)
+
+    def _own_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name, DEFAULTS[name]) for name in ARGUMENTS}
 
     def _options(self) -> Options:
-        """The options that the attributes stand for now."""
-        count = vars(self).get("num_workers")
-        auto = count if isinstance(count, AutoWorkers) else None
-        return Options(**{name: getattr(self, name) for name in ARGUMENTS}, num_workers=auto)
+        """The options that the attributes stand for now, over any that are installed."""
+        return adoption.options_of(self, self._own_options())
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, as_count(value) if name == "num_workers" else value)
@@ -132,28 +135,37 @@ class DataLoader(data.DataLoader[T]):
     @property
     def multiprocessing_context(self) -> BaseContext | None:
         """safeloader's own, so that a loader which a framework builds from this one gets it."""
-        if not self.num_workers:
-            return None
-        pass_on(self.dataset, self.pickling, self.import_script)
-        return get_context()
+        return adoption.context_of(self) if self.num_workers else None
 
     @multiprocessing_context.setter
     def multiprocessing_context(self, context: BaseContext | str | None) -> None:
+        adoption.follow_own()  # here, since a mixed class may never call our constructor
         _torchs_context.fset(self, context)
-        asked = _torchs_context.fget(self)
+        asked = interception.given_context(self)
         if asked is not None and (method := asked.get_start_method()) != "spawn":
-            warn(
-                f"multiprocessing_context asks for {method}, but safeloader always spawns. "
-                "Fix: leave the argument out."
-            )
+            warn(always_spawns(method))
+
+    @property
+    def pin_memory_device(self) -> str:
+        """torch's argument. It takes the options along to a loader that is built from this one."""
+        text = vars(self).get("pin_memory_device", "")
+        return carrying(text, self._own_options()) if isinstance(text, str) else text
+
+    @pin_memory_device.setter
+    def pin_memory_device(self, text: str) -> None:
+        vars(self)["pin_memory_device"] = str(text) if isinstance(text, str) else text
 
     def __iter__(self) -> Any:
+        if interception.makes_own_iterator(type(self)):
+            return super().__iter__()
         started, self._engine.started = self._engine.started, None
         if self._iterator is not None:  # persistent workers are about to be rewound
             self._engine.options = self._options()
         return super().__iter__() if started is None else started
 
     def _get_iterator(self) -> Any:
+        if interception.makes_own_iterator(type(self)):
+            return super()._get_iterator()
         self._engine.options = self._options()
         self.check_worker_number_rationality()
         return self._engine.new_iterator(self)
@@ -168,16 +180,32 @@ class DataLoader(data.DataLoader[T]):
         Called before iterating, it starts the iterator that the next `iter()` returns. Its key
         "finished" is true after the epoch's last batch: loading that state begins a new epoch.
         """
+        if other := self._of_other_engine("state_dict"):
+            return dict(other())
         return self._engine.state(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty dict means to start over."""
+        if other := self._of_other_engine("load_state_dict"):
+            other(state)
+            return
         streaming = isinstance(self.dataset, data.IterableDataset)
         if streaming and isinstance(self.num_workers, AutoWorkers) and isinstance(state, Mapping):
             self.num_workers = AutoWorkers(state.get("num_workers", self.num_workers))
         self._engine.options = self._options()
         self._engine.load_state(self, state)
         self._iterator = None
+
+    def _of_other_engine(self, method: str) -> Any:
+        """That method of a base class with an engine of its own. None if there is no such class."""
+        if not interception.makes_own_iterator(type(self)):
+            return None
+        if not hasattr(super(), method):
+            raise TypeError(
+                f"{type(self).__name__} has an engine of its own, which has no {method}(). "
+                "Fix: use safeloader.DataLoader without that base class."
+            )
+        return getattr(super(), method)
 
     def close(self) -> None:
         """End the workers that it last used, and free its memory. `iter()` starts again."""
@@ -192,3 +220,7 @@ class DataLoader(data.DataLoader[T]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_iterator": None, "_engine": Engine(self._engine.options)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        adoption.follow_own()

@@ -12,7 +12,7 @@ _RECORD = "__pl_saved_kwargs"
 
 
 def own_arguments_keeper(loader: object) -> Callable[[], None]:
-    """Call it when the loader's own arguments are attributes, and the result after torch's init."""
+    """Note the loader's own arguments. The result adds them to the record, after torch's init."""
     own = {name: value for name, value in vars(loader).items() if not name.startswith("_")}
     missing = {} if _RECORD in vars(loader) else own
     return lambda: vars(loader).get(_RECORD, {}).update(missing)

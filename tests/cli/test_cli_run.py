@@ -1,0 +1,144 @@
+"""`safeloader run`."""
+
+import json
+import os
+import signal
+import sys
+
+import pytest
+from programs import python, write
+
+from safeloader._cli import main, run
+
+FACTS = """
+    import json, os, sys
+    import sitecustomize
+
+    main = sys.modules["__main__"]
+    spec = __spec__ and __spec__.name
+    facts = [sys.argv, __name__, __file__, spec, sys.path, vars(main) is globals()]
+    print(json.dumps([*facts, sitecustomize.MARK, sys.flags.optimize, "torch" in sys.modules]))
+    sys.exit(7)
+"""
+ROWS = """
+    import os, sys
+    import torch
+    from torch.utils.data import DataLoader
+
+    class Rows:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            if index == 3 and "--bad" in sys.argv:
+                raise OSError("unreadable")
+            return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+
+    class Loader(DataLoader):
+        def __init__(self, workers):
+            super().__init__(Rows(), None, num_workers=workers)
+"""
+
+
+def safeloader_run(folder, *arguments, **options):
+    return python("-m", "safeloader", "run", *arguments, cwd=folder, **options)
+
+
+@pytest.mark.parametrize("program", [["src/facts.py"], ["-m", "src.facts"]])
+def test_the_script_sees_what_python_would_show_it(tmp_path, monkeypatch, program):
+    write(tmp_path / "src/facts.py", FACTS)
+    write(tmp_path / "site/sitecustomize.py", "MARK = 1")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    words = [*program, "--quiet", "--", "-m", "--max", "-h", ""]
+    plain = python("-O", *words, cwd=tmp_path)
+    done = python("-Om", "safeloader", "run", "--max-skipped", "1", *words, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (7, "")
+    assert json.loads(done.stdout) == json.loads(plain.stdout)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+def test_a_signal_ends_it_as_it_would_the_script(tmp_path):
+    write(tmp_path / "train.py", "import signal; signal.raise_signal(signal.SIGTERM)")
+    assert safeloader_run(tmp_path, "train.py").returncode == -signal.SIGTERM
+
+
+@pytest.mark.parametrize(
+    ("line", "own"),
+    [
+        ("train.py --quiet", 0),
+        ("--quiet --no-reuse-workers -m train --device cpu", 2),
+        ("--device=cpu --max-skipped 3 train.py -- x", 3),
+    ],
+)
+def test_the_options_end_at_the_program(line, own):
+    assert run.split(line.split()) == (line.split()[:own], line.split()[own:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "name a script"),
+        (["-m"], "name a script"),
+        (["missing.py"], "no file missing.py"),
+        (["--max-skipped", "-1", "missing.py"], "whole number"),
+        (["--fetch-threads", "0", "missing.py"], "1 or more"),
+        (["--batch-size", "2", "missing.py"], "unrecognized"),
+        (["--device", "abacus", __file__], "abacus"),
+    ],
+)
+def test_a_bad_call_is_one_line(capsys, arguments, words):
+    assert main(["run", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("safeloader: error: ") and words in line
+
+
+def test_options_hold_and_the_summary_names_each_line(tmp_path):
+    write(tmp_path / "rows.py", ROWS)
+    source = """
+        import safeloader
+        from rows import Loader, Rows
+
+        safeloader.install().uninstall()
+        seen = []
+        for epoch in range(3):
+            seen += Loader(1)
+        unused = Loader(1)
+        plain = list(Loader(0))
+        own = list(safeloader.DataLoader(Rows()))
+        print(len(seen), len({pid for pid, _ in seen}), all(hidden for _, hidden in seen))
+        raise SystemExit(3)
+    """
+    write(tmp_path / "train.py", source)
+    done = safeloader_run(tmp_path, "--max-skipped=1", "train.py", "--bad")
+    assert (done.returncode, done.stdout) == (3, "9 1 True\n"), done.stderr
+    looped, unused, plain, own = done.stderr.split("\nsafeloader: ")[1:]
+    assert looped.startswith("train.py:7: rows's Loader of Rows, the longest of 3 epochs")
+    assert unused.startswith("train.py:8") and "never iterated" in unused
+    assert plain.startswith("train.py:9") and own.startswith("train.py:10")
+    assert all("the bottleneck" in part for part in (looped, plain, own))
+
+
+def test_quiet(tmp_path):
+    write(tmp_path / "train.py", "import torch; print(*torch.utils.data.DataLoader([1], None))")
+    done = safeloader_run(tmp_path, "--quiet", "train.py")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
+
+
+def test_it_holds_in_spawned_ranks_and_only_the_first_prints(tmp_path):
+    write(tmp_path / "rows.py", ROWS)
+    source = """
+        import torch
+        from rows import Loader
+
+        def rank(number):
+            loader = Loader(1)
+            ((_, hidden),) = {tuple(row) for row in [*loader, *loader]}
+            assert hidden
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(rank, nprocs=2)
+    """
+    write(tmp_path / "train.py", source)
+    done = safeloader_run(tmp_path, "train.py")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("safeloader: train.py:5") == done.stderr.count("bottleneck") == 1
