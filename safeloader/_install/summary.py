@@ -22,7 +22,7 @@ _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCI
 
 
 class Usage:
-    """The epochs of one loader, of those rebuilt from it, and of those that its line built later."""
+    """The epochs of a loader, of those rebuilt from it, and of later ones from its line."""
 
     def __init__(self, title: str) -> None:
         self.title = title

@@ -211,7 +211,7 @@ def test_an_unguarded_script(tmp_path):
             assert epoch(own) == first
         assert dataset.fetched.value == 12
         got = [dataset.seen.get(timeout=60) for _ in range(3)]
-        assert got == [("", 0)] * 3 and {type(item) for item in got} == {Sample}
+        assert got == [("-1", 0)] * 3 and {type(item) for item in got} == {Sample}
         assert open("runs").read() == "x"
         assert multiprocessing.get_start_method(allow_none=True) is None
         print("OK")

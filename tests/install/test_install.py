@@ -70,7 +70,7 @@ def test_an_earlier_loader_gives_forks_batches_from_warm_workers(persistent):
         torch.manual_seed(0)
         return [columns(loader), columns(loader)]
 
-    options = dict(shuffle=True, num_workers=1, persistent_workers=persistent)
+    options = {"shuffle": True, "num_workers": 1, "persistent_workers": persistent}
     expected = epochs(DataLoader(Rows(), **options))
     loader = DataLoader(Rows(), **options)
     public = {name: value for name, value in vars(loader).items() if name[0] != "_"}
