@@ -28,7 +28,7 @@ _FIX = "return plain data, such as a tensor, an array, a string or a list, in it
 
 
 class BatchRules(Rules):
-    """Batches go by cloudpickle. It carries any tensor on the host, and no open file."""
+    """How batches are pickled: by cloudpickle, with any tensor on the host and no open file."""
 
     def pickler(self) -> pickle.Pickler:
         pickler: pickle.Pickler = _DryRunPickler(Sink(), PROTOCOL)

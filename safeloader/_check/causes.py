@@ -23,7 +23,7 @@ _NOT_WHOLES = (kinds.MODULE, kinds.DICT_VIEW, kinds.WEAK_REFERENCE)  # these onl
 
 @dataclass
 class Cause:
-    """`named` is the object to report; `offender`, that or a part of it, is what was refused."""
+    """One thing to fix. `named` is the object to report; `offender`, it or a part, was refused."""
 
     key: Hashable
     kind: Kind
@@ -63,7 +63,7 @@ class Causes:
             cause.others.append(named)
 
     def in_order(self) -> list[Cause]:
-        """As they stand in the object, from its first attribute to its last."""
+        """The causes as they stand in the object, from its first attribute to its last."""
         return sorted(self._found.values(), key=lambda c: [x.order for x in c.named.chain()])
 
 
@@ -125,7 +125,7 @@ def _is_private(node: Node) -> bool:
 
 
 def _key(kind: Kind, named: Node, offender: Node) -> Hashable:
-    """Equal for objects that one edit would fix. It stays the same from epoch to epoch."""
+    """A key that is equal for objects that one edit would fix, in every epoch."""
     obj: Any = offender.obj
     if kind in kinds.DEFINITIONS:
         if type(obj) is types.FunctionType:

@@ -100,7 +100,7 @@ def _of_attribute(cls: type, name: str) -> Place | None:
 
 
 def _of_outside_assignment(node: Node) -> Place | None:
-    """For an attribute that its class does not set: look in the code that is running."""
+    """The line of the running code that sets an attribute which its class does not."""
     if node.key.startswith("__") or node.parent is None:
         return None
     cls = type(node.parent.obj)
@@ -119,7 +119,7 @@ def _of_outside_assignment(node: Node) -> Place | None:
 
 
 def _of_variable(variable: Variable) -> Iterator[Place | None]:
-    """An assignment from another file goes first, as it comes after the variable's own."""
+    """The lines that may have set a variable. Another file's goes first, as it runs later."""
     owner, name = _of_definition(variable.owner), variable.name
     if owner is not None and variable.role == "class attribute":
         in_class = str(getattr(variable.owner, "__name__", None))
@@ -141,7 +141,7 @@ def _of_member(owner: str, name: str) -> Place | None:
 
 
 def _running_lines() -> Iterator[tuple[str, int]]:
-    """The user's, from the innermost. The script that launches our command is not the user's."""
+    """The user's running lines from the innermost, less the script that starts our command."""
     for frame, lineno in frames():
         if frame.f_globals.get("__name__") == "safeloader._cli":
             return

@@ -54,7 +54,7 @@ class PlainRules(Rules):
 
 
 class PlainPickler(pickle.Pickler):
-    """Also takes stock of what it meets, for the notes."""
+    """Pickles into nothing as torch's spawn loader would, and takes stock for the notes."""
 
     def __init__(self) -> None:
         self._sink = Sink()

@@ -219,7 +219,7 @@ class _Reader:
             stack += [None] * replaces
 
     def _local(self, step: dis.Instruction) -> None:
-        """One instruction may load or store two variables."""
+        """Load or store a function's own variable. One instruction may do so for two."""
         names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
         actions = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
         for action, name in zip(actions, names, strict=False):

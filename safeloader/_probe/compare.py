@@ -25,7 +25,7 @@ class Difference(NamedTuple):
 
 
 def first_difference(left: Any, right: Any, depth: int = 0) -> Difference | None:
-    """None also where there is no telling, as for objects that only have an identity."""
+    """Where two samples first differ. None also if there is no telling, as for bare objects."""
     if left is right or depth > _DEEPEST:
         return None
     if type(left).__qualname__ != type(right).__qualname__:

@@ -258,7 +258,7 @@ def _warner(site: Site, what: str) -> Callable[[Any], Any]:
 
 
 def _warn(what: str, filename: str, line: int, own: Any) -> Any:
-    """In a worker that lacks something of the trainer's, and keeps `own`."""
+    """Warn, in a worker, that it lacks something of the trainer's, and return `own`."""
     message = (
         f"{what} cannot be sent to workers, which are new processes and go on without it. "
         "Fix: repeat it in worker_init_fn."

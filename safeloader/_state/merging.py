@@ -126,7 +126,7 @@ def _update(mapping: Any, changes: dict[Any, Any]) -> None:
 
 
 def describe(value: Any, sized: bool = False) -> str:
-    """Enough to tell a handle from a placeholder, and if `sized`, a list from a shorter one."""
+    """The name of the value's type and, if `sized`, the length of a container."""
     name = "nothing" if value is ABSENT else type(value).__name__
     return f"{name} (of {len(value)})" if sized and items_of(value) is not None else name
 

@@ -221,8 +221,8 @@ class TopLevel:
         return isinstance(value, ATOMS) or self._can_pickle(Binding(None, "", value, "item"))
 
     def _where(self, binding: Binding) -> str:
-        made = max(self._edits_of(binding), key=lambda e: e.assignment.given > 0, default=None)
-        made = [made, *self._later_edits(binding)][-1]
+        edits = reversed(self._edits_of(binding))
+        made = max(edits, key=lambda edit: edit.assignment.given, default=None)
         prefix = getattr(binding.owner, "__qualname__", None) or getattr(binding.owner, "name", "")
         return f"{f'{made.site}: ' if made else ''}{prefix}.{binding.name}"
 
@@ -242,7 +242,7 @@ class TopLevel:
 
 
 def _load_or_refuse(where: str, description: str, pickled: bytes | None, own: Any) -> Any:
-    """In a worker whose own object is not like the trainer's."""
+    """Load the trainer's object, in a worker whose own is not like it, or else raise."""
     return pickle.loads(pickled) if pickled else _refuse(where, description, own)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import linecache
 import sqlite3
+import sys
 import threading
 from pathlib import Path
 
@@ -71,6 +72,38 @@ class OpensLate:
 
     def close(self):
         self.first = self.second = None
+
+
+@dataclasses.dataclass
+class OpensElsewhere:
+    own: object = None
+    shared = None
+    table = dict.fromkeys("ab")
+
+    def __getitem__(self, index):
+        return self.own, self.shared, self.table, LATE
+
+    def open_own(self):
+        if self.own is None:
+            object.__setattr__(self, "own", threading.Barrier(1))  # field
+
+    def open_shared(self):
+        type(self).shared = threading.Barrier(1)  # through the type
+
+    def open_item(self):
+        self.table["a"] = threading.Barrier(1)  # item of the class
+
+    def open_global(self):
+        global LATE
+        LATE = threading.Barrier(1)  # late global
+
+    def close(self):
+        global LATE
+        self.own = OpensElsewhere.shared = LATE = None
+        self.table["a"] = None
+
+
+LATE = None
 
 
 class Child(Base):
@@ -153,6 +186,26 @@ def test_an_attribute_points_to_the_line_that_gave_it_its_value(act, mark):
 def test_a_handle_points_to_where_it_is_opened(act, mark):
     act(obj := OpensLate())
     assert only_finding(obj).lineno == line_of(mark)
+
+
+@pytest.mark.parametrize(
+    ("method", "mark"),
+    [
+        ("open_own", "field"),
+        ("open_shared", "through the type"),
+        ("open_item", "item of the class"),
+        ("open_global", "late global"),
+    ],
+)
+def test_a_handle_outside_the_instance_points_to_where_it_is_opened(method, mark):
+    dataset = OpensElsewhere()
+    getattr(dataset, method)()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys.modules[__name__], "__spec__", None)  # workers cannot import it
+            assert only_finding(dataset, "safeloader").lineno == line_of(mark)
+    finally:
+        dataset.close()
 
 
 def test_an_attribute_set_from_outside():
