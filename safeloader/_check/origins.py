@@ -22,6 +22,7 @@ from safeloader._inspect.places import (
     namespace_of,
     user_modules,
 )
+from safeloader._inspect.statements import Assignment
 
 _MAKERS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 
@@ -124,15 +125,18 @@ def _of_variable(variable: Variable) -> Iterator[Place | None]:
     if owner is not None and variable.role == "class attribute":
         in_class = str(getattr(variable.owner, "__name__", None))
         yield _of_member(in_class, name)
-        yield sources.of_assignment(
-            owner.filename, name, lambda x: x.owner in [(in_class,), ("cls",)]
-        )
+        yield sources.of_assignment(owner.filename, name, lambda x: _sets_on_class(x, in_class))
         yield sources.outside_assignment(owner.filename, name, 0)
     elif variable.role == "global" and (file := owner.filename if owner else variable.file):
         path = PurePath(file)
         yield _of_member(path.parent.name if path.stem == "__init__" else path.stem, name)
         yield sources.of_assignment(file, name, lambda each: not each.owner)
     yield owner
+
+
+def _sets_on_class(assignment: Assignment, cls: str) -> bool:
+    through_self = assignment.fills and assignment.owner == ("self",)
+    return through_self or assignment.owner in [(cls,), ("cls",)]
 
 
 def _of_member(owner: str, name: str) -> Place | None:
