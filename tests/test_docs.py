@@ -8,25 +8,21 @@ from programs import python, run_script
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Its examples need the frameworks, and are run in ecosystem/.
-RUN_ELSEWHERE = {"frameworks.md"}
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        pytest.param(source, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, source in enumerate(examples(page), 1)
-        if page.name not in RUN_ELSEWHERE
-    ],
-)
-def test_example(source, tmp_path):
-    run_script(tmp_path, source + 'print("OK")\n')
+@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.stem)
+def test_examples(page, tmp_path):
+    """A page's examples are one script: a later one may use what an earlier one defined."""
+    run_script(tmp_path, "\n".join([*examples(page), 'print("OK")\n']))
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[.*\]\((.*)\)", PAGES[0].read_text("utf-8"), re.M)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
