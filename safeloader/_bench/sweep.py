@@ -19,6 +19,7 @@ from safeloader._bench.settings import Settings
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._epoch.limits import default_workers, usable_cpus
 from safeloader._epoch.options import AutoWorkers
+from safeloader._torch import interception
 from safeloader._workers.pool import shared_pool
 
 _Show = Callable[[str, float], None]  # what is being measured, and how many rows are done
@@ -69,7 +70,12 @@ def benchmark(
     auto = settings.is_auto if workers is None else auto
     methods = ("fork", "spawn") if compare else ()
     total = len(counts) + auto + bool(profile) + len(methods) * sum(x > 0 for x in counts)
-    with settings.restoring(), warnings.catch_warnings(), _progress_bar(total, progress) as show:
+    with (
+        interception.suspended(),  # under install(), torch's rows would be ours
+        settings.restoring(),
+        warnings.catch_warnings(),
+        _progress_bar(total, progress) as show,
+    ):
         warnings.filterwarnings("ignore", "This DataLoader will create")
         sweep = _Sweep(settings, seconds, step_ms / 1000, show)
         rows = sweep.run(counts, auto, methods)

@@ -86,16 +86,8 @@ def _measure(options: argparse.Namespace) -> BenchmarkResult:
     from safeloader._bench import benchmark
 
     subject = target.load_target(options.target)
-    names = (
-        "workers",
-        "seconds",
-        "step_ms",
-        "compare",
-        "profile",
-        "device",
-        "batch_size",
-        "fetch_threads",
-    )
+    own = ("workers", "seconds", "step_ms", "compare", "profile")
+    names = (*own, "device", "batch_size", "fetch_threads")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}
     with target.blaming("the benchmark"):
         return benchmark(subject, **given)

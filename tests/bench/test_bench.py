@@ -171,13 +171,9 @@ def test_a_script_that_spawn_must_not_run_again(monkeypatch, tmp_path):
     assert "needs a `__main__` guard" in comparison.obstacle("spawn", [1], {}, 60)
 
 
-def test_a_lambda_is_named_before_spawn_is_tried():
-    error = comparison._pickling_problem([lambda samples: 0])
-    assert "lambda" in error and "test_bench.py:" in error, error
-
-
 COMPARISON = """
 import multiprocessing, os, psutil, torch, safeloader
+from safeloader._bench.comparison import obstacle
 
 class Pids(torch.utils.data.Dataset):
     def __len__(self):
@@ -188,21 +184,23 @@ class Pids(torch.utils.data.Dataset):
 
 def note_pid(worker):
     with open("pids", "a") as file:
-        print(os.getpid(), len(psutil.Process(os.getppid()).children()), file=file)
+        ours = os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+        print(os.getpid(), len(psutil.Process(os.getppid()).children()), int(ours), file=file)
 
 if __name__ == "__main__":
     loader = safeloader.DataLoader(Pids(), 4, num_workers=1, worker_init_fn=note_pid)
     warm = next(iter(loader))[0].item()
     wider = safeloader.DataLoader(Pids(), num_workers=3)  # the pool keeps workers ready for it
     os.remove("pids")
-    result = safeloader.benchmark(loader, workers=[0, 1], seconds=0.1, compare=True)
+    with safeloader.install():
+        result = safeloader.benchmark(loader, workers=[0, 1], seconds=0.1, compare=True)
     rows = {(row.loader, row.workers): row for row in result.rows}
     assert [row.workers for row in result.rows] == [0, 1, 1, 1]
     assert not multiprocessing.active_children()
     assert multiprocessing.get_start_method(allow_none=True) is None
-    for line in open("pids"):
-        pid, children = map(int, line.split())
-        assert pid != warm and children <= 2, line  # itself, and the resource tracker
+    seen = [[*map(int, line.split())] for line in open("pids")]
+    assert all(pid != warm and children <= 2 for pid, children, _ in seen), seen  # and the tracker
+    assert len({pid for pid, _, ours in seen if ours}) == 1, seen  # torch's rows are torch's
     for (name, _), row in rows.items():
         if name != "torch fork" or hasattr(os, "fork"):
             assert row.error is None and row.samples == 4 * row.batches > 0, row
@@ -214,8 +212,7 @@ if __name__ == "__main__":
 
     dataset = Guarded()
     dataset.ballast = bytes(2**22)  # more than a pipe holds
-    result = safeloader.benchmark(dataset, workers=1, seconds=0.05, compare=True, pickling="quiet")
-    assert "Guarded" in result.rows[-1].error, result
+    assert "Guarded" in obstacle("spawn", dataset, {}, 60)
     print("OK")
 """
 

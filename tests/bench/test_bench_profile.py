@@ -144,7 +144,9 @@ class OnlyInWorkers(data.IterableDataset):
         return iter([data.get_worker_info().id])
 
 
-def test_a_dataset_that_needs_a_worker_keeps_its_rows():
-    result = profiled(OnlyInWorkers(), workers=1)
+def test_what_the_profile_or_spawn_cannot_run_leaves_the_other_rows():
+    lambdas = {"collate_fn": lambda samples: 0, "pickling": "quiet"}
+    result = profiled(OnlyInWorkers(), workers=1, compare=True, **lambdas)
     assert result.profile is None and result.rows[0].samples > 0
+    assert "lambda" in result.rows[-1].error and "test_bench_profile.py:" in result.rows[-1].error
     assert "No profile" in result.notes[0] and "AttributeError" in result.notes[0]
