@@ -28,3 +28,25 @@ def launch(folder, source, *launcher):
     """Run `source` as a script that can import the examples. It must end by printing OK."""
     script = write(folder / "program.py", source)
     return assert_ok(python(*launcher, script, cwd=folder, env=environment(folder)))
+
+
+RUN = ("-m", "safeloader", "run")
+# For programs under `safeloader run`, as compare.py. It spares a second import of each library.
+COMPARE = """
+    import os
+    from safeloader._torch import interception
+
+    def worker():
+        '''In a sample: this process's id, which is negative unless it is one of safeloader's.'''
+        return os.getpid() * (1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1" else -1)
+
+    def as_under_fork(job, workers=1):
+        '''Run `job`, which gives results and `worker()`s, with torch's engine and with ours.'''
+        with interception.suspended():
+            expected, forked = job()
+        results, spawned = job()
+        assert results and results == expected, (results, expected)
+        assert max(forked) < 0 < min(spawned), (forked, spawned)
+        assert len(set(spawned)) == workers, f"workers were started again: {spawned}"
+        return results
+"""

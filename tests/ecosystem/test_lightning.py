@@ -1,7 +1,7 @@
 """Lightning's Trainer: the loaders that it rebuilds, warm workers, and checkpoints."""
 
 import pytest
-from launching import launch
+from launching import COMPARE, RUN, launch
 from programs import write
 
 DATA = """
@@ -88,6 +88,17 @@ MODEL = """
         trainer.fit(model, loader, ckpt_path=start and f"saved/{start}.ckpt")
         return model
 """
+ROWS = """
+    import torch
+    from compare import worker
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return index / 8 + torch.rand(()), worker()
+"""
 
 
 @pytest.fixture
@@ -156,3 +167,45 @@ def test_spawned_ranks(folder):
             print("OK")
     """
     assert "SafeLoaderWarning" not in launch(folder, source).stderr
+
+
+def test_an_unchanged_script_with_two_ranks_under_run(folder):
+    write(folder / "compare.py", COMPARE)
+    write(folder / "rows.py", ROWS)
+    source = """
+        import sys
+        import lightning, torch
+        from compare import as_under_fork
+        from rows import Rows
+
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.losses, self.workers = torch.nn.Linear(1, 1), [], []
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+            def train_dataloader(self):
+                return torch.utils.data.DataLoader(Rows(), 2, shuffle=True, num_workers=1)
+
+            def training_step(self, batch, _):
+                loss = self.layer(batch[0][:, None]).square().mean()
+                self.losses.append(loss.item())
+                self.workers += batch[1].tolist()
+                return loss
+
+        def fit():
+            lightning.seed_everything(0, workers=True)
+            model = Model()
+            options = dict(accelerator="cpu", devices=2, strategy="ddp", barebones=True)
+            lightning.Trainer(max_epochs=3, **options).fit(model)
+            return model.losses, model.workers
+
+        assert len(as_under_fork(fit)) == 6
+        torch.distributed.barrier()
+        sys.stdout.write("OK\\n")
+    """
+    stderr = launch(folder, source, *RUN).stderr
+    assert stderr.count("safeloader: ") == 1 and "SafeLoaderWarning" not in stderr, stderr
+    assert "program.py:15: torch's DataLoader of Rows, the longest of 3 epochs" in stderr
