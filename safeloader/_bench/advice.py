@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from safeloader._bench.result import AUTO, OURS, Row, format_rate, workers_text
+from safeloader._bench.rows import AUTO, OURS, Row, format_rate, workers_text
 
 _LEAST_NOISE, _MOST_NOISE = 0.05, 0.2  # of the best rate
 _KEEPING_UP = 0.9  # of the time, spent in the training step

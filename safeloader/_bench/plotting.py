@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from safeloader._bench.extras import require
-from safeloader._bench.result import AUTO, OURS, Row
+from safeloader._bench.rows import AUTO, OURS, Row
 
 COLOURS = {OURS: "#0072b2", AUTO: "#cc79a7", "torch fork": "#555555", "torch spawn": "#e69f00"}
 _PANELS: dict[str, Callable[[Row], float]] = {

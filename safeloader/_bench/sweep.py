@@ -14,11 +14,13 @@ from safeloader._bench.advice import recommend_threads, recommend_workers
 from safeloader._bench.extras import require
 from safeloader._bench.measuring import measure
 from safeloader._bench.profiling import Profile, profile_samples
-from safeloader._bench.result import AUTO, OURS, BenchmarkResult, Row, workers_text
+from safeloader._bench.result import BenchmarkResult
+from safeloader._bench.rows import AUTO, OURS, Row, workers_text
 from safeloader._bench.settings import Settings
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._epoch.limits import default_workers, usable_cpus
 from safeloader._epoch.options import AutoWorkers
+from safeloader._loader.adoption import adoption
 from safeloader._torch import interception
 from safeloader._workers.pool import shared_pool
 
@@ -71,7 +73,7 @@ def benchmark(
     methods = ("fork", "spawn") if compare else ()
     total = len(counts) + auto + bool(profile) + len(methods) * sum(x > 0 for x in counts)
     with (
-        interception.suspended(),  # under install(), torch's rows would be ours
+        _installed_count_ignored(),
         settings.restoring(),
         warnings.catch_warnings(),
         _progress_bar(total, progress) as show,
@@ -108,7 +110,8 @@ class _Sweep:
         for count in parallel:
             self._add(OURS, OurStream, self._settings.arguments(count))
         for method in methods if parallel else ():
-            with comparison.start_method_left_open():
+            # Under install(), torch's loaders would run on our engine.
+            with comparison.start_method_left_open(), interception.suspended():
                 self._add_torchs(method, parallel)
         if auto:
             self._add(AUTO, OurStream, self._settings.arguments(AutoWorkers()))
@@ -166,6 +169,18 @@ class _Sweep:
             self._add(name, TorchStream, arguments)
             if "timed out" in (failure := self._rows[-1].error or ""):
                 problem = failure  # once is long enough
+
+
+@contextlib.contextmanager
+def _installed_count_ignored() -> Iterator[None]:
+    """Keep `install(num_workers=...)` from replacing each row's count."""
+    installed = adoption.installed
+    if installed:
+        adoption.installed = {name: x for name, x in installed.items() if name != "num_workers"}
+    try:
+        yield
+    finally:
+        adoption.installed = installed
 
 
 def _empty_pool() -> None:

@@ -192,7 +192,7 @@ if __name__ == "__main__":
     warm = next(iter(loader))[0].item()
     wider = safeloader.DataLoader(Pids(), num_workers=3)  # the pool keeps workers ready for it
     os.remove("pids")
-    with safeloader.install():
+    with safeloader.install(num_workers=2):
         result = safeloader.benchmark(loader, workers=[0, 1], seconds=0.1, compare=True)
     rows = {(row.loader, row.workers): row for row in result.rows}
     assert [row.workers for row in result.rows] == [0, 1, 1, 1]

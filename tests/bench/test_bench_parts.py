@@ -16,7 +16,7 @@ import safeloader
 from safeloader._bench import comparison
 from safeloader._bench.advice import recommend_threads, recommend_workers
 from safeloader._bench.measuring import run_round
-from safeloader._bench.result import Row
+from safeloader._bench.rows import Row
 from safeloader._bench.settings import Settings
 from safeloader._bench.streams import OurStream, Stream, TorchStream
 from safeloader._bench.touching import large_arrays, touch
