@@ -28,6 +28,8 @@ _of_command: list[dict[str, Any]] = []  # the options of `safeloader run`, if th
 class Installation:
     """One call of `install`. As a context manager, it uninstalls at the end of the block.
 
+    It has no attributes, only the methods `stats(loader)` and `uninstall()`.
+
     Example:
         >>> with safeloader.install() as installation:
         ...     loader = torch.utils.data.DataLoader(range(4), num_workers=1)

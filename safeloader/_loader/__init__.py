@@ -9,12 +9,12 @@ import torch
 from torch.utils import data
 
 from safeloader._epoch.engine import Engine
-from safeloader._epoch.options import ARGUMENTS, AutoWorkers, Options, as_count
+from safeloader._epoch.options import AutoWorkers, Options, as_count
 from safeloader._epoch.stats import Stats
 from safeloader._errors import warn
 from safeloader._loader.adoption import OwnLoader, adoption, always_spawns
 from safeloader._loader.lightning import own_arguments_keeper
-from safeloader._loader.options import DEFAULTS, carrying
+from safeloader._loader.options import carrying, own_options, set_late_arguments
 from safeloader._torch import interception
 
 if TYPE_CHECKING:
@@ -57,6 +57,9 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         [[0, 1], [2, 3]]
     """
 
+    seeding: Literal["worker", "batch"]
+    fetch_threads: int
+
     def __init__(
         self,
         dataset: data.Dataset[T],
@@ -94,9 +97,8 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         self.import_script = import_script
         self.max_restarts = max_restarts
         self.max_skipped = max_skipped
-        self.seeding = seeding
-        self.fetch_threads = fetch_threads
-        self._engine = Engine(Options(**self._own_options()))
+        set_late_arguments(self, seeding=seeding, fetch_threads=fetch_threads)
+        self._engine = Engine(Options(**own_options(self)))
         keep_own_arguments = own_arguments_keeper(self)
         super().__init__(
             dataset,
@@ -119,15 +121,8 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         )
         keep_own_arguments()
         if not interception.makes_own_iterator(type(self)):
-            self._engine.options = self._options()
+            self._engine.options = _options(self)
             self._engine.prepare(self)
-
-    def _own_options(self) -> dict[str, Any]:
-        return {name: getattr(self, name, DEFAULTS[name]) for name in ARGUMENTS}
-
-    def _options(self) -> Options:
-        """The options that the attributes stand for now, over any that are installed."""
-        return adoption.options_of(self, self._own_options())
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, as_count(value) if name == "num_workers" else value)
@@ -149,7 +144,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
     def pin_memory_device(self) -> str:
         """torch's argument. It takes the options along to a loader that is built from this one."""
         text = vars(self).get("pin_memory_device", "")
-        return carrying(text, self._own_options()) if isinstance(text, str) else text
+        return carrying(text, own_options(self)) if isinstance(text, str) else text
 
     @pin_memory_device.setter
     def pin_memory_device(self, text: str) -> None:
@@ -160,13 +155,13 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             return super().__iter__()
         started, self._engine.started = self._engine.started, None
         if self._iterator is not None:  # persistent workers are about to be rewound
-            self._engine.options = self._options()
+            self._engine.options = _options(self)
         return super().__iter__() if started is None else started
 
     def _get_iterator(self) -> Any:
         if interception.makes_own_iterator(type(self)):
             return super()._get_iterator()
-        self._engine.options = self._options()
+        self._engine.options = _options(self)
         self.check_worker_number_rationality()
         return self._engine.new_iterator(self)
 
@@ -180,32 +175,21 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         Called before iterating, it starts the iterator that the next `iter()` returns. Its key
         "finished" is true after the epoch's last batch: loading that state begins a new epoch.
         """
-        if other := self._of_other_engine("state_dict"):
+        if other := _of_other_engine(self, "state_dict"):
             return dict(other())
         return self._engine.state(self)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next `iter()` carry on from `state`. An empty dict means to start over."""
-        if other := self._of_other_engine("load_state_dict"):
+        if other := _of_other_engine(self, "load_state_dict"):
             other(state)
             return
         streaming = isinstance(self.dataset, data.IterableDataset)
         if streaming and isinstance(self.num_workers, AutoWorkers) and isinstance(state, Mapping):
             self.num_workers = AutoWorkers(state.get("num_workers", self.num_workers))
-        self._engine.options = self._options()
+        self._engine.options = _options(self)
         self._engine.load_state(self, state)
         self._iterator = None
-
-    def _of_other_engine(self, method: str) -> Any:
-        """That method of a base class with an engine of its own. None if there is no such class."""
-        if not interception.makes_own_iterator(type(self)):
-            return None
-        if not hasattr(super(), method):
-            raise TypeError(
-                f"{type(self).__name__} has an engine of its own, which has no {method}(). "
-                "Fix: use safeloader.DataLoader without that base class."
-            )
-        return getattr(super(), method)
 
     def close(self) -> None:
         """End the workers that it last used, and free its memory. `iter()` starts again."""
@@ -224,3 +208,20 @@ class DataLoader(data.DataLoader[T], OwnLoader):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         adoption.follow_own()
+
+
+def _options(loader: DataLoader[Any]) -> Options:
+    """The options that its attributes stand for now, over any that are installed."""
+    return adoption.options_of(loader, own_options(loader))
+
+
+def _of_other_engine(loader: DataLoader[Any], method: str) -> Any:
+    """That method of a base class with an engine of its own. None if there is no such class."""
+    if not interception.makes_own_iterator(type(loader)):
+        return None
+    if not hasattr(super(DataLoader, loader), method):
+        raise TypeError(
+            f"{type(loader).__name__} has an engine of its own, which has no {method}(). "
+            "Fix: use safeloader.DataLoader without that base class."
+        )
+    return getattr(super(DataLoader, loader), method)

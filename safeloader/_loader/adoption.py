@@ -16,11 +16,11 @@ from torch.utils import data
 from safeloader._context import Context, context_for
 from safeloader._epoch.engine import Engine
 from safeloader._epoch.iterator import Iterator
-from safeloader._epoch.options import ARGUMENTS, Options
+from safeloader._epoch.options import Options
 from safeloader._errors import PicklabilityError
 from safeloader._inspect.places import namespace_of
 from safeloader._loader.attachment import attach, attached, original_of
-from safeloader._loader.options import CarriedOptions, combine, non_default
+from safeloader._loader.options import CarriedOptions, combine, non_default, own_options
 from safeloader._torch import interception
 
 _FOLLOWED_BY_CONTEXT = {"pickling", "import_script", "reuse_workers"}
@@ -111,10 +111,10 @@ class Adoption(interception.Listener):
 
     def _chosen(self, loader: Any) -> dict[str, Any]:
         """The options, installed or the loader's own, that are not at their defaults."""
-        return {**non_default(self.installed or {}), **non_default(_own_options(loader) or {})}
+        return {**non_default(self.installed or {}), **non_default(_options_on(loader) or {})}
 
     def _takes(self, loader: Any) -> bool:
-        if _own_options(loader) is not None:
+        if _options_on(loader) is not None:
             return True
         if self.installed is None or data.get_worker_info() or _uses_threads(loader):
             return False
@@ -184,10 +184,10 @@ def always_spawns(method: str) -> str:
     )
 
 
-def _own_options(loader: Any) -> dict[str, Any] | None:
+def _options_on(loader: Any) -> dict[str, Any] | None:
     """Those of one of safeloader's loaders, or of a loader that was rebuilt from one."""
     if isinstance(loader, OwnLoader):
-        return {name: value for name, value in vars(loader).items() if name in ARGUMENTS}
+        return own_options(loader)
     return _carried(loader)
 
 

@@ -87,5 +87,7 @@ def building_line() -> str:
 
 
 def _is_loader_constructor(frame: Any) -> bool:
-    is_init = frame.f_code.co_name == "__init__"
-    return is_init and issubclass(type(frame.f_locals.get("self")), DataLoader)
+    code = frame.f_code
+    if code.co_name != "__init__" or not code.co_argcount:
+        return False
+    return issubclass(type(frame.f_locals.get(code.co_varnames[0])), DataLoader)

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from safeloader._epoch.options import AutoWorkers, Options
+from safeloader._epoch.options import ARGUMENTS, AutoWorkers, Options
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
+_LATE = "_safeloader_arguments"
 
 
 class CarriedOptions(str):
@@ -27,6 +28,30 @@ def carrying(text: str, options: dict[str, Any]) -> str:
     carrier = CarriedOptions(text)
     carrier.options = options
     return carrier
+
+
+def set_late_arguments(loader: Any, **arguments: Any) -> None:
+    """Make attributes of the arguments whose names a subclass may already use for itself."""
+    taken = [x for x in arguments if x not in non_default(arguments) and hasattr(loader, x)]
+    vars(loader)[_LATE] = arguments, taken
+    for name, value in arguments.items():
+        if name not in taken:
+            setattr(loader, name, value)
+
+
+def own_options(loader: Any) -> dict[str, Any]:
+    """The options in the attributes of one of safeloader's loaders, short of a subclass's own."""
+    if _LATE not in vars(loader):  # a mixed class that never calls our constructor
+        return {}
+    arguments, taken = vars(loader)[_LATE]
+    options = {name: getattr(loader, name) for name in ARGUMENTS if name not in taken}
+    if type(loader).__module__ != __package__:
+        for name in arguments.keys() & options.keys():
+            try:
+                Options(**{name: options[name]})
+            except (TypeError, ValueError):
+                options[name] = arguments[name]
+    return options
 
 
 def non_default(options: Mapping[str, Any]) -> dict[str, Any]:

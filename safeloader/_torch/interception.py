@@ -82,7 +82,7 @@ def forget_iterator(loader: Any) -> None:
 def makes_own_iterator(cls: type) -> bool:
     """Whether a class in this one's ancestry replaces torch's iterator, and does not wrap it."""
     for base in cls.__mro__:
-        method = vars(base).get("_get_iterator")
+        method: Any = vars(base).get("_get_iterator")
         while hasattr(method, "__wrapped__"):
             method = method.__wrapped__
         code = getattr(method, "__code__", None)

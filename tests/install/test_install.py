@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import pickle
+import sys
 import threading
 import warnings
 import weakref
@@ -18,6 +19,7 @@ import safeloader
 from safeloader._torch import interception
 
 pytestmark = pytest.mark.filterwarnings("error::safeloader.SafeLoaderWarning")
+needs_fork = pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
 
 
 class Rows:
@@ -64,6 +66,7 @@ def rebuild(loader, cls=DataLoader):
     return cls(loader.dataset, **{name: getattr(loader, name) for name in names})
 
 
+@needs_fork
 @pytest.mark.parametrize("persistent", [False, True])
 def test_an_earlier_loader_gives_forks_batches_from_warm_workers(persistent):
     def epochs(loader):
@@ -129,7 +132,7 @@ def test_the_count_of_workers_can_be_replaced():
     with safeloader.install(num_workers=1):
         assert all(columns(DataLoader(Rows()))[3])
     with safeloader.install(num_workers=0):
-        loader = DataLoader(Rows(), num_workers=2, persistent_workers=True)
+        loader = DataLoader(Rows(), num_workers=2, persistent_workers=True, timeout=9)
         assert columns(loader)[2] == columns(loader)[2] == [os.getpid()] * 4
 
 
@@ -162,6 +165,7 @@ def test_what_cannot_be_sent_is_an_error_only_when_iterated():
         DataLoader(Rows(held=lambda: 0), num_workers=1)
 
 
+@needs_fork
 def test_asking_for_fork_is_a_warning():
     with safeloader.install(), pytest.warns(match="always spawns"):
         assert ours(DataLoader(Rows(), num_workers=1, multiprocessing_context="fork"))
@@ -243,3 +247,46 @@ def test_a_rebuilt_loader_keeps_the_engine_without_install(workers):
         assert columns(rebuild(rebuild(own)))[0] == [0, 1, 3]
     assert len(caught) == 1, "the lambda was named again"
     assert not ours(DataLoader(Rows()))
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_a_subclass_keeps_its_own_attributes(early):
+    own = {"_options": {"a": 1}, "seeding": "by hand", "fetch_threads": None}
+
+    class Loader(safeloader.DataLoader):
+        def __init__(self):
+            vars(self).update(own if early else {})
+            super().__init__(Rows(bad=2), max_skipped=1)
+            vars(self).update({} if early else own)
+
+    loader = Loader()
+    with pytest.warns(match="Skipped"):
+        assert columns(loader)[0] == columns(rebuild(loader))[0] == [0, 1, 3]
+    assert own.items() <= vars(loader).items()
+
+
+def test_a_wrong_option_is_still_an_error_in_a_subclass_and_when_assigned():
+    with pytest.raises(ValueError, match="seeding"):
+        type("Loader", (safeloader.DataLoader,), {})(Rows(), seeding="by hand")
+    loader = safeloader.DataLoader(Rows())
+    loader.seeding = "by hand"
+    with pytest.raises(ValueError, match="seeding"):
+        iter(loader)
+
+
+def test_a_subclass_may_wrap_the_iterator_and_collate_with_its_own_method():
+    class Loader(DataLoader):
+        def __init__(self):
+            super().__init__(range(2), num_workers=1, collate_fn=self.shift)
+            self.offset = 10
+
+        def shift(self, indices):
+            return indices[0] + self.offset
+
+        def _get_iterator(self):
+            return map(str, super()._get_iterator())
+
+    with safeloader.install(pickling="quiet") as installation:
+        loader = Loader()
+        assert list(loader) == list(loader) == ["10", "11"]
+    assert installation.stats(loader).workers == 1
