@@ -117,6 +117,10 @@ class SamplerCursor:
         """The next indices, `Refused` or END."""
         return self._ahead.popleft() if self._ahead else self._draw()
 
+    def draw_ahead(self) -> None:
+        """Draw now what `draw` will give next."""
+        self._ahead.append(self._draw())
+
     def _draw(self) -> Any:
         if self.exhausted:
             return END
@@ -249,7 +253,7 @@ class _Watched:
 
 def _iterate(sampler: Any, whole: bool) -> Iterator[Any]:
     """Its iterator. With `whole`, a shuffle's generator ends up alike wherever the epoch stops."""
-    return iter(list(sampler) if whole and samplers.is_one_shuffle(sampler) else sampler)
+    return iter(list(sampler) if whole and samplers.is_short_shuffle(sampler) else sampler)
 
 
 def _load(holder: Any, states: dict[str, Any], name: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from safeloader._epoch.parallel import ParallelIterator
 from safeloader._epoch.stats import Stats
 from safeloader._workers.fetching import reads_whole_batches
 from safeloader._workers.pool import shared_pool
+from safeloader._workers.sender import preparation
 from safeloader._workers.spawning import is_worker
 
 _FIRST_OF_AUTO = 2  # workers that start before anything is known
@@ -57,11 +59,14 @@ class Engine:
         if not count and options.pickling != "strict":
             return
         source = context.source(loader)
-        needs = context.needs(source, context.pack(source, sending=False))
+        payload = context.pack(source, sending=False)
+        needs = context.needs(source, payload)
         if count and not is_worker():
-            count = min(count, _FIRST_OF_AUTO) if options.is_tuned(loader) else count
-            kind = id(context) if loader.persistent_workers else needs.init
-            for worker in shared_pool().expect(context, kind, count, needs):
+            tuned = options.is_tuned(loader)
+            count = min(count, _FIRST_OF_AUTO) if tuned else count
+            kind = id(context) if loader.persistent_workers and not tuned else needs.init
+            prepare = functools.partial(preparation, payload)
+            for worker in shared_pool().expect(context, kind, count, needs, prepare):
                 context.used(worker)
 
     def new_iterator(self, loader: DataLoader[Any]) -> Iterator:
@@ -73,10 +78,9 @@ class Engine:
         if self.options.workers_for(loader):
             iterator = ParallelIterator(loader, context, self._resumption)
         else:
-            saved = self._resumption.state if self._resumption else None
-            iterator = LocalIterator(loader, context, saved, self._dataset_at_end)
-            self._dataset_at_end &= saved is not None
-        self._resumption = None
+            iterator = LocalIterator(loader, context, self._resumption, self._dataset_at_end)
+            self._dataset_at_end &= bool(self._resumption and self._resumption.state)
+        self._resumption = self.started = None  # a signal handler's `state` may have started one
         self._iterators.add(iterator)
         return iterator
 

@@ -136,10 +136,14 @@ class WorkerGroup:
         self.waiting = True
         ready = self._waiter.wait(timeout) if timeout else self._waiter.selector.select(0)
         self.waiting = False
+        if self.closed:  # by another thread
+            return False
         advanced, counters, supervisor = False, self.counters, self.supervisor
         for key, _ in ready:
             at, worker = key.data
-            for message in worker.receive() if self._workers.get(at) is worker else ():
+            if worker not in self._workers.values():  # an earlier message has let it go
+                continue
+            for message in worker.receive():
                 if type(message) is messages.Done:
                     counters.made += 1
                     counters.busy += message.busy_seconds
@@ -208,7 +212,8 @@ class WorkerGroup:
         if self.cursor:
             self.cursor.close()
         dead = {at for at, x in self.supervisor.workers.items() if x.state is WorkerState.DEAD}
-        ending = [worker for at, worker in self._workers.items() if at in dead or not keep_warm]
+        reuse = keep_warm and not self.waiting  # or another thread might still read from them
+        ending = [worker for at, worker in self._workers.items() if at in dead or not reuse]
         shared_pool().end(ending)
         self._give_back([worker for worker in self._workers.values() if worker not in ending])
         self.sender = self._needs = None

@@ -93,27 +93,35 @@ class OpenedHandles:
     """Undoes the opening of handles on first use, which would keep a dataset from being sent."""
 
     def __init__(self) -> None:
-        self._changes: list[tuple[dict[Any, Any], dict[Any, Any], dict[Any, Any]]] = []
+        # Each dict in which a handle was stored, with what the keys that changed held before.
+        # None stands for a table of handles, which was empty.
+        self._changes: list[tuple[dict[Any, Any], dict[Any, Any] | None]] = []
 
     @contextlib.contextmanager
     def watching(self, dataset: object) -> Iterator[None]:
         """Note what the block changes among the dataset's attributes, and in its empty dicts."""
         objects = [node.obj for node in held_objects({"dataset": dataset})]
-        spaces = [x if type(x) is dict and not x else namespace_of(x) for x in objects]
-        before = [(space, dict(space)) for space in spaces]
+        before: list[Any] = [
+            (x, None) if type(x) is dict and not x else (namespace_of(x), dict(namespace_of(x)))
+            for x in objects
+        ]
         try:
             yield
         finally:
             for space, old in before:
-                new = {key: x for key, x in space.items() if old.get(key, _ABSENT) is not x}
-                if not all(map(can_travel, new.values())):
-                    self._changes.append((space, old, new))
+                new = {
+                    key: x for key, x in space.items() if not old or old.get(key, _ABSENT) is not x
+                }
+                known = any(space is other for other, _ in self._changes)
+                if not (known or all(map(can_travel, new.values()))):
+                    held = None if old is None else {key: old.get(key, _ABSENT) for key in new}
+                    self._changes.append((space, held))
 
     def undo(self) -> None:
-        while self._changes:
-            space, old, new = self._changes.pop()
-            for key in [key for key, value in space.items() if not old or new.get(key) is value]:
-                if key in old:
-                    space[key] = old[key]
-                elif key in new or not can_travel(space[key]):
+        for space, old in self._changes:
+            if old is None:
+                old = {key: _ABSENT for key, value in space.items() if not can_travel(value)}
+            if not all(can_travel(space.get(key)) for key in old):
+                space.update(old)
+                for key in [key for key, value in old.items() if value is _ABSENT]:
                     del space[key]

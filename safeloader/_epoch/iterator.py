@@ -175,6 +175,7 @@ class Iterator(loading.BaseIterator):
 
     def _shutdown_workers(self) -> None:
         """End the epoch, under the name by which libraries end that of torch's iterator."""
+        self._transfer = None  # this may be a finalizer, where no CUDA call is allowed
         self.close(keep_warm=True)
 
     def _raise_if_failed(self) -> None:

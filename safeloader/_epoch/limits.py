@@ -41,11 +41,12 @@ def local_ranks() -> int:
 
 
 def share_of_cpus() -> int:
-    """This rank's CPUs, and no more than memory has room for workers."""
+    """This rank's CPUs. It is the same on each rank of a machine: streams are sharded by it."""
     cpus = usable_cpus()
     if str(cpus) != os.environ.get("SLURM_CPUS_PER_TASK") or "LOCAL_WORLD_SIZE" in os.environ:
         cpus //= local_ranks()  # or else Slurm has shared them out already
-    return max(1, min(cpus, MOST_WORKERS, room_for_workers(WORKER_BYTES)))
+    by_memory = _installed_bytes() // (2 * local_ranks() * WORKER_BYTES)
+    return max(1, min(cpus, MOST_WORKERS, by_memory))
 
 
 def room_for_workers(each: int) -> int:
@@ -59,10 +60,14 @@ def _available_bytes() -> int:
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
             return int(found[1]) << 10
+    return _installed_bytes() // 2
+
+
+def _installed_bytes() -> int:
     with contextlib.suppress(AttributeError, ValueError, OSError):
         sysconf = getattr(os, "sysconf")  # noqa: B009  Windows has none
-        return int(sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE") // 2)
-    return 8 << 30
+        return int(sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE"))
+    return 16 << 30
 
 
 def quotas(proc: Path) -> Iterator[float]:

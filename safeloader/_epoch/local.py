@@ -14,6 +14,7 @@ from safeloader._epoch.cursor import END, Refused, SamplerCursor
 from safeloader._epoch.in_trainer import TrainerFetcher
 from safeloader._epoch.iterator import Iterator, Taken
 from safeloader._epoch.progress import Position, log_state
+from safeloader._epoch.resume import Resumption
 from safeloader._epoch.stats import EpochCounters
 from safeloader._torch import loading
 from safeloader._workers.failures import LocalFailure, summarise
@@ -28,11 +29,12 @@ class LocalIterator(Iterator):
         self,
         loader: DataLoader[Any],
         context: LoaderContext,
-        saved: dict[str, Any] | None,
+        resumption: Resumption | None,
         just_loaded: bool,
     ) -> None:
         super().__init__(loader, context)
         self.counters = EpochCounters(workers=0)
+        saved = resumption.state if resumption else None
         cursor = self._start_sampler(loader, saved)
         if self._timeout and not loader.num_workers:
             raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
@@ -50,6 +52,8 @@ class LocalIterator(Iterator):
         else:
             position = Position()
             self._maker.start(int(self._base_seed))
+            if self._batching.seeded and resumption is None:
+                cursor.draw_ahead()  # now, as with workers: other loaders may share its generator
         self._record(cursor, position, saved, workers=0)
         self._log.committed = weakref.ref(self.progress)
         self.progress.local_log = self._log.state

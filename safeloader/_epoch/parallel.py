@@ -22,7 +22,7 @@ from safeloader._epoch.rotation import Rotation
 from safeloader._epoch.schedule import Task
 from safeloader._epoch.stats import EpochCounters
 from safeloader._epoch.supervisor import Lost, Phase, Rules, Silence, Supervisor
-from safeloader._epoch.tuning import Tuning, tuner_for
+from safeloader._epoch.tuning import Tuning, send_if_needed, tuner_for
 from safeloader._errors import warn
 from safeloader._torch import loading
 from safeloader._workers import randomness, signals
@@ -70,20 +70,24 @@ class ParallelIterator(Iterator):
         self.counters = EpochCounters(count)
         self._draw_seeds(loader, saved)
         self._num_workers, self._failure = count, None
-        if context.options.is_tuned(loader):
+        rules, source = self._rules(loader), context.source(loader)
+        tuner = tuner_for(loader, context) if context.options.is_tuned(loader) else None
+        if tuner:
+            # The trainer's batches come from the dataset as it is now, and so must the workers'.
+            self._persistent_workers, self._num_workers = False, tuner.most
             helps = not (loader.worker_init_fn or context.needs_workers)
-            count = tuner_for(loader, context).count
-            self._supervisor = Balancer(self._rules(loader), count, trainer_helps=helps)
-        elif self._batching.seeded:
-            self._supervisor = Balancer(self._rules(loader), count)
+            self._supervisor = Balancer(rules, count, trainer_helps=helps)
         else:
-            self._supervisor = Rotation(self._rules(loader), count)
+            self._supervisor = (Balancer if self._batching.seeded else Rotation)(rules, count)
         self._watch_repeats = context.repeats.begin_epoch() and not self._batching.seeded
         self._group = WorkerGroup(self._supervisor, context)
         self._finalizer = weakref.finalize(self, self._group.close)
         self._finalizer.atexit = False
-        if count:
-            self._group.send_dataset(context.source(loader), self.counters)
+        if tuner and isinstance(self._supervisor, Balancer):
+            send_if_needed(tuner, context, self._group, source, self.counters)
+            self._supervisor.count = tuner.count
+        else:
+            self._group.send_dataset(source, self.counters)
 
     def _rules(self, loader: DataLoader[Any]) -> Rules:
         prefetch, restarts = loader.prefetch_factor or 2, self._context.options.max_restarts
@@ -148,7 +152,8 @@ class ParallelIterator(Iterator):
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         """Start the next epoch of persistent workers."""
-        if self._supervisor.phase is Phase.RUNNING and not self._group.is_inherited:
+        running = self._supervisor.phase is Phase.RUNNING and not self._group.is_inherited
+        if running and self._persistent_workers:
             self._guarded(self._rewind, loader, ends_epoch=True)
         else:
             self._release()

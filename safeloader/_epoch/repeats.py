@@ -8,8 +8,15 @@ WATCHED_EPOCHS = 3  # a peek at one batch may come before the first two real one
 
 _DRAWS = (
     "{path} is a random generator of the dataset's own, and gives the same draws in every {where}, "
-    "since each worker gets a copy of it. torch's loader does the same. Fix: {batch}seed it in "
-    "worker_init_fn from get_worker_info().seed, or draw from the global generators."
+    "since each worker gets a copy of it. torch's loader does the same. Fix: {fix}"
+)
+_FIX_FOR_MAP = (
+    'pass seeding="batch", or seed it in worker_init_fn from get_worker_info().seed, or draw from '
+    "the global generators."
+)
+_FIX_FOR_STREAM = (
+    "seed it in __iter__ from info = get_worker_info(). Use info.seed for draws of each worker's "
+    "own, and info.seed - info.id where all must draw alike, as for a shuffle that they share out."
 )
 _STREAM = (
     "Each of the {count} workers gives the same samples of this iterable dataset, so every sample "
@@ -45,7 +52,7 @@ class Repeats:
             text = _DRAWS.format(
                 path=sighting.generator,
                 where="worker" if now > 1 else "epoch",
-                batch="" if config.batching.iterable else 'pass seeding="batch", ',
+                fix=_FIX_FOR_STREAM if config.batching.iterable else _FIX_FOR_MAP,
             )
         else:
             return []

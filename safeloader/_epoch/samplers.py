@@ -12,6 +12,7 @@ from safeloader._inspect.generators import RANDOM_GENERATORS
 from safeloader._inspect.places import namespace_of
 from safeloader._torch.loading import index_sampler
 
+_MOST_LISTED = 1 << 20
 _DRAW_AT_START = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
     *(data.WeightedRandomSampler, data.DistributedSampler, list, tuple, range),
@@ -66,10 +67,10 @@ def draws_only_at_start(outermost: object) -> bool:
     return all(type(sampler) in _DRAW_AT_START for sampler in nested(outermost).values())
 
 
-def is_one_shuffle(sampler: Any) -> bool:
-    """Whether it is the sampler of `shuffle=True`, which draws once more as it ends."""
-    return (
-        type(sampler) is data.RandomSampler
-        and not sampler.replacement
-        and sampler.num_samples <= len(sampler.data_source)
+def is_short_shuffle(sampler: Any) -> bool:
+    """Whether it is a RandomSampler whose indices can all be drawn at once."""
+    if type(sampler) is not data.RandomSampler:
+        return False
+    return sampler.num_samples <= max(
+        _MOST_LISTED, 0 if sampler.replacement else len(sampler.data_source)
     )

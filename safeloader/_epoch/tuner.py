@@ -5,7 +5,7 @@ Time is cut into windows, and after each the tuner may make one move, by the las
 - up, if the loop waits and the workers are busy;
 - down, if fewer workers would do, or if the trainer would make the batches as quickly itself.
 
-The next window judges the move. One that did not pay is undone and becomes a bound, so the count
+The next windows judge the move. One that did not pay is undone and becomes a bound, so the count
 cannot swing. Bounds are dropped when the step or the samples change, and otherwise tried again at
 ever longer intervals, since noise may have set them.
 """
@@ -69,7 +69,7 @@ class Tuner:
     """Add each batch to `window`, and call `decide` once it `is_due`. Then read `count`."""
 
     def __init__(self, cpus: int, least: int = 0) -> None:
-        self.least = least
+        self.least, self.most = least, _MOST_FOR_A_CPU * cpus
         self.count = min(cpus, _GROWTH) if least else 0
         self.reason = _FIRST
         self.window = Window()
@@ -77,7 +77,7 @@ class Tuner:
         self._floor, self._ceiling = 0, math.inf
         self._move: tuple[int, Window] | None = None  # the count and window before it
         self._recent: deque[Window] = deque(maxlen=_RECENT)  # under this count, step and cost
-        self._was_odd = False
+        self._was_odd = self._doubted = False
         self._retry_after = self._until_retry = _FIRST_RETRY
 
     def is_due(self) -> bool:
@@ -114,17 +114,22 @@ class Tuner:
         return Window(*sums)
 
     def _undo_if_in_vain(self, window: Window, count: int, before: Window) -> bool:
-        self._move = None
+        """Judge the last move, on a second window if the first is against it."""
+        doubted, self._doubted, self._move = self._doubted, False, None
         if self.count > count:
             gain = 1 - window.period / before.period
             if gain > _WAITING or (window.wait < before.wait / 2 and gain > -2 * _WAITING):
                 self._floor = count + 1
                 return False
-            self._ceiling, self.reason = count, _NO_GAIN if count else _CHEAP
-        elif window.wait > before.wait + _WAITING * before.period:
-            self._floor = self.count + 1
-        else:
+        elif window.wait <= before.wait + _WAITING * before.period:
             return False
+        if not doubted:
+            self._doubted, self._move = True, (count, before)
+            return True
+        if self.count > count:
+            self._ceiling, self.reason = count, _NO_GAIN if count else _CHEAP
+        else:
+            self._floor = self.count + 1
         self.count = count
         return True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from typing import Any
 
@@ -9,10 +10,11 @@ from torch.utils.data import DataLoader
 
 from safeloader._epoch import limits
 from safeloader._epoch.balancing import Balancer
-from safeloader._epoch.context import LoaderContext
+from safeloader._epoch.context import LoaderContext, Source
 from safeloader._epoch.group import WorkerGroup
 from safeloader._epoch.in_trainer import TouchesCuda, TrainerFetcher, refusing_cuda
 from safeloader._epoch.schedule import NOBODY, Task
+from safeloader._epoch.stats import EpochCounters
 from safeloader._epoch.tuner import Tuner
 from safeloader._errors import PicklabilityError
 from safeloader._workers.messages import Done
@@ -27,6 +29,28 @@ def tuner_for(loader: DataLoader[Any], context: LoaderContext) -> Tuner:
     if context.tuner is None or context.tuner.least != least:
         context.tuner = Tuner(context.options.workers_for(loader), least)
     return context.tuner
+
+
+def send_if_needed(
+    tuner: Tuner,
+    context: LoaderContext,
+    group: WorkerGroup,
+    source: Source,
+    counters: EpochCounters,
+) -> None:
+    """Send the dataset if the tuner wants workers. If that fails, try to do without them."""
+    if tuner.count and group.sender is None and not context.cannot_send:
+        try:
+            group.send_dataset(source, counters)
+        except PicklabilityError as error:
+            if tuner.least:
+                raise
+            context.cannot_send = True
+            group.notices.append(
+                f'num_workers="auto" goes on without workers, since {_UNSENT}.\n{error}'
+            )
+    if context.cannot_send:
+        tuner.count, tuner.reason = 0, _UNSENT
 
 
 class Tuning:
@@ -60,17 +84,15 @@ class Tuning:
         return True
 
     def _make_in_trainer(self, task: Task) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return self._leave_to_workers()  # seeding it would disturb the main thread's draws
         began, cpu = time.perf_counter(), time.process_time()
         self._group.waiting = True  # the task stays in line
         try:
             done = self._make(task)
         except TouchesCuda:
             self._group.waiting = False
-            self._context.needs_workers = True
-            self._tuner.least, self._tuner.count = 1, max(1, self._tuner.count)
-            self._send_dataset()
-            self._balancer.keep_trainer_out()
-            return self._show()
+            return self._leave_to_workers()
         self._group.waiting = False
         self._balancer.on_result(NOBODY, task.number, done)
         if self._balancer.is_settled and not self._to_skip:
@@ -78,6 +100,14 @@ class Tuning:
             window.made += 1
             window.busy += time.perf_counter() - began
             window.cpu += time.process_time() - cpu
+
+    def _leave_to_workers(self) -> None:
+        context, tuner = self._context, self._tuner
+        context.needs_workers, context.cannot_send = True, False
+        tuner.least, tuner.count = 1, max(1, tuner.count)
+        send_if_needed(tuner, context, self._group, self._source, self._counters)
+        self._balancer.keep_trainer_out()
+        self._show()
 
     def _make(self, task: Task) -> Done:
         if self._fetcher is not None:
@@ -116,30 +146,12 @@ class Tuning:
         counters, tuner = self._counters, self._tuner
         each = limits.WORKER_BYTES + _OBJECTS_FOR_A_PICKLE * counters.pickled_bytes
         tuner.decide(limits.room_for_workers(each + max(counters.worker_bytes.values(), default=0)))
-        if tuner.count and not self._can_have_workers():
-            tuner.count, tuner.reason = 0, _UNSENT
+        send_if_needed(tuner, self._context, self._group, self._source, counters)
         count = max(tuner.count, int(not self._balancer.trainer_helps))
         if count != self._balancer.count:
             self._to_skip = self._balancer.rules.prefetch * max(count, self._balancer.count)
             self._balancer.resize(count)
         self._show()
-
-    def _can_have_workers(self) -> bool:
-        if self._context.cannot_send:
-            return False
-        try:
-            self._send_dataset()
-        except PicklabilityError as error:
-            self._context.cannot_send = True
-            self._group.notices.append(
-                f'num_workers="auto" goes on without workers, since {_UNSENT}.\n{error}'
-            )
-            return False
-        return True
-
-    def _send_dataset(self) -> None:
-        if self._group.sender is None:
-            self._group.send_dataset(self._source, self._counters)
 
     def _show(self) -> None:
         self._counters.workers = self._balancer.count
@@ -148,3 +160,4 @@ class Tuning:
     def close(self) -> None:
         if self._fetcher is not None:
             self._fetcher.fetcher.stop()
+            self._context.opened.undo()  # for other loaders over this dataset

@@ -23,8 +23,9 @@ from safeloader._inspect.graph import (
     per_class,
     walk,
 )
-from safeloader._inspect.ownership import is_users, user_methods
+from safeloader._inspect.ownership import is_user_class, is_users, user_methods
 from safeloader._inspect.paths import Edge, Node, Step, Variable
+from safeloader._inspect.places import is_user_module, namespace_of
 
 RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _LEAVES = (*RANDOM_GENERATORS, type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
@@ -62,7 +63,7 @@ def _edges(node: Node) -> Iterator[Edge]:
     if issubclass(type(obj), _LEAVES):
         return
     own = {name: value for _, name, value in attributes(obj)}
-    for name, value in {**_class_generators(type(obj)), **own}.items():
+    for name, value in {**_class_parts(type(obj)), **own}.items():
         if type(value) not in ATOMS and name != "__dict__":
             yield Step.ATTRIBUTE, name, value
     if type(obj) is types.FunctionType:
@@ -84,17 +85,30 @@ def _edges(node: Node) -> Iterator[Edge]:
 
 
 def _globals(obj: Any) -> Iterator[Edge]:
-    """The functions, transforms and generators that a function or an object's methods name."""
+    """The globals that a function or an object's methods name, also in the user's other modules."""
     for function in [obj] if type(obj) is types.FunctionType else user_methods(type(obj)):
-        scope, code = function.__globals__, function.__code__
-        for name in reads(code).globals if code.co_name != "__init__" else ():
-            if name in scope and _is_part(type(scope[name])):
-                start = str(scope.get("__name__")).replace("__mp_main__", "__main__")
-                yield (
-                    Step.BINDING,
-                    Variable(function, name, "global", f".{name}", start),
-                    scope[name],
-                )
+        if function.__code__.co_name == "__init__":
+            continue
+        named, scope = reads(function.__code__), function.__globals__
+        found = [(scope, name) for name in named.globals if name in scope]
+        for value in [scope[name] for _, name in found]:
+            if type(value) is types.ModuleType and is_user_module(value):
+                space = namespace_of(value)
+                found += [(space, name) for name in sorted(named.attributes) if name in space]
+        for space, name in found:
+            if _may_hold_a_generator(space[name]):
+                start = str(space.get("__name__")).replace("__mp_main__", "__main__")
+                variable = Variable(function, name, "global", f".{name}", start)
+                yield Step.BINDING, variable, space[name]
+
+
+def _may_hold_a_generator(value: Any) -> bool:
+    """Whether it is a part, a `Compose`, or a short container of those."""
+    cls = type(value)
+    if cls in (dict, list, tuple):
+        items = value.values() if cls is dict else value
+        return len(value) <= _MOST_ITEMS and any(callable(x) or _is_part(type(x)) for x in items)
+    return _is_part(cls) or (callable(value) and not issubclass(cls, type))
 
 
 @per_class
@@ -104,11 +118,21 @@ def _is_part(cls: type) -> bool:
     return issubclass(cls, _PARTS) or bool(is_transform)
 
 
-def _class_generators(cls: type) -> dict[str, Any]:
-    return {name: class_attribute(cls, name) for name in _class_generator_names(cls)}
+def _class_parts(cls: type) -> dict[str, Any]:
+    return {name: class_attribute(cls, name) for name in _class_part_names(cls)}
 
 
 @per_class
-def _class_generator_names(cls: type) -> list[str]:
-    members = (item for base in cls.__mro__ for item in vars(base).items())
-    return [name for name, value in members if issubclass(type(value), RANDOM_GENERATORS)]
+def _class_part_names(cls: type) -> list[str]:
+    """The class attributes that are generators, or in the user's classes, transforms."""
+    return [
+        name
+        for base in cls.__mro__
+        for name, value in vars(base).items()
+        if issubclass(type(value), RANDOM_GENERATORS)
+        or (
+            is_user_class(base)
+            and class_attribute(type(value), "__get__") is None
+            and _may_hold_a_generator(value)
+        )
+    ]

@@ -40,6 +40,7 @@ class Payload:
     warnings: list[str]
     left_behind: list[LeftBehind]
     skipped: list[object]  # if there are any, the pickle cannot be loaded
+    libraries: list[str]  # the modules that the pickle names
     files: list[SharedFile] = field(default_factory=list)  # the pickle refers to these
 
 
@@ -153,6 +154,7 @@ def _attempt(
     # cloudpickle's own `dump` would hide a RecursionError.
     pickle.Pickler.dump(packer, obj)
     packer.functions_run = False
+    libraries = [module.name for module in modules.libraries()]
     carried = packer.carried | {_identity(item) for item in packer.definitions.by_value}
     if packer.arrays.met_device:
         carried.add("device tensor")
@@ -171,6 +173,7 @@ def _attempt(
         warnings=warnings,
         left_behind=left,
         skipped=packer.skipped,
+        libraries=libraries,
     )
 
 

@@ -262,13 +262,13 @@ class Fetcher:
 
     def _ended_early(self, position: int, error: Exception) -> bool:
         """Whether this error finished a generator, so that to skip it would drop the rest."""
-        if position != self.drawn - 2 or position + 1 == stream_length(self.dataset):
+        if position != self.drawn - 2 or position + 1 == _stream_length(self.dataset):
             return False
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)
 
 
-def stream_length(dataset: Any) -> int | None:
+def _stream_length(dataset: Any) -> int | None:
     """The length that an iterable dataset states, if it states one."""
     with contextlib.suppress(Exception):
         return len(dataset)

@@ -7,6 +7,8 @@ import os
 import threading
 import time
 import traceback
+import weakref
+from collections.abc import Callable, Iterable
 from types import FrameType
 
 from torch.utils.data import Dataset
@@ -25,12 +27,16 @@ class Leftovers:
     def __init__(self) -> None:
         self._residents: set[int] = set()  # threads that imports have started
         self._at_first: int | None = None
+        self._at_load: set[tuple[int, int]] = set()
         self._last = self._rises = 0
+        self._dataset: Callable[[], object] = lambda: None
 
-    def note_loaded(self) -> None:
-        self._residents = set(running_frames())
+    def note_loaded(self, dataset: object) -> None:
+        self._residents, self._at_load = set(running_frames()), _open_files()
         if self._at_first is None:
-            self._at_first = self._last = _count_descriptors()
+            self._at_first = self._last = len(_descriptors())
+        with contextlib.suppress(TypeError):  # a list cannot be watched
+            self._dataset = weakref.ref(dataset)
 
     def is_clean(self) -> bool:
         if self._at_first is None:
@@ -40,7 +46,9 @@ class Leftovers:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.002)
-        count = _count_descriptors()
+        count = len(_descriptors())
+        if self._dataset() is not None and not _open_files() <= self._at_load:
+            return False  # something keeps the dataset, and with it what it has opened
         self._rises = self._rises + 1 if count > self._last else 0
         self._last = count
         return self._rises <= _MOST_RISES and count <= self._at_first + _MOST_NEW_DESCRIPTORS
@@ -61,16 +69,17 @@ def _works_for_a_dataset(frame: FrameType) -> bool:
     return issubclass(type(frame.f_locals.get("self")), (Dataset, threading.Timer))
 
 
-def _count_descriptors() -> int:
-    for folder in ("/proc/self/fd", "/dev/fd"):
+def _descriptors() -> dict[int, os.stat_result]:
+    numbers: Iterable[int] = range(256)
+    with contextlib.suppress(OSError):
+        numbers = [*map(int, os.listdir("/dev/fd"))]
+    found = {}
+    for number in numbers:
         with contextlib.suppress(OSError):
-            return len(os.listdir(folder))
-    return sum(map(_is_open, range(256)))
+            found[number] = os.fstat(number)
+    return found
 
 
-def _is_open(descriptor: int) -> bool:
-    try:
-        os.fstat(descriptor)
-    except OSError:
-        return False
-    return True
+def _open_files() -> set[tuple[int, int]]:
+    """The descriptor and inode of each open file that has a name. Shared memory has none."""
+    return {(number, x.st_ino) for number, x in _descriptors().items() if x.st_nlink}

@@ -39,6 +39,7 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
     loop = _Loop(channel, status.words, given)
     handlers: dict[type, Any] = {
         tuple: loop.task,
+        messages.Prepare: loop.prepare,
         messages.Load: loop.load,
         messages.Rewind: loop.rewind,
         messages.Drop: loop.drop,
@@ -74,6 +75,10 @@ class _Loop:
     def _is_abandoned(self) -> bool:
         return self._words[DROPS_SENT] > self._words[DROPS_DONE]
 
+    def prepare(self, message: messages.Prepare) -> None:
+        relay.forward_to(self._send)
+        self._loader.prepare(message)
+
     def load(self, message: messages.Load) -> None:
         self._words[STAGE] = LOADING
         if self._is_abandoned():
@@ -84,7 +89,7 @@ class _Loop:
             relay.forward_to(self._send)
             contents = self._loader.load(message.delivery)
             relay.forward_to(self._send)  # imports may have added handlers
-            self._leftovers.note_loaded()
+            self._leftovers.note_loaded(contents["dataset"])
             if not self._is_abandoned():
                 server.set_up(contents, message.snapshot)
         except Exception as error:

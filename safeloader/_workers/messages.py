@@ -1,6 +1,7 @@
 """What the trainer and a worker say to each other.
 
     trainer                      worker
+    Prepare -------------------> imports what a loader that has just been built will need
     Load ----------------------> rebuilds the dataset, seeds, runs worker_init_fn
          <---------------------- Ready
     Task ----------------------> fetches and collates; every Task gets one answer, in order
@@ -38,6 +39,12 @@ class Delivery(NamedTuple):
     script: ScriptCode | None
     label: PayloadRef
     device: str | None
+
+
+class Prepare(NamedTuple):
+    settings: Settings
+    script: ScriptCode | None
+    libraries: list[str]  # the modules that the dataset's pickle names
 
 
 class WorkerConfig(NamedTuple):

@@ -24,14 +24,17 @@ class Needs(NamedTuple):
 
 
 class History(NamedTuple):
-    """What a worker that has served has done for good."""
+    """What a worker has done for good."""
 
     script: object
     init: Hashable
     reloads: int
+    has_served: bool = True  # or else it has only imported
 
     def allows(self, needs: Needs) -> bool:
-        return not needs.fresh and self.script == needs.script and self.init in (None, needs.init)
+        if needs.fresh and self.has_served:
+            return False
+        return self.script == needs.script and self.init in (None, needs.init)
 
 
 def code_of(function: object, depth: int = _MOST_WRAPPERS) -> Hashable:

@@ -13,11 +13,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from safeloader._state.reloads import Reloads
 from safeloader._transport import backends
+from safeloader._workers.messages import Prepare
 from safeloader._workers.needs import History, Needs
 from safeloader._workers.worker import DESCRIPTORS, Worker, close_all
 
@@ -47,7 +48,14 @@ class Pool:
         self._timer: threading.Timer | None = None
         self._wakes_at = 0.0
 
-    def expect(self, owner: object, kind: Hashable, count: int, needs: Needs) -> list[Worker]:
+    def expect(
+        self,
+        owner: object,
+        kind: Hashable,
+        count: int,
+        needs: Needs,
+        prepare: Callable[[], Prepare],
+    ) -> list[Worker]:
         """Start workers now for a loader that has been built, and return those that were started.
 
         Loaders of one `kind` can take turns with the same workers.
@@ -70,6 +78,10 @@ class Pool:
         with contextlib.suppress(OSError):  # `acquire` will say what is short
             while len(started) < missing:
                 started.append(self._start(needs.at_start, missing - len(started)))
+        message = prepare() if started else None
+        for worker in started:
+            worker.send(message)
+            self._records[worker].history = History(needs.script, None, needs.reloads, False)
         self._rest(started)
         self._trim()
         return started
@@ -87,7 +99,7 @@ class Pool:
         while worker := self._take_idle(needs):
             usable = False
             try:
-                if usable := worker.settle(time.monotonic() + _SETTLE_SECONDS):
+                if usable := worker.settle(time.monotonic() + _SETTLE_SECONDS, last_chance=True):
                     break
             finally:
                 self.end([] if usable else [worker], patient=False)
@@ -164,7 +176,9 @@ class Pool:
 
         def rank(worker: Worker) -> int:
             history = self._records[worker].history
-            return 1 if history is None else 0 if history.init == needs.init else 2
+            if history is None or not history.has_served:
+                return 1
+            return 0 if history.init == needs.init else 2
 
         with self._lock:
             fit = [

@@ -61,17 +61,24 @@ class BatchSeeder:
             _seed_one(generator, *_seeds(f"{key} {path}"))
 
     def call(self, number: int, function: Callable[..., T], *arguments: Any) -> T:
-        """Call a function under this batch's seed, and leave every generator as it was."""
+        """Call a function under this batch's seed, and leave every generator as it was.
+
+        As in a worker, torch gets one thread: the last bits of a sum depend on how many it has.
+        """
         held = [*self._held.values()]
         states = randomness.get_states(held)
         pythons, torchs = random.getstate(), torch.default_generator.get_state()
         numpys = randomness.get_states([np.random]) if holds_a_normal() else None
-        bits = _numpy.get_bit_generator()
+        bits, threads = _numpy.get_bit_generator(), torch.get_num_threads()
         try:
+            if threads > 1:
+                torch.set_num_threads(1)
             _numpy.set_bit_generator(self._spare_bits)  # far quicker than saving its state
             self.seed(number)
             return function(*arguments)
         finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
             _numpy.set_bit_generator(bits)
             if numpys:
                 randomness.set_states(numpys, [np.random])

@@ -15,10 +15,22 @@ from safeloader._state.modules import ModuleIndex
 from safeloader._state.settings import Settings
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
-from safeloader._workers.messages import Delivery, ScriptCode
+from safeloader._workers.messages import Delivery, Prepare, ScriptCode
 
 if TYPE_CHECKING:
     import torch
+
+
+def preparation(payload: Payload) -> Prepare:
+    """The message by which a new worker imports, ahead of time, what this payload needs."""
+    return Prepare(Settings.capture(), _script_code(payload), payload.libraries)
+
+
+def _script_code(payload: Payload) -> ScriptCode | None:
+    if payload.script is None:
+        return None
+    source = payload.script.source
+    return ScriptCode(marshal.dumps(source.code), source.path, payload.script.package)
 
 
 class PayloadSender:
@@ -26,10 +38,7 @@ class PayloadSender:
 
     def __init__(self, payload: Payload, cache: PayloadCache, device: torch.device | None) -> None:
         self.shared = [cache.store(payload)]
-        script = None
-        if payload.script:
-            source = payload.script.source
-            script = ScriptCode(marshal.dumps(source.code), source.path, payload.script.package)
+        script = _script_code(payload)
         destination = None if device is None else str(device)
         self.delivery = Delivery(Settings.capture(), script, self.shared[0].ref, destination)
         self.dumps = functools.partial(

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from safeloader._inspect.generators import random_generators
-from safeloader._workers.fetching import Fetcher, stream_length
+from safeloader._workers.fetching import Fetcher
 from safeloader._workers.messages import Sighting
 from safeloader._workers.randomness import get_states
 
@@ -89,7 +89,7 @@ def _output(generator: Any, size: int) -> bytes:
 
 
 class StreamWatch:
-    """Reports a stream's first samples, and at its end its length and all of it, in any order."""
+    """Reports a stream's first samples, and at its end all of them, in any order."""
 
     def __init__(self, fetcher: Fetcher, send: Send) -> None:
         self._fetcher, self._send = fetcher, send
@@ -118,13 +118,3 @@ class StreamWatch:
         self._ended, count = True, fetcher.drawn - 1
         if count == len(self._digests) and len(set(self._digests)) > 1:
             self._send(Sighting(None, _digest(b"".join(sorted(self._digests)))))
-        whole = count > 1 and count == stream_length(fetcher.dataset)
-        if whole and not _asks_for_worker(fetcher):
-            self._send(Sighting(None, b"its whole length"))
-
-
-def _asks_for_worker(fetcher: Fetcher) -> bool:
-    """Whether its class may shard it, so that `len` is of one worker's share."""
-    members = (value for cls in type(fetcher.dataset).__mro__ for value in vars(cls).values())
-    codes = (getattr(member, "__code__", None) for member in members)
-    return any(code and "get_worker_info" in code.co_names for code in codes)

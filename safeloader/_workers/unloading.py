@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import logging
 import marshal
 import multiprocessing
@@ -11,6 +12,7 @@ import os
 import pickle
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,9 +20,9 @@ import torch
 from safeloader._errors import SafeLoaderWarning
 from safeloader._payload import unpacking
 from safeloader._state import loguru_relay, rebuild, renewal
-from safeloader._state.settings import answer_for_process_group
+from safeloader._state.settings import Settings, answer_for_process_group
 from safeloader._workers import cuda_guard
-from safeloader._workers.messages import Delivery, ScriptCode
+from safeloader._workers.messages import Delivery, Prepare, ScriptCode
 from safeloader._workers.spawning import return_freed_memory, worker_environment
 from safeloader._workers.status import IMPORTING, LOADING, STAGE
 
@@ -36,28 +38,39 @@ class PayloadLoader:
         answer_for_process_group()
         unpacking.started_with.update(pickle.loads(given))
 
+    def prepare(self, message: Prepare) -> None:
+        """Import ahead of time. What fails is left for `load` to try again and to report."""
+        with contextlib.suppress(Exception), _importing(message.settings):
+            self._words[STAGE] = IMPORTING
+            if message.script:
+                self._import_main(message.script, message.settings)
+            _apply(message.settings)
+            for name in message.libraries:
+                importlib.import_module(name)
+            gc.freeze()
+        if not self.sound:
+            self._has_main, self.sound = False, True
+
     def load(self, delivery: Delivery) -> Any:
+        """Take on the trainer's settings, and return the unpickled dataset with its functions."""
         settings = delivery.settings
-        environment = worker_environment(settings.environment)
         cuda_guard.set_destination(delivery.device)
-        gc.disable()  # unpickling and importing make many objects and no garbage
-        _be_quiet()
-        try:
+        with _importing(settings):
             if not self._has_main:
-                self._words[STAGE] = IMPORTING
-                loguru_relay.note_relay()
-                settings.apply(environment)
-                self._make_main(delivery.script, settings.first_directory)
-                gc.freeze()
+                self._import_main(delivery.script, settings)
             self._words[STAGE] = LOADING
-            settings.apply(environment)
+            _apply(settings)
             torch.set_num_threads(1)
             self._contents = unpacking.unpack(delivery.label)
-            settings.apply(environment)  # the dataset's modules may have changed them on import
-        finally:
-            settings.apply_filters()
-            gc.enable()
+            _apply(settings)  # the dataset's modules may have changed them on import
         return self._contents
+
+    def _import_main(self, script: ScriptCode | None, settings: Settings) -> None:
+        self._words[STAGE] = IMPORTING
+        loguru_relay.note_relay()
+        _apply(settings)
+        self._make_main(script, settings.first_directory)
+        gc.freeze()
 
     def _make_main(self, script: ScriptCode | None, directory: str | None) -> None:
         self._has_main = True
@@ -86,8 +99,19 @@ class PayloadLoader:
         return_freed_memory()
 
 
-def _be_quiet() -> None:
-    """Silence what importing logs and warns of: the trainer has shown that already."""
+def _apply(settings: Settings) -> None:
+    settings.apply(worker_environment(settings.environment))
+
+
+@contextlib.contextmanager
+def _importing(settings: Settings) -> Iterator[None]:
+    """Silence what importing logs and warns of, which the trainer has shown already."""
+    gc.disable()  # unpickling and importing make many objects and no garbage
     logging.disable()
     warnings.simplefilter("ignore")
     warnings.simplefilter("default", SafeLoaderWarning)
+    try:
+        yield
+    finally:
+        settings.apply_filters()
+        gc.enable()

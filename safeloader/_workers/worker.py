@@ -145,10 +145,11 @@ class Worker:
             batch, failure = NO_BATCH, LocalFailure(error, RECEIVING)
         return messages.Done(number, batch, failure, *rest)
 
-    def settle(self, deadline: float) -> bool:
+    def settle(self, deadline: float, last_chance: bool = False) -> bool:
         """Wait until it has let go of its dataset, and return whether it can take another.
 
-        One that is still importing has run none of the dataset's code, and never will.
+        One that is still importing has run none of the dataset's code, and never will. One that
+        is still unpickling at the deadline may go on, unless this is its `last_chance`.
         """
         with Selector() as selector:
             selector.register(self.channel.socket, selectors.EVENT_READ)
@@ -159,7 +160,7 @@ class Worker:
                 elif not busy:
                     return self.process.is_alive()
                 elif time.monotonic() > deadline:
-                    return self.stage == status.LOADING
+                    return self.stage == status.LOADING and not last_chance
         return False
 
     def notice_death(self) -> None:

@@ -95,9 +95,8 @@ def shuffled_then_shared(dataset):
         Flow(lambda _: range(8)),
         Flow(lambda _: ({"x": torch.full((3,), n)} for n in itertools.count())),
         Flow(lambda _: random.sample(range(99), 99)),
-        Sized(lambda _: (n + random.random() for n in range(8))),
     ],
-    ids=["short", "endless", "shuffled", "augmented"],
+    ids=["short", "endless", "shuffled"],
 )
 def test_a_stream_that_every_worker_gives_in_full(dataset):
     (text,) = warned(toys.loader(dataset, batch_size=4))
@@ -108,7 +107,7 @@ def test_a_stream_that_every_worker_gives_in_full(dataset):
     "dataset",
     [
         toys.Stream().fill(length=80),
-        Flow(lambda _: (random.random() for _ in range(40))),
+        Sized(lambda _: (random.random() for _ in range(8))),
         Flow(lambda _: itertools.repeat(torch.zeros(2))),
         Flow(lambda _: [0, 1, 2, get_worker_info().id]),
         Flow(shuffled_then_shared),

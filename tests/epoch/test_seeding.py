@@ -7,6 +7,7 @@ import pickle
 import random
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -254,3 +255,69 @@ def test_auto_gives_a_stream_one_count_and_keeps_that_of_its_state(stateful_stre
     seen = list(itertools.islice(first, 5))
     second.load_state_dict(first.state_dict())
     assert [*seen, *second] == list(range(12)) and second.stats().workers == 1
+
+
+class Pipeline:
+    """Like a library's `Compose`, it is callable and has a length."""
+
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __len__(self):
+        return 1
+
+    def __call__(self):
+        return self.rng.random()
+
+
+PIPELINE, PIPELINES = Pipeline(), {"train": Pipeline()}
+
+
+class UsesPipelines(toys.Map):
+    pipeline = Pipeline()
+
+    def __getitem__(self, index):
+        return torch.tensor([PIPELINE(), PIPELINES["train"](), self.pipeline()])
+
+
+def test_generators_in_globals_and_class_attributes_are_seeded():
+    def epoch(count):
+        toys.seed(0)
+        return torch.cat(list(make({"num_workers": count}, UsesPipelines())))
+
+    assert epoch(0).equal(epoch(2)) and len(epoch(0).unique()) == 36
+
+
+def test_sums_are_the_same_to_the_last_bit(box):
+    def epoch(count):
+        toys.seed(0)
+        box.fill(lambda index: torch.randn(3, 224, 224).mean(), 4)
+        return torch.cat(list(make({"num_workers": count}, box)))
+
+    threads = torch.get_num_threads()
+    assert epoch(0).equal(epoch(1)) and torch.get_num_threads() == threads
+
+
+def test_loaders_that_share_a_generator_shuffle_alike_with_any_count(box):
+    def pairs(count):
+        arguments = {"shuffle": True, "generator": torch.Generator().manual_seed(0)}
+        one, other = (make({"num_workers": count}, box, **arguments) for _ in "12")
+        return plain(list(zip(one, other, strict=True)))
+
+    assert pairs(0) == pairs(1)
+
+
+def test_auto_reads_the_dataset_anew_each_epoch_and_leaves_no_handle_in_it(monkeypatch):
+    monkeypatch.setattr(Tuner, "is_due", lambda tuner: True)
+    monkeypatch.setattr(Tuner, "decide", lambda tuner, room: setattr(tuner, "count", 1))
+    dataset = OpensOnFirstUse().fill(length=8)
+    loader = toys.loader(dataset, num_workers="auto", persistent_workers=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", safeloader.SafeLoaderWarning)
+        assert [len(list(loader)) for _ in range(3)] == [8, 8, 8] and dataset.reader is None
+
+
+def test_auto_makes_no_batch_on_a_thread_beside_the_main_one(box):
+    loader = toys.loader(box.fill(slow_pid, 3), batch_size=None, num_workers="auto")
+    with ThreadPoolExecutor(1) as threads:
+        assert os.getpid() not in threads.submit(list, loader).result()

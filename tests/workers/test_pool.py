@@ -1,5 +1,6 @@
 """One pool serves every dataset, and reuses only the workers that are clean."""
 
+import atexit
 import functools
 import multiprocessing
 import os
@@ -157,7 +158,7 @@ def test_a_worker_whose_descriptors_keep_growing_is_replaced(box):
         return os.getpid()
 
     loader = one(box.fill(read, 1))
-    seen = [*(pids(loader) for _ in range(4))]
+    seen = [*(pids(loader) for _ in range(5))]
     assert seen[-1] != seen[0] and not is_alive(*seen[0])
 
 
@@ -227,3 +228,50 @@ def test_shutdown_workers_ends_the_epoch_and_frees_its_workers(box, persistent):
     with pytest.raises(RuntimeError, match="was closed"):
         next(iterator)
     assert pids(loader) == {worker}
+
+
+def test_workers_import_the_script_before_the_first_epoch(tmp_path):
+    source = """
+        import os, time
+        from safeloader import DataLoader
+
+        os.mkdir(f"imported-{os.getpid()}")
+        count = lambda: sum(name.startswith("imported") for name in os.listdir())
+
+        if __name__ == "__main__":
+            loader = DataLoader(range(2), batch_size=None, num_workers=1, import_script=True)
+            while count() < 2:
+                time.sleep(0.05)
+            assert list(loader) == [0, 1] and count() == 2
+            print("OK")
+    """
+    run_script(tmp_path, source)
+
+
+class KeptByAnExitHandler(toys.Map):
+    def __getitem__(self, index):
+        self.file = open(__file__)
+        atexit.register(self.__len__)
+        return os.getpid()
+
+
+def test_a_worker_in_which_the_dataset_and_its_file_live_on_is_replaced():
+    assert gone(pids(one(KeptByAnExitHandler().fill(length=1))), seconds=0)
+
+
+class NeverLoads:
+    def __init__(self, path):
+        self.path = path
+
+    def __setstate__(self, state):
+        state["path"].touch()
+        time.sleep(600)
+
+
+def test_a_worker_that_is_stuck_in_unpickling_serves_no_other_loader(box, tmp_path, monkeypatch):
+    monkeypatch.setattr(pool, "_SETTLE_SECONDS", 0.5)
+    iterator = iter(one(box.fill(part=NeverLoads(tmp_path / "stuck"))))
+    while not (tmp_path / "stuck").exists():
+        time.sleep(0.02)
+    del iterator
+    assert list(toys.loader(box.fill(length=4), batch_size=None)) == [0, 1, 2, 3]
