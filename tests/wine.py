@@ -8,9 +8,7 @@ CXX_ERRORS = "Wine crashes or hangs once torch has thrown several C++ exceptions
 INODE_ZERO = "Wine gives inode 0 for a file that is mapped"
 
 # By the part of a test's id that follows the folder. A * matches anything.
-FAULTS = {
-    "test_transport.py::test_samples_of_unequal_shape_are_refused*": CXX_ERRORS,
-}
+FAULTS = {}
 
 
 def pytest_collection_modifyitems(items):
