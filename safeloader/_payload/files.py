@@ -9,6 +9,7 @@ import io
 import os
 import pickle
 import stat
+import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -38,6 +39,11 @@ def close_reopened() -> None:
             closers.pop()()
 
 
+def _can_list() -> bool:
+    """Whether /proc lists this process's descriptors. Under Wine, it lists the host's."""
+    return sys.platform == "linux" and os.access(_OWN, os.R_OK)
+
+
 class OpenFiles:
     """The regular files that this process has open. Only Linux tells; elsewhere it has none."""
 
@@ -45,7 +51,7 @@ class OpenFiles:
     def descriptors(self) -> dict[str, int]:
         """A descriptor for each path. That of a deleted file ends in " (deleted)"."""
         found = {}
-        for number in map(int, os.listdir(_OWN) if os.access(_OWN, os.R_OK) else ()):
+        for number in map(int, os.listdir(_OWN) if _can_list() else ()):
             with contextlib.suppress(OSError):
                 if stat.S_ISREG(os.fstat(number).st_mode):
                     found[os.readlink(f"{_OWN}/{number}")] = number
@@ -65,7 +71,7 @@ class OpenFiles:
         return {status.st_ino for status in map(_status, self.descriptors.values()) if status}
 
     def _is_closed(self, file: os.stat_result) -> bool:
-        return os.access(_OWN, os.R_OK) and file.st_ino not in self._inodes
+        return _can_list() and file.st_ino not in self._inodes
 
     def path(self, name: Any, kept_open: bool = True) -> str:
         """The full path of the file that was opened as `name`, from whichever directory.

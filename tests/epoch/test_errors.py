@@ -4,6 +4,7 @@ import functools
 import operator
 import pickle
 import re
+import sys
 import threading
 import time
 
@@ -157,7 +158,9 @@ def stuck_until(path):
     return read
 
 
-STUCK = rf"fetching the sample at index 3\.\n.*{re.escape(__file__)}:\d+, in read"
+STUCK = r"fetching the sample at index 3\.\n"
+if sys.platform != "win32":  # which has no signal to ask for a stack
+    STUCK += rf".*{re.escape(__file__)}:\d+, in read"
 
 
 def test_a_timeout_shows_the_stuck_sample_and_can_be_outlived(tmp_path):
