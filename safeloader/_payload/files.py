@@ -103,7 +103,7 @@ def _status(file: str | int) -> os.stat_result | None:
 
 def path_of(descriptor: int, name: Any) -> str:
     """A path that leads to the very file behind `descriptor`, which was opened as `name`."""
-    candidates = [os.path.realpath(f"{_OWN}/{descriptor}")]
+    candidates = [os.path.realpath(f"{_OWN}/{descriptor}")] if _can_list() else []
     if not isinstance(name, int):
         candidates.insert(0, os.path.abspath(os.fsdecode(name)))
     for path in candidates:
