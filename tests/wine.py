@@ -4,11 +4,12 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-CXX_ERRORS = "Wine crashes or hangs once torch has thrown several C++ exceptions in one process"
-INODE_ZERO = "Wine gives inode 0 for a file that is mapped"
-
-# By the part of a test's id that follows the folder. A * matches anything.
-FAULTS = {}
+# The reason for each test, by the part of its id that follows the folder. A * matches anything.
+FAULTS = {
+    "test_cases.py::test_case[loading/memmap_slice_stays_mapped]": (
+        "Wine gives inode 0 for a file that is mapped"
+    ),
+}
 
 
 def pytest_collection_modifyitems(items):
