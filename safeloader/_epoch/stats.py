@@ -122,6 +122,7 @@ class EpochCounters:
         if not (self.restarts or self.is_ready):
             now = time.perf_counter()
             self.ready = max(self.ready, min(now, now + clock_time - time.time()))
+            self.waited = min(self.waited, max(0.0, self.latest - self.ready))  # it was start-up
 
     def advice_on_sending(self) -> str | None:
         """A warning, if sending was a quarter of this epoch. Unpickling takes as long again."""

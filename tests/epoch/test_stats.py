@@ -5,6 +5,7 @@ import pytest
 import toys
 
 import safeloader
+from safeloader._epoch.stats import EpochCounters
 
 
 def test_before_the_first_epoch():
@@ -41,3 +42,11 @@ def test_it_counts_the_current_epoch(box, workers):
 )
 def test_its_text(figures, verdict):
     assert verdict in str(safeloader.Stats(batches=5, _seconds=10.0, **figures))
+
+
+def test_waits_before_the_last_worker_was_ready_count_as_start_up():
+    counters = EpochCounters(2)
+    counters.began = counters.ready = counters.began - 9
+    counters.waited = 5.0
+    counters.note_ready(time.time())
+    assert counters.stats().wait_seconds == 0 and counters.stats().startup_seconds >= 9
