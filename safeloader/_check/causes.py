@@ -37,6 +37,11 @@ class Cause:
     def root(self) -> str:
         return str(self.named.chain()[0].key)
 
+    @property
+    def roots(self) -> set[str]:
+        """Those of the others like it too."""
+        return {str(node.chain()[0].key) for node in (self.named, *self.others)}
+
 
 class Causes:
     """Collects faults. An object counts once, however many ways lead to it."""

@@ -19,7 +19,7 @@ _LONGEST_LINE = 200
 
 
 def report_of(causes: Sequence[Cause], checked: Iterable[str], title: str | None = None) -> Report:
-    faulty = {cause.root for cause in causes}
+    faulty = {root for cause in causes for root in cause.roots}
     fine = tuple(name for name in checked if name not in faulty)
     return Report(tuple(map(describe, causes)), (), fine, title)
 

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 __all__ = ["Inspector", "sampler_parts"]
 
 _CARRIED = (
-    "torch's spawn loader could not pickle the following. safeloader runs with it all the same; "
-    'pickling="quiet" hides this warning.'
+    "torch's spawn loader could not pickle the following. safeloader runs with it all the same, "
+    'so no fix is needed here; pickling="quiet" or --pickling quiet hides this warning.'
 )
 _LEFT_BEHIND = (
     "No code that workers run reads the following, so it stays in the main process, and using it "
@@ -113,7 +113,7 @@ class Inspector:
         if causes and self._pickling == "strict":
             raise _error(causes, {**sent, **kept})
         if unheard := [cause for cause in causes if cause.key not in self._warned]:
-            faulty = {cause.root for cause in causes}
+            faulty = {root for cause in causes for root in cause.roots}
             checked = [name for name in (*sent, *new) if name not in faulty]
             warn(str(_report(unheard, checked, _CARRIED)))
         self._warned.update(cause.key for cause in causes)

@@ -12,6 +12,11 @@ from safeloader._cli import target
 from safeloader._errors import PicklabilityError
 from safeloader._probe.api import PICKLERS, check_picklable
 
+_FOR_TORCH = (
+    "\n\nThat is for torch's spawn loader. safeloader's carries more, such as lambdas and "
+    "read-only files: check for it with --pickler safeloader."
+)
+
 
 def add_to(subparsers: Any) -> None:
     summary = "find what cannot be sent to a spawned worker"
@@ -37,12 +42,15 @@ def add_to(subparsers: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     with target.output_aside():
         reports = _reports(options)
+    is_clean = all(report for _, report in reports)
     if options.json:
         text = json.dumps(_to_dict(reports), indent=2)
     else:
         text = "\n\n".join(f"The loader of {at}:\n{one}" if at else str(one) for at, one in reports)
+        if options.pickler == "pickle" and not is_clean:
+            text += _FOR_TORCH
     target.print_result(text)
-    return 0 if all(report for _, report in reports) else 1
+    return 0 if is_clean else 1
 
 
 def _reports(options: argparse.Namespace) -> list[tuple[str | None, Report]]:

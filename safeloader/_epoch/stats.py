@@ -93,14 +93,17 @@ class Stats:
         if self._waiting < _BOTTLENECK:
             return "Loading is not the bottleneck."
         if self.workers_reason:
-            return "Loading is the bottleneck: make each sample cheaper."
+            tuned = self.worker_busy >= 0.5 or not self.workers
+            return f"Loading is the bottleneck{': make each sample cheaper' if tuned else ''}."
         if not self.workers:
             return "Loading is the bottleneck: set num_workers, so that it overlaps with training."
+        if self.worker_busy < 0.5 and self.batches <= 2 * self.workers:
+            return "Loading is the bottleneck, but the epoch is too short to keep workers busy."
         if self.worker_busy < 0.5:
             return (
                 "Loading is the bottleneck, though workers are often idle: raise prefetch_factor."
             )
-        return "Loading is the bottleneck: add workers, or make each sample cheaper."
+        return "Loading is the bottleneck: add workers if CPUs are free, or make samples cheaper."
 
 
 class EpochCounters:

@@ -32,8 +32,8 @@ _CHEAP = "the main process makes these batches as quickly as workers would"
 _ENOUGH = "the training loop does not wait for them"
 _NO_GAIN = "more of them did not help"
 _IDLE = "they are often idle, so more would not help"
-_TRYING = "the training loop was waiting, so more are being tried"
-_CPUS = "that is this rank's share of the CPUs"
+_TRYING = "the training loop was waiting, so more are being started and tried"
+_CPUS = "they use up this rank's share of the CPUs"
 _MEMORY = "memory has no room for more"
 
 

@@ -17,6 +17,7 @@ from safeloader._epoch.schedule import NOBODY, Task
 from safeloader._epoch.stats import EpochCounters
 from safeloader._epoch.tuner import Tuner
 from safeloader._errors import PicklabilityError
+from safeloader._workers.cpu_time import CpuShare
 from safeloader._workers.messages import Done
 
 _OBJECTS_FOR_A_PICKLE = 5  # bytes that a worker's objects take, for each byte of their pickle
@@ -69,6 +70,7 @@ class Tuning:
         self._to_skip = 0  # batches that were made under the count before
         self._last = self._counters.began, 0, 0.0, 0.0
         self._first = True
+        self._cpu = CpuShare()
         self._show()
 
     def help_out(self) -> bool:
@@ -86,7 +88,8 @@ class Tuning:
     def _make_in_trainer(self, task: Task) -> None:
         if threading.current_thread() is not threading.main_thread():
             return self._leave_to_workers()  # seeding it would disturb the main thread's draws
-        began, cpu = time.perf_counter(), time.process_time()
+        began = time.perf_counter()
+        self._cpu.begin(began)
         self._group.waiting = True  # the task stays in line
         try:
             done = self._make(task)
@@ -96,10 +99,10 @@ class Tuning:
         self._group.waiting = False
         self._balancer.on_result(NOBODY, task.number, done)
         if self._balancer.is_settled and not self._to_skip:
-            window = self._tuner.window
+            window, busy = self._tuner.window, time.perf_counter() - began
             window.made += 1
-            window.busy += time.perf_counter() - began
-            window.cpu += time.process_time() - cpu
+            window.busy += busy
+            window.cpu += self._cpu.end(began, busy)
 
     def _leave_to_workers(self) -> None:
         context, tuner = self._context, self._tuner

@@ -24,8 +24,9 @@ _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCI
 class Usage:
     """The epochs of a loader, of those rebuilt from it, and of later ones from its line."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str, number: int = 1) -> None:
         self.title = title
+        self._label = title if number == 1 else f"{title} (number {number} from that line)"
         self.loaders: list[weakref.ref[Any]] = []
         self.iterator: weakref.ref[Iterator] | None = None  # the latest
         self.is_foreign = False
@@ -46,9 +47,9 @@ class Usage:
     def __str__(self) -> str:
         if not self._counters:
             why = "it has an engine of its own" if self.is_foreign else "it was never iterated"
-            return f"{self.title}\n  Not measured: {why}."
+            return f"{self._label}\n  Not measured: {why}."
         which = "1 epoch" if self._epochs == 1 else f"the longest of {self._epochs} epochs"
-        return f"{self.title}, {which}\n{textwrap.indent(str(self._longest().stats()), '  ')}"
+        return f"{self._label}, {which}\n{textwrap.indent(str(self._longest().stats()), '  ')}"
 
 
 class Summary(interception.Listener):
@@ -100,7 +101,7 @@ class Summary(interception.Listener):
         for usage in self._usages:
             if usage.title == title and not usage.is_alive():
                 return usage
-        self._usages.append(Usage(title))
+        self._usages.append(Usage(title, 1 + sum(x.title == title for x in self._usages)))
         return self._usages[-1]
 
     def _note_rank(self) -> None:

@@ -15,6 +15,7 @@ from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder
 from safeloader._transport.waiting import Waiter
 from safeloader._workers import messages, relay, signals
+from safeloader._workers.cpu_time import CpuShare
 from safeloader._workers.leftovers import Leftovers
 from safeloader._workers.serving import BatchServer
 from safeloader._workers.spawning import flush_output
@@ -70,6 +71,7 @@ class _Loop:
         self._collate_fn_map = {**loading.collate_fn_map, **Collator(self._arena).functions()}
         loading.collate_fn_map.update(self._collate_fn_map)
         self._leftovers = Leftovers()
+        self._cpu = CpuShare()
         self._server: BatchServer | None = None
 
     def _is_abandoned(self) -> bool:
@@ -98,7 +100,7 @@ class _Loop:
 
     def task(self, task: messages.Task) -> None:
         number, indices, returned = task
-        began, cpu, words = time.perf_counter(), time.process_time(), self._words
+        began, words = time.perf_counter(), self._words
         words[TASKS_BEGUN] = serial = words[TASKS_BEGUN] + 1
         self._recall(returned)
         if self._server is None or words[DROPS_SENT] > words[DROPS_DONE]:
@@ -106,10 +108,11 @@ class _Loop:
         if serial <= words[TASKS_REVOKED]:
             return self._send(messages.Returned(number, serial))
         words[BATCH] = number
+        self._cpu.begin(began)
         made = self._server.make(number, indices)
         if number != messages.REPLAY:
-            busy, cpu = time.perf_counter() - began, time.process_time() - cpu
-            self._send((number, *made, busy, cpu, self._arena.filled))
+            busy = time.perf_counter() - began
+            self._send((number, *made, busy, self._cpu.end(began, busy), self._arena.filled))
 
     def rewind(self, message: messages.Rewind) -> None:
         if self._server is not None and not self._is_abandoned():

@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import time
 
 import pytest
@@ -6,6 +7,7 @@ import toys
 
 import safeloader
 from safeloader._epoch.stats import EpochCounters
+from safeloader._workers.cpu_time import CpuShare, wanted_cpu_seconds
 
 
 def test_before_the_first_epoch():
@@ -50,3 +52,14 @@ def test_waits_before_the_last_worker_was_ready_count_as_start_up():
     counters.waited = 5.0
     counters.note_ready(time.time())
     assert counters.stats().wait_seconds == 0 and counters.stats().startup_seconds >= 9
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells")
+def test_time_in_the_queue_for_a_cpu_is_wanted_and_sleep_is_not():
+    before = wanted_cpu_seconds() - time.process_time()
+    with open("/proc/thread-self/schedstat") as file:
+        queued = int(file.read().split()[1]) / 1e9
+    assert before == pytest.approx(queued, abs=0.5)
+    share, began = CpuShare(), time.perf_counter()
+    share.begin(began)
+    assert share.end(began, 1000.0) < 100
