@@ -3,16 +3,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test test-libraries test-windows lint bench versions
+# Hundreds of processes import the package, which is slow if Python may not write bytecode.
+COMPILE = $(BIN)/python -m compileall -q safeloader
+PYTEST = $(COMPILE) && $(BIN)/python -m pytest -q -n 2
+
+.PHONY: demo test test-programs test-libraries test-windows lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile --ignore tests/ecosystem
+	$(PYTEST) --dist loadfile --ignore tests/ecosystem --ignore tests/test_cases.py
+
+test-programs: $(VENV)/.has-test
+	$(PYTEST) tests/test_cases.py
 
 test-libraries: $(VENV)/.has-test-libraries
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile tests/ecosystem
+	$(PYTEST) --dist loadfile tests/ecosystem
 
 test-windows:
 	PYTHON=$(PYTHON) .ci/windows
@@ -23,6 +30,7 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit 1; done
 
 bench: $(VENV)/.has-test $(VENV)/.has-peers
+	$(COMPILE)
 	$(BIN)/python benchmarks/run.py
 
 versions:

@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -39,4 +40,5 @@ def stateful_stream():
 @pytest.fixture
 def cold():
     """Ends the idle workers, so that the next loader has to start its own."""
+    gc.collect()  # an earlier test's loader may still hold workers
     shared_pool().end_idle()

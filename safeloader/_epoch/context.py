@@ -36,6 +36,7 @@ class Source(NamedTuple):
     batch_size: int | None
     samplers: dict[str, object]
     has_workers: bool
+    is_persistent: bool
 
 
 class LoaderContext:
@@ -61,7 +62,8 @@ class LoaderContext:
 
     def source(self, loader: DataLoader[Any]) -> Source:
         parts = loader.dataset, loader.collate_fn, loader.worker_init_fn, loader.batch_size
-        return Source(*parts, sampler_parts(loader), bool(self.options.workers_for(loader)))
+        has_workers = bool(self.options.workers_for(loader))
+        return Source(*parts, sampler_parts(loader), has_workers, loader.persistent_workers)
 
     def pack(self, source: Source, sending: bool) -> Payload:
         """Check and pickle what workers need. Unless `sending`, it may take only a quick look."""
@@ -90,6 +92,8 @@ class LoaderContext:
         sender = PayloadSender(payload, self._cache, resolve_device(self.options.device))
         counters.dataset_bytes = sender.shared[0].size
         shared_pool().keep(self._cache)
+        if not source.is_persistent:  # which keeps its workers to itself
+            shared_pool().stop_expecting(self)
         self._workers = []
         return sender, self.needs(source, payload)
 
@@ -107,6 +111,7 @@ class LoaderContext:
 
     def close(self) -> None:
         """End the workers that it last used, unless they are in use, and free the shared copy."""
+        shared_pool().stop_expecting(self)
         shared_pool().end_idle(self._workers)
         self._workers = []
         self._cache.clear()

@@ -86,6 +86,11 @@ class Pool:
         self._trim()
         return started
 
+    def stop_expecting(self, owner: object) -> None:
+        """Start no more workers ahead of time for this loader's sake."""
+        with self._lock:
+            self._expected.pop(owner, None)
+
     def count_reloads(self) -> int:
         with self._lock:
             return self._reloads.count()

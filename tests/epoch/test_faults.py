@@ -68,8 +68,9 @@ def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FLAG", str(tmp_path / "flag"))
     monkeypatch.setenv("FAULT_HOW", how)
-    (tmp_path / "flag").touch()
     with toys.loader([b"x" * 1_000_000, 2], batch_size=None, num_workers=1) as loader:
+        loader.close()  # one that died before the epoch would be replaced without a word
+        (tmp_path / "flag").touch()
         results, (warning,) = epochs(loader)
     assert results == ["list", b"x" * 1_000_000, 2]
     assert re.search(SIGNS.get(how, "import of torch"), warning) and "while starting" in warning

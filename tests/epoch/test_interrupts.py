@@ -1,6 +1,7 @@
 """Wherever a signal lands in `next()`, a state taken then, or afterwards, loses no batch."""
 
 import contextlib
+import gc
 import inspect
 import signal
 import sys
@@ -64,10 +65,12 @@ def test_a_state_taken_at_any_line(kind, workers):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_interrupt_at_any_line(kind):
-    expected = toys.outcomes(make(kind, 0))
+    expected, iterators = toys.outcomes(make(kind, 0)), []
+    gc.collect()
     for line in range(1000):
         loader, lines = make(kind, 0), iter(range(line))
         iterator = iter(loader)
+        iterators.append(iterator)  # so that no finalizer is interrupted
         seen = [next(iterator).tolist()]
 
         def interrupt():
