@@ -203,8 +203,10 @@ class Fetcher:
         for words[POSITION], (sample, error) in enumerate(results):
             if error is None:
                 samples.append(sample)
-            else:
+            elif isinstance(error, Exception):
                 self._skip(words[POSITION], error)
+            else:
+                raise error
         self.count = len(samples)
         return samples if samples or not self.skipped else NO_BATCH
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-from collections import deque
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import queue
+import threading
+import weakref
 from typing import Any
 
 import torch
@@ -18,54 +20,66 @@ from safeloader._workers.status import (
     THREADS,
 )
 
-Result = tuple[Any, Exception | None]  # a sample, or the error in its place
+Result = tuple[Any, BaseException | None]  # a sample, or the error in its place
+
+
+class _Batch:
+    def __init__(self, dataset: Any, indices: list[Any]) -> None:
+        self.dataset, self.indices = dataset, indices
+        self.results: list[Result] = [(None, None)] * len(indices)
+        self.modes = _torch_modes()
+        self.is_wanted = True
+        self.answered = itertools.count(1)
+        self.finished: queue.SimpleQueue[None] = queue.SimpleQueue()
 
 
 class FetchThreads:
-    """Each thread notes its sample in the status page, so that a crash or a stall can name it."""
+    """Each thread notes its sample in the status page, so that a crash or a stall can name it.
+
+    An executor's futures would cost about as much as a sample from a nearby store takes.
+    """
 
     def __init__(self, count: int, words: memoryview) -> None:
-        self._count = count
         self._words = words
-        self._executor = ThreadPoolExecutor(count, "safeloader-fetch")
+        self._jobs: queue.SimpleQueue[tuple[_Batch, int] | None] = queue.SimpleQueue()
+        self.close = weakref.finalize(self, self._jobs.put, None)
+        for number in range(count):
+            arguments = _work, self._jobs, words, THREADS + number % MOST_THREADS
+            run = contextvars.copy_context().run
+            threading.Thread(None, run, "safeloader-fetch", arguments, daemon=True).start()
 
     def fetch(self, dataset: Any, indices: list[Any]) -> list[Result]:
         """The results in the order of `indices`. If the epoch is abandoned, some are missing."""
-        words, waiting = self._words, deque(enumerate(indices))
-        results: list[Result] = [(None, None)] * len(indices)
-        modes = _torch_modes()
-
-        def work(word: int) -> None:
-            if _torch_modes() != modes:
-                _set_torch_modes(*modes)
-            while words[DROPS_SENT] <= words[DROPS_DONE]:
-                try:
-                    position, index = waiting.popleft()
-                except IndexError:
-                    break
-                words[word] = position + 1
-                try:
-                    results[position] = dataset[index], None
-                except Exception as error:
-                    results[position] = None, error
-            words[word] = 0
-
-        words[POSITION] = SEVERAL
+        batch = _Batch(dataset, indices)
+        self._words[POSITION] = SEVERAL
         try:
-            running = [
-                self._executor.submit(
-                    contextvars.copy_context().run, work, THREADS + number % MOST_THREADS
-                )
-                for number in range(min(self._count, len(indices)))
-            ]
-            for future in running:
-                future.result()
+            for position in range(len(indices)):
+                self._jobs.put((batch, position))
+            if indices:
+                batch.finished.get()
         finally:
-            waiting.clear()
-        return results
+            batch.is_wanted = False
+        return batch.results
 
-    def close(self) -> None:
-        self._executor.shutdown(wait=False)
+
+def _work(jobs: queue.SimpleQueue[tuple[_Batch, int] | None], words: memoryview, word: int) -> None:
+    modes = None
+    while job := jobs.get():
+        batch, position = job
+        if batch.modes != modes:
+            _set_torch_modes(*(modes := batch.modes))
+        if batch.is_wanted and words[DROPS_SENT] <= words[DROPS_DONE]:
+            words[word] = position + 1
+            try:
+                batch.results[position] = batch.dataset[batch.indices[position]], None
+            except BaseException as error:
+                batch.results[position] = None, error
+            words[word] = 0
+        finished = batch.finished if next(batch.answered) == len(batch.indices) else None
+        del job, batch  # an idle thread must not keep the dataset
+        if finished:
+            finished.put(None)
+    jobs.put(None)  # for the next thread
 
 
 def _torch_modes() -> tuple[bool, bool, torch.dtype]:
