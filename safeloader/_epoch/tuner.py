@@ -22,6 +22,7 @@ _STARVED = 0.3  # one window of such waiting is proof enough
 _SURE, _RECENT = 3, 8  # windows
 _NEGLIGIBLE = 0.03
 _BUSY = 0.6  # of the workers' time; below that, more of them cannot help
+_BRIEF = 0.005  # seconds: sending such a batch may cost a worker more than making it
 _GROWTH = 4
 _MOSTLY_ASLEEP = 0.35  # a worker's CPU time, over the time that its batches take
 _MOST_FOR_A_CPU = 4  # of such workers
@@ -77,7 +78,7 @@ class Tuner:
         self._floor, self._ceiling = 0, math.inf
         self._move: tuple[int, Window] | None = None  # the count and window before it
         self._recent: deque[Window] = deque(maxlen=_RECENT)  # under this count, step and cost
-        self._was_odd = self._doubted = False
+        self._was_odd = self._doubted = self._has_had_workers = False
         self._retry_after = self._until_retry = _FIRST_RETRY
 
     def is_due(self) -> bool:
@@ -119,7 +120,9 @@ class Tuner:
         if self.count > count:
             gain = 1 - window.period / before.period
             if gain > _WAITING or (window.wait < before.wait / 2 and gain > -2 * _WAITING):
-                self._floor = count + 1
+                # Importing workers slowed the first windows, so a count of 0 gets a second try.
+                self._floor = count + 1 if count or self._has_had_workers else 0
+                self._has_had_workers = True
                 return False
         elif window.wait <= before.wait + _WAITING * before.period:
             return False
@@ -163,7 +166,8 @@ class Tuner:
                 return int(min(most, max(count + 1, min(by_step, _GROWTH * max(1, count)))))
             self.reason = _CHEAP if reason == _NO_GAIN and not count else reason
         floor = max(self._floor, self.least)
-        if cost < _NEGLIGIBLE * period or window.step + cost < (1 - _NEGLIGIBLE) * period:
+        alone = window.step + (cost / 3 if cost < _BRIEF else cost)  # the trainer's time, at best
+        if cost < _NEGLIGIBLE * period or (not floor and alone < (1 - _NEGLIGIBLE) * period):
             return min(count, floor)
         return min(count, max(floor, min(_with_margin(at_work), self._most_by_cpu)))
 

@@ -118,3 +118,14 @@ def test_a_ranks_share_of_64_cpus(monkeypatch, environment, expected):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert limits.share_of_cpus() == expected
+
+
+def test_no_workers_get_a_second_try_once_the_others_have_stopped_importing():
+    tuner, counts = Tuner(2), []
+    for window in range(30):
+        seconds = 0.0017 if tuner.count else 0.001 if window else 0.003
+        busy = 2 * seconds if tuner.count else seconds
+        tuner.window = Window(1, seconds, seconds, 1, busy, busy)
+        tuner.decide(room=100)
+        counts.append(tuner.count)
+    assert counts[0] == 2 and set(counts[15:]) == {0}
