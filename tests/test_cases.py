@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 from programs import CASES, run_case
 
 # Those in gpu/ need a real device, and are run from device/.
@@ -14,4 +15,6 @@ NEED_FORK = {"group_sigusr1", "loader_inside_pool_worker", "mp_value_from_defaul
 def test_case(program, tmp_path):
     if program.stem in NEED_FORK and sys.platform == "win32":
         pytest.skip("there is no fork here")
+    if program.stem.startswith("scripted") and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     run_case(program, tmp_path)

@@ -158,6 +158,8 @@ if sys.platform == "linux":
 
 @pytest.mark.parametrize("kind", REOPENED)
 def test_a_handle_works_in_a_worker_and_is_named(box, kind):
+    if kind.startswith(("script", "traced")) and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     make, use = REOPENED[kind]
     dataset = Holder(make())
     assert "dataset.part" in check(dataset)[1][0]
