@@ -37,8 +37,21 @@ def stateful_stream():
     return toys.StatefulStream()
 
 
+def forget_loaders():
+    """Make the pool forget the loaders of earlier tests, which decide how many workers it keeps."""
+    gc.collect()  # such a loader may still hold workers
+    pool = shared_pool()
+    pool._expected.clear()
+    pool._peak = 0
+
+
+@pytest.fixture(scope="module", autouse=True)
+def independent_of_other_modules():
+    forget_loaders()
+
+
 @pytest.fixture
 def cold():
     """Ends the idle workers, so that the next loader has to start its own."""
-    gc.collect()  # an earlier test's loader may still hold workers
+    forget_loaders()
     shared_pool().end_idle()
