@@ -1,5 +1,6 @@
 import gc
 import signal
+import sys
 
 import pytest
 import toys
@@ -14,9 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="module", params=["default", "files"])
+@pytest.fixture(
+    scope="module", params=["default", "files"] if sys.platform == "linux" else ["default"]
+)
 def memory(request):
-    """Runs a module with each back end for shared memory."""
+    """Runs a module with each back end for shared memory. Only Linux has a choice."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SAFELOADER_MEMORY", request.param)
         yield request.param

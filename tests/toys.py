@@ -3,14 +3,14 @@
 import multiprocessing
 import random
 
-import cloudpickle
 import numpy as np
 import torch
+import warm_spawn
 from torch.utils.data import IterableDataset, get_worker_info
 
 import safeloader
 
-PEER_CONTEXT = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
+HAS_FORK = "fork" in multiprocessing.get_all_start_methods()
 
 
 def noisy(index):
@@ -84,25 +84,12 @@ def loader(dataset, **arguments):
     return safeloader.DataLoader(dataset, **{"num_workers": 2, "pickling": "quiet", **arguments})
 
 
-class ByValue:
-    """Lets a lambda reach torch's workers where they cannot be forked."""
-
-    def __init__(self, function):
-        self.function = function
-
-    def __call__(self, *arguments):
-        return self.function(*arguments)
-
-    def __reduce__(self):
-        return cloudpickle.loads, (cloudpickle.dumps(self.function),)
-
-
 def torch_loader(dataset, **arguments):
     arguments = {"num_workers": 2, **arguments}
-    context = PEER_CONTEXT if arguments["num_workers"] else None
-    if context == "spawn" and isinstance(dataset, Box):
-        dataset.read = ByValue(dataset.read)
-    return torch.utils.data.DataLoader(dataset, multiprocessing_context=context, **arguments)
+    if arguments["num_workers"]:
+        context = "fork" if HAS_FORK else warm_spawn.Context()
+        arguments.setdefault("multiprocessing_context", context)
+    return torch.utils.data.DataLoader(dataset, **arguments)
 
 
 def seed(value):

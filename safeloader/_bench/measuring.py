@@ -13,7 +13,7 @@ import numpy as np
 from safeloader._bench.processes import ProcessTree
 from safeloader._bench.streams import OurStream, Stream
 from safeloader._epoch.options import AutoWorkers
-from safeloader._epoch.tuner import _FIRST, _TRYING
+from safeloader._epoch.tuner import UNDECIDED
 
 ROUNDS = 5
 _STEADY_SECONDS = 1.0  # for which a tuned count must have stood
@@ -109,7 +109,7 @@ def settle(stream: OurStream, step: float = 0.0) -> int:
     while now - changed < _STEADY_SECONDS and now - began < _MOST_TUNING_SECONDS:
         run_round(stream, _STEADY_SECONDS / 10, 1, step)
         now, stats = time.perf_counter(), stream.loader.stats()
-        if stats.workers != count or stats.workers_reason in (_FIRST, _TRYING):
+        if stats.workers != count or stats.workers_reason in UNDECIDED:
             count, changed = stats.workers, now
     return count
 

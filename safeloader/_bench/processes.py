@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from safeloader._workers.cpu_time import queued_seconds
 
 
 class ProcessTree:
@@ -46,8 +48,4 @@ class ProcessTree:
 
 
 def _queued_seconds(process: Any) -> float:
-    nanoseconds = 0
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
-            nanoseconds += int(file.read_text().split()[1])
-    return nanoseconds / 1e9
+    return sum(map(queued_seconds, glob.glob(f"/proc/{process.pid}/task/*")))

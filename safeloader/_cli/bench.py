@@ -86,6 +86,9 @@ def _measure(options: argparse.Namespace) -> BenchmarkResult:
     from safeloader._bench import benchmark
 
     subject = target.load_target(options.target)
+    if isinstance(options.target, target.Captured):
+        for at in (at for at, loader in options.target.built if loader is subject):
+            print(f"safeloader: measuring the loader of {at}", file=sys.stderr)
     own = ("workers", "seconds", "step_ms", "compare", "profile")
     names = (*own, "device", "batch_size", "fetch_threads")
     given = {name: value for name in names if (value := getattr(options, name)) is not None}

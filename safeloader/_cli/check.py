@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import warnings
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from safeloader._check import Report
@@ -46,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         text = json.dumps(_to_dict(reports), indent=2)
     else:
-        text = "\n\n".join(f"The loader of {at}:\n{one}" if at else str(one) for at, one in reports)
+        text = "\n\n".join(_with_headings(reports))
         if options.pickler == "pickle" and not is_clean:
             text += _FOR_TORCH
     target.print_result(text)
@@ -75,6 +77,15 @@ def _check(obj: object, options: argparse.Namespace) -> Report:
         return check_picklable(
             obj, pickler=options.pickler, probe=options.probe, raise_exception=False
         )
+
+
+def _with_headings(reports: list[tuple[str | None, Report]]) -> Iterator[str]:
+    """Each report's text, under the line that built its loader. One line may build several."""
+    seen: Counter[str | None] = Counter()
+    for at, report in reports:
+        seen[at] += 1
+        number = f" (number {seen[at]} from that line)" if seen[at] > 1 else ""
+        yield f"The loader of {at}{number}:\n{report}" if at else str(report)
 
 
 def _to_dict(reports: list[tuple[str | None, Report]]) -> dict[str, Any]:

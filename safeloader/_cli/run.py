@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import os
 import signal
 import subprocess
@@ -68,7 +69,7 @@ def run(options: argparse.Namespace) -> int:
     if sys.platform == "win32":  # there, exec starts another process and does not wait for it
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda *_: None)  # the console sends them to the program too
-        return subprocess.call(command, env=environment)
+        return ctypes.c_int32(subprocess.call(command, env=environment)).value  # as exit takes it
     else:
         os.execve(command[0], command, environment)
 

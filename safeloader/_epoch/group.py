@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import selectors
+import time
 from collections import deque
 from typing import Any
 
@@ -14,7 +15,8 @@ from safeloader._epoch.context import LoaderContext, Source
 from safeloader._epoch.cursor import SamplerCursor
 from safeloader._epoch.schedule import Task
 from safeloader._epoch.stats import EpochCounters
-from safeloader._epoch.supervisor import Supervisor, WorkerState
+from safeloader._epoch.supervisor import Silence, Supervisor, WorkerState
+from safeloader._errors import warn
 from safeloader._transport.waiting import Waiter
 from safeloader._workers import messages
 from safeloader._workers.failures import LocalFailure
@@ -186,17 +188,45 @@ class WorkerGroup:
                 return False
         return True
 
-    def is_starting(self) -> bool:
-        """Whether a worker that is waited for has yet to reach its first batch's work."""
-        return any(self._is_starting(at) for at in self.supervisor.awaited())
+    def announce(self) -> None:
+        """Give the user the `notices`. An interrupt, or a warning that is raised, loses nothing."""
+        self.waiting = True
+        while self.notices:
+            if isinstance(notice := self.notices.popleft(), str):
+                warn(notice)
+            else:
+                self._context.announcer.announce(notice)
+        self.waiting = False
+
+    def note_silence(self) -> None:
+        """Tell the supervisor that a wait brought nothing, and raise or warn as it decides."""
+        supervisor = self.supervisor
+        starting = any(self._is_starting(at) for at in supervisor.awaited())
+        verdict = supervisor.on_silence(time.monotonic(), starting)
+        self.obey()
+        if verdict is Silence.GIVE_UP and supervisor.lost:
+            raise supervisor.lost.error
+        self.waiting = True
+        if verdict is Silence.TIMED_OUT:
+            raise RuntimeError(
+                f"DataLoader timed out after {supervisor.rules.timeout} seconds.\n{self._stacks()}"
+                "\nFix: find what holds that line up, or raise timeout."
+            )
+        if verdict is Silence.STALLED:
+            warn(
+                f"The DataLoader has had no batch for {supervisor.stall_seconds:.0f} seconds.\n"
+                f"{self._stacks()}\nIt goes on waiting. Pass timeout= to make this an error."
+            )
+        self.waiting = False
 
     def _is_starting(self, at: int) -> bool:
+        """Whether this worker has yet to reach its first batch's work."""
         worker = self._workers[at]
         if self.supervisor.workers[at].state is WorkerState.READY:
             return worker.stage != IDLE and worker.status.words[BATCH] == messages.REPLAY
         return worker.stage < INITIALISING and worker.stage != DROPPING
 
-    def stacks(self) -> str:
+    def _stacks(self) -> str:
         """What each worker that is waited for is doing, with its stack."""
         stuck = [(at, self._workers[at], tasks) for at, tasks in self.supervisor.awaited().items()]
         return reports.stacks_of(stuck, self.config.batching)

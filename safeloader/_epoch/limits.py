@@ -6,11 +6,13 @@ import contextlib
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from safeloader._state.settings import rank_and_world_size
 from safeloader._transport import cgroups
+from safeloader._transport.memory import system
 
 MOST_WORKERS = 32  # each is an interpreter with torch in it
 WORKER_BYTES = 400 << 20  # of one that holds a small dataset
@@ -45,29 +47,28 @@ def share_of_cpus() -> int:
     cpus = usable_cpus()
     if str(cpus) != os.environ.get("SLURM_CPUS_PER_TASK") or "LOCAL_WORLD_SIZE" in os.environ:
         cpus //= local_ranks()  # or else Slurm has shared them out already
-    by_memory = _installed_bytes() // (2 * local_ranks() * WORKER_BYTES)
+    by_memory = _memory_status()[0] // (2 * local_ranks() * WORKER_BYTES)
     return max(1, min(cpus, MOST_WORKERS, by_memory))
 
 
 def room_for_workers(each: int) -> int:
     """How many more workers of this many bytes fit into half of this rank's free memory."""
-    spare = cgroups.spare_memory(with_swap=False)
-    free = _available_bytes() if spare is None else min(_available_bytes(), spare)
+    spare, available = cgroups.spare_memory(with_swap=False), _memory_status()[1]
+    free = available if spare is None else min(available, spare)
     return free // (2 * local_ranks() * each)
 
 
-def _available_bytes() -> int:
+def _memory_status() -> tuple[int, int]:
+    """The bytes that are installed, and those that are free. On macOS, half count as free."""
+    if sys.platform == "win32":
+        return system.memory_status()
+    installed = 16 << 30
+    with contextlib.suppress(ValueError, OSError):
+        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            return int(found[1]) << 10
-    return _installed_bytes() // 2
-
-
-def _installed_bytes() -> int:
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        sysconf = getattr(os, "sysconf")  # noqa: B009  Windows has none
-        return int(sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE"))
-    return 16 << 30
+            return installed, int(found[1]) << 10
+    return installed, installed // 2
 
 
 def quotas(proc: Path) -> Iterator[float]:

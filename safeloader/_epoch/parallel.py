@@ -21,9 +21,8 @@ from safeloader._epoch.resume import Resumption, saved_logs, wanted_batches
 from safeloader._epoch.rotation import Rotation
 from safeloader._epoch.schedule import Task
 from safeloader._epoch.stats import EpochCounters
-from safeloader._epoch.supervisor import Lost, Phase, Rules, Silence, Supervisor
+from safeloader._epoch.supervisor import Lost, Phase, Rules, Supervisor
 from safeloader._epoch.tuning import Tuning, send_if_needed, tuner_for
-from safeloader._errors import warn
 from safeloader._torch import loading
 from safeloader._workers import randomness, signals
 from safeloader._workers.failures import LocalFailure
@@ -252,9 +251,7 @@ class ParallelIterator(Iterator):
         group, supervisor, active = self._group, self._supervisor, True
         while True:
             if group.notices:
-                group.waiting = True
-                self._announce()
-                group.waiting = False
+                group.announce()
             if outcome := condition():
                 return outcome
             if self._tuning and self._tuning.help_out():
@@ -264,33 +261,7 @@ class ParallelIterator(Iterator):
             active = group.listen(supervisor.patience())
             if not active:
                 self._raise_if_failed()
-                self._on_silence()
-
-    def _on_silence(self) -> None:
-        group, supervisor = self._group, self._supervisor
-        verdict = supervisor.on_silence(time.monotonic(), group.is_starting())
-        group.obey()
-        if verdict is Silence.GIVE_UP and supervisor.lost:
-            raise supervisor.lost.error
-        group.waiting = True
-        if verdict is Silence.TIMED_OUT:
-            raise RuntimeError(
-                f"DataLoader timed out after {self._timeout} seconds.\n{group.stacks()}\n"
-                "Fix: find what holds that line up, or raise timeout."
-            )
-        if verdict is Silence.STALLED:
-            warn(
-                f"The DataLoader has had no batch for {supervisor.stall_seconds:.0f} seconds.\n"
-                f"{group.stacks()}\nIt goes on waiting. Pass timeout= to make this an error."
-            )
-        group.waiting = False
-
-    def _announce(self) -> None:
-        while self._group.notices:
-            if isinstance(notice := self._group.notices.popleft(), str):
-                warn(notice)
-            else:
-                self._context.announcer.announce(notice)
+                group.note_silence()
 
     def _guarded(self, step: Callable[..., Any], *arguments: Any, ends_epoch: bool = False) -> Any:
         """Take a step. An exception ends the epoch, unless it came while nothing could be lost."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 import time
@@ -16,7 +17,7 @@ from safeloader._workers.status import BATCH, DOING, FETCHING, IDLE, POSITION, S
 from safeloader._workers.worker import Worker
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
-_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
+_ESCAPE = re.compile(r"\\(x[89a-f][0-9a-f]|u[0-9a-f]{4}|U000[0-9a-f]{5})")
 _SIGKILL = 9
 _WINDOWS_ERRORS = 0xC0000000
 _FRAMES_SHOWN = 12
@@ -81,10 +82,9 @@ def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
 
 def _stack(dumped: str) -> list[str]:
     """The stack of the last thread that was in the user's code, from its outermost frame inward."""
-    plain = _ESCAPE.sub(lambda match: chr(int(match[1][1:], 16)), dumped)
     stacks = [
-        [frame for frame in _FRAME.findall(text) if frame[0] != "<string>"]
-        for text in reversed(plain.split("(most recent call first)"))
+        [[*map(_unescaped, frame)] for frame in _FRAME.findall(text) if frame[0] != "<string>"]
+        for text in reversed(dumped.split("(most recent call first)"))
     ]
     in_users = (stack for stack in stacks if any(is_user_file(path) for path, _, _ in stack))
     frames = next(in_users, None) or next(filter(None, stacks), [])
@@ -93,3 +93,8 @@ def _stack(dumped: str) -> list[str]:
     if len(shown) > _FRAMES_SHOWN:
         shown = [*shown[:3], *(frames[at] for at in own[:_FRAMES_SHOWN] if at >= 3)]
     return [f"  {path}:{line}, in {name}" for path, line, name in reversed(shown)]
+
+
+def _unescaped(text: str) -> str:
+    """Undo faulthandler's escapes, unless they are the backslashes of a Windows path."""
+    return text if os.path.exists(text) else _ESCAPE.sub(lambda x: chr(int(x[1][1:], 16)), text)

@@ -36,6 +36,7 @@ _IDLE = "they are often idle, so more would not help"
 _TRYING = "the training loop was waiting, so more are being started and tried"
 _CPUS = "they use up this rank's share of the CPUs"
 _MEMORY = "memory has no room for more"
+UNDECIDED = (_FIRST, _TRYING)  # the reasons under which the count is about to change
 
 
 @dataclass

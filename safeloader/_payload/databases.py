@@ -10,6 +10,7 @@ import itertools
 import os
 import pathlib
 import pickle
+import urllib.parse
 from typing import Any
 
 from safeloader._payload import files
@@ -92,12 +93,18 @@ def _converters(added: dict[str, Any]) -> contextlib.ExitStack:
     return undo
 
 
+def _read_only_uri(path: pathlib.PurePath) -> str:
+    """SQLite's address for an absolute path. It takes no host, so a share goes into the path."""
+    text = urllib.parse.quote(os.fsencode(path.as_posix()), safe="/:")
+    return f"file://{'' if text.startswith('/') else '/'}{text}?mode=ro"
+
+
 def _connect(
     paths: dict[str, str], detect_types: int, converters: dict[str, Any], settings: dict[str, Any]
 ) -> Any:
     import sqlite3
 
-    addresses = {name: f"{pathlib.Path(path).as_uri()}?mode=ro" for name, path in paths.items()}
+    addresses = {name: _read_only_uri(pathlib.Path(path)) for name, path in paths.items()}
     connection = sqlite3.connect(
         addresses.pop("main"), detect_types=detect_types, check_same_thread=False, uri=True
     )

@@ -29,6 +29,7 @@ from safeloader._transport.memory import PREFIX, Mapping, SharedFile, descriptor
 
 # A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
 _MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
+_COMPARED_PARTS, _COMPARED_BYTES = 8, 4096
 _FROZEN_BY_PYTHON = 2000  # 3.12 starts with a few hundred frozen objects
 
 
@@ -113,6 +114,10 @@ class Origins:
             self._files[path, writable] = MappedFile(path, os.stat(path).st_ino, writable)
         return self._files[path, writable]
 
+    def _file_of(self, array: np.memmap[Any, Any]) -> MappedFile | None:
+        path = os.fspath(array.filename or "")
+        return self._file(path, array.mode != "r") if _seems_to_map(array, path) else None
+
     def _from_proc(self) -> Iterator[_Range]:
         with open(
             "/proc/self/maps", encoding=sys.getfilesystemencoding(), errors="surrogateescape"
@@ -146,8 +151,8 @@ class Origins:
         for obj in _possible_owners():
             cls = type(obj)
             if issubclass(cls, np.memmap) and type(obj.base) is mmap.mmap and obj.mode != "c":
-                file = self._file(os.fspath(obj.filename or ""), obj.mode != "r")
-                yield _range(obj.ctypes.data, obj.nbytes, obj.offset, file)
+                source = functools.partial(self._file_of, obj)
+                yield _Range(obj.ctypes.data, obj.ctypes.data + obj.nbytes, obj.offset, source)
             elif issubclass(cls, SharedMemory) and obj.buf is not None:
                 yield _range(np.frombuffer(obj.buf, np.uint8).ctypes.data, obj.size, 0, obj)
             elif is_shared_ctypes(obj):
@@ -156,6 +161,26 @@ class Origins:
                 with contextlib.suppress(RuntimeError):  # not every tensor has a storage
                     if (storage := obj.untyped_storage()).is_shared():
                         yield _range(storage.data_ptr(), storage.nbytes(), 0, storage)
+
+
+def _seems_to_map(array: Any, path: str) -> bool:
+    """Whether the path can be opened, and has the size and some of the bytes that the array maps.
+
+    Without /proc there is no other way to tell that a file has been replaced since it was mapped.
+    """
+    mapping = array.base
+    start = array.offset - array.offset % mmap.ALLOCATIONGRANULARITY
+    try:
+        with open(path, "rb" if array.mode == "r" else "r+b", buffering=0) as file:
+            for at in range(0, len(mapping), max(_COMPARED_BYTES, len(mapping) // _COMPARED_PARTS)):
+                file.seek(start + at)
+                part = mapping[at : at + _COMPARED_BYTES]
+                # Bytes that another process is writing prove nothing.
+                if file.read(len(part)) != part and part == mapping[at : at + _COMPARED_BYTES]:
+                    return False
+            return bool(os.fstat(file.fileno()).st_size == mapping.size())
+    except OSError:  # such as a NamedTemporaryFile on Windows
+        return False
 
 
 def _possible_owners() -> Iterator[Any]:

@@ -46,7 +46,7 @@ def is_shared_ctypes(obj: object) -> bool:
 def refuse_fork_locks(obj: object, depth: int = 3) -> None:
     """Raise if `obj` holds a semaphore of the fork context, which no other process can open."""
     for part in namespace_of(obj).values():
-        if type(part).__name__ == "SemLock" and part.name is None:
+        if type(part).__name__ == "SemLock" and part.name is None and sys.platform != "win32":
             raise pickle.PicklingError(
                 "a multiprocessing object of the fork context cannot be sent"
             )

@@ -86,12 +86,20 @@ def _set_absl_values(flags: Any, values: dict[str, object]) -> None:
     flags.FLAGS.mark_as_parsed()
 
 
+def _set_locale(locale: Any, name: str) -> None:
+    try:
+        locale.setlocale(locale.LC_ALL, name)
+    except locale.Error:  # Windows refuses its own name for the user's locale, if that is not ASCII
+        if locale.setlocale(locale.LC_ALL, "") != name:
+            raise
+
+
 _KNOBS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
     _pair("csv", "field_size_limit", "field_size_limit"),
     _Knob("csv", _csv_dialects, _set_csv_dialects),
     _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
-    _Knob("locale", lambda m: m.setlocale(m.LC_ALL), lambda m, name: m.setlocale(m.LC_ALL, name)),
+    _Knob("locale", lambda m: m.setlocale(m.LC_ALL), _set_locale),
     _Knob("decimal", _decimal_context, lambda m, parts: m.setcontext(m.Context(*parts))),
     _pair("torch", "get_default_dtype", "set_default_dtype"),
     _pair("torch", "is_grad_enabled", "set_grad_enabled"),
@@ -168,7 +176,7 @@ class Settings:
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment.items() - os.environ.items())
-        if sys.platform != "win32":
+        if hasattr(time, "tzset"):  # not on Windows, nor in some cross-compiled Pythons
             time.tzset()
         for at, value in self.knobs.items():
             module = importlib.import_module(_KNOBS[at].module)

@@ -2,7 +2,7 @@
 
 Its name lasts while any process has a handle, and its pages while any has a handle or a view.
 The mmap module is of no use here: asked for a section that has gone, it makes an empty one.
-`posix` has the same functions.
+`posix` has the same functions, but for `memory_status`.
 """
 
 from __future__ import annotations
@@ -96,6 +96,15 @@ def view(handle: int, size: int, private: bool) -> Any:
 
 def seal(handle: int) -> None:
     """Do nothing: no page of a section is ever discarded."""
+
+
+def memory_status() -> tuple[int, int]:
+    """The bytes of memory that are installed, and those that are free and can be committed."""
+    # MEMORYSTATUSEX. Its first word holds its own size, and its last three are of no interest.
+    status = (ctypes.c_uint64 * 8)(64)
+    _checked(_kernel().GlobalMemoryStatusEx(status))
+    _, installed, free, _, uncommitted = status[:5]
+    return installed, min(free, uncommitted)
 
 
 def _map(handle: int, access: int, offset: int, size: int) -> int:

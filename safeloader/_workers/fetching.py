@@ -191,8 +191,7 @@ class Fetcher:
                 samples.append(dataset[index])
             except Exception as error:
                 self._skip(words[POSITION], error)
-        self.count = len(samples)
-        return samples if samples or not self.skipped else NO_BATCH
+        return self._counted(samples)
 
     def _get_on_threads(self, indices: Any) -> Any:
         words, samples = self._words, []
@@ -207,6 +206,10 @@ class Fetcher:
                 self._skip(words[POSITION], error)
             else:
                 raise error
+        return self._counted(samples)
+
+    def _counted(self, samples: list[Any]) -> Any:
+        """The samples, or NO_BATCH if all were skipped."""
         self.count = len(samples)
         return samples if samples or not self.skipped else NO_BATCH
 

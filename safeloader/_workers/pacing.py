@@ -6,6 +6,8 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from safeloader._workers.cpu_time import thread_seconds
+
 _CHEAP = 0.001  # seconds: a snapshot this quick can be taken at every batch
 _MOST_BATCHES = 64
 _LEAST_GAP = 0.02
@@ -29,7 +31,7 @@ class Pace:
 
     @contextlib.contextmanager
     def taking(self) -> Iterator[None]:
-        start = time.thread_time()
+        start = thread_seconds()
         yield
-        self._batches, self._cost = 0, time.thread_time() - start
+        self._batches, self._cost = 0, thread_seconds() - start
         self._last = time.perf_counter()

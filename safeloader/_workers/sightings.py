@@ -7,13 +7,13 @@ import hashlib
 import io
 import pickle
 import random
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from safeloader._inspect.generators import random_generators
+from safeloader._workers.cpu_time import thread_seconds
 from safeloader._workers.fetching import Fetcher
 from safeloader._workers.messages import Sighting
 from safeloader._workers.randomness import get_states
@@ -99,13 +99,13 @@ class StreamWatch:
         fetcher.on_sample = self._see
 
     def _see(self, sample: object) -> None:
-        began = time.thread_time()
+        began = thread_seconds()
         try:
             self._digests.append(_digest(sample))
         except Exception:
             self._fetcher.on_sample = None
             return
-        self._spent += time.thread_time() - began
+        self._spent += thread_seconds() - began
         if len(self._digests) == _FIRST_SAMPLES and 2 * len(set(self._digests)) > _FIRST_SAMPLES:
             self._send(Sighting(None, b"".join(self._digests)))
         if self._spent > _HASHING_SECONDS * (1 if len(self._digests) >= _FIRST_SAMPLES else 20):

@@ -48,6 +48,10 @@ class FreshProcess(SpawnProcess):
         ):
             super().start()
 
+    def kill(self) -> None:
+        with contextlib.suppress(PermissionError):  # Windows' answer for one that is already ending
+            super().kill()
+
 
 class WorkerProcess(FreshProcess):
     """A process of the pool, which outlives the signals that its trainer handles."""

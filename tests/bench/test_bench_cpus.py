@@ -2,6 +2,7 @@
 
 import os
 
+import psutil
 import pytest
 
 from safeloader._epoch import limits as cpus
@@ -53,3 +54,8 @@ def test_affinity():
         assert cpus.usable_cpus() == 1
     finally:
         os.sched_setaffinity(0, before)
+
+
+def test_the_machines_memory():
+    installed, free = cpus._memory_status()
+    assert 0 < free < installed == pytest.approx(psutil.virtual_memory().total, rel=0.01)

@@ -31,7 +31,7 @@ def train(rank=0):
         import safeloader
         safeloader.DataLoader(Rows(threading.Barrier(1)), num_workers=1)
     if "--unused" in sys.argv:
-        return
+        return [DataLoader(Rows(abs)) for _ in range(2)]
     scratch = tempfile.TemporaryDirectory(prefix="scratch", dir=".")
     helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
     with open("helper", "w") as file:
@@ -80,6 +80,7 @@ def test_json_from_a_spawned_rank_of_a_module(command):
 def test_loaders_that_are_never_iterated_are_checked_at_exit(command):
     status, out, _ = command("check -- train.py 8 --unused")
     assert status == 1 and "dataset.step: a lambda" in out
+    assert "train.py:23:\n" in out and "train.py:23 (number 2 from that line):\n" in out
 
 
 def test_a_loader_that_refuses_its_dataset_gives_findings(command):
@@ -89,7 +90,7 @@ def test_a_loader_that_refuses_its_dataset_gives_findings(command):
 
 def test_bench_measures_the_loader_that_is_iterated(command, tmp_path):
     status, out, err = command("bench --json --workers 0 --seconds 0.1 -- train.py 8")
-    assert status == 0, err
+    assert status == 0 and "measuring the loader of train.py:17" in err, err
     assert json.loads(out)["batch_size"] == 2 and not (tmp_path / "trained").exists()
 
 

@@ -268,7 +268,7 @@ def test_our_refusals(name, value, kind):
         safeloader.DataLoader([1], **{name: value})
 
 
-@pytest.mark.skipif(toys.PEER_CONTEXT != "fork", reason="there is no fork here")
+@pytest.mark.skipif(not toys.HAS_FORK, reason="there is no fork here")
 def test_asking_for_fork_warns_once_and_spawns(box):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", safeloader.SafeLoaderWarning)

@@ -5,6 +5,7 @@ import glob
 import io
 import mmap
 import os
+import pathlib
 import queue
 import socket
 import sqlite3
@@ -20,7 +21,7 @@ import torch
 from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError, check_picklable
-from safeloader._payload import handles, unpacking
+from safeloader._payload import databases, handles, unpacking
 from safeloader._payload.pickler import pack
 from safeloader._payload.store import PayloadCache
 
@@ -316,3 +317,15 @@ def test_wrapt_decorators_keep_their_effect(box):
         11,
         13,
     ]
+
+
+@pytest.mark.parametrize(
+    ("path", "address"),
+    [
+        (pathlib.PurePosixPath("/data/a b?.db"), "/data/a%20b%3F.db"),
+        (pathlib.PureWindowsPath(r"C:\data\a.db"), "/C:/data/a.db"),
+        (pathlib.PureWindowsPath(r"\\server\share\a.db"), "//server/share/a.db"),
+    ],
+)
+def test_sqlite_is_given_no_host(path, address):
+    assert databases._read_only_uri(path) == f"file://{address}?mode=ro"

@@ -1,12 +1,14 @@
 """Tensors and arrays keep their values, their layout and their ties on the way to a worker."""
 
 import math
+import tempfile
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from processes import posix
 from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError
@@ -144,3 +146,22 @@ def test_the_first_epoch_looks_at_every_record():
 def test_building_a_loader_counts_every_offender():
     _, (warning,) = check([Holder(lambda: 0) for _ in range(1500)], copy_devices=False)
     assert "1,499" in warning or "1499" in warning or "1,500" in warning or "1500" in warning
+
+
+@posix
+@pytest.mark.parametrize("length", [50_000, 60_000])
+def test_without_proc_a_memmap_of_a_replaced_file_keeps_its_values(tmp_path, monkeypatch, length):
+    monkeypatch.setenv("SAFELOADER_MEMORY", "files")
+    np.save(tmp_path / "old.npy", np.arange(50_000))
+    np.save(tmp_path / "new.npy", -np.arange(length))
+    mapped = np.load(tmp_path / "old.npy", mmap_mode="r")
+    assert pack(mapped).arrays.spans == []
+    (tmp_path / "new.npy").replace(tmp_path / "old.npy")
+    assert np.array_equal(round_trip(mapped), np.arange(50_000))
+
+
+def test_a_memmap_of_a_temporary_file_arrives():
+    with tempfile.NamedTemporaryFile() as file:
+        mapped = np.memmap(file, np.int64, "w+", shape=9)
+        mapped[:] = range(9)
+        assert round_trip(mapped).tolist() == [*range(9)]

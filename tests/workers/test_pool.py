@@ -139,7 +139,9 @@ def test_a_thread_of_an_abandoned_epoch_takes_no_draws_from_the_next():
         next(iter(loader))
         return list(loader)
 
-    assert second_epoch(toys.loader) == second_epoch(toys.torch_loader)
+    context = "fork" if toys.HAS_FORK else "spawn"  # a warm process would keep the thread
+    torchs = functools.partial(toys.torch_loader, multiprocessing_context=context)
+    assert second_epoch(toys.loader) == second_epoch(torchs)
 
 
 def test_a_librarys_own_thread_is_no_reason_to_replace_a_worker(box):
