@@ -6,7 +6,7 @@ import pickle
 import warnings
 from typing import Any
 
-from safeloader._inspect.places import frames, user_frame
+from safeloader._inspect.places import frames, is_user_frame
 
 
 class PicklabilityError(pickle.PicklingError):
@@ -67,6 +67,6 @@ class SafeLoaderWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Warn at the innermost line of the user's own code."""
-    own = user_frame()
-    levels = (level for level, (frame, _) in enumerate(frames(), 1) if frame is own)
-    warnings.warn(message, SafeLoaderWarning, stacklevel=next(levels, 2))
+    # The frames must not stay in a local: this one is among them, and the cycle would keep all.
+    levels = [level for level, (frame, _) in enumerate(frames(), 1) if is_user_frame(frame)]
+    warnings.warn(message, SafeLoaderWarning, stacklevel=levels[0] if levels else 2)

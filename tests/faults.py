@@ -38,7 +38,7 @@ SEGFAULT_LINE = f"{__file__}:{strike.__code__.co_firstlineno + 4}"
 
 
 class Fault:
-    """It strikes at its stage for as long as its flag file exists, which it removes if `once`."""
+    """It strikes at its stage while its flag file exists: each time, or `once`."""
 
     def __init__(self, flag, stage, how, once=True, index=6):
         self.flag, self.stage, self.how, self.once, self.index = Path(flag), stage, how, once, index
@@ -48,12 +48,14 @@ class Fault:
         self.at("loading")
 
     def armed(self, stage):
-        try:
-            return (
-                stage == self.stage and (self.flag.unlink if self.once else self.flag.stat)() != 0
-            )
-        except FileNotFoundError:
+        if stage != self.stage or not self.flag.exists():
             return False
+        try:
+            if self.once:  # on Windows, two processes can both delete the flag
+                self.flag.with_suffix(".taken").mkdir()
+        except FileExistsError:
+            return False
+        return True
 
     def at(self, stage):
         if self.armed(stage):

@@ -8,7 +8,12 @@ from programs import CASES, run_case
 
 # Those in gpu/ need a real device, and are run from device/.
 PROGRAMS = [path for path in sorted(CASES.glob("*/*.py")) if path.parent.name != "gpu"]
-NEED_FORK = {"group_sigusr1", "loader_inside_pool_worker", "mp_value_from_default_context"}
+NEED_FORK = {
+    "fork_leaks_slots",
+    "group_sigusr1",
+    "loader_inside_pool_worker",
+    "mp_value_from_default_context",
+}
 
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: f"{path.parent.name}/{path.stem}")

@@ -35,7 +35,7 @@ class ProcessTree:
         """The process's PSS. Where there is none, shared pages count once, for this process."""
         try:
             info = process.memory_full_info()
-        except self._unreadable:
+        except (self._unreadable, OSError):
             return int(process.memory_info().rss)
         return int(getattr(info, "pss", info.rss if process is self._own else info.uss))
 

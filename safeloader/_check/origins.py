@@ -144,13 +144,15 @@ def _of_member(owner: str, name: str) -> Place | None:
     return next(filter(None, (sources.of_member(file, owner, name) for file in files)), None)
 
 
-def _running_lines() -> Iterator[tuple[str, int]]:
+def _running_lines() -> list[tuple[str, int]]:
     """The user's running lines from the innermost, less the script that starts our command."""
+    lines = []
     for frame, lineno in frames():
         if frame.f_globals.get("__name__") == "safeloader._cli":
-            return
+            break
         if is_user_frame(frame):
-            yield frame.f_code.co_filename, lineno
+            lines.append((frame.f_code.co_filename, lineno))
+    return lines
 
 
 def _user_files() -> list[str]:

@@ -49,7 +49,7 @@ class MappedFile:
 
     def is_there(self) -> bool:
         try:
-            return os.stat(self.path).st_ino == self.inode
+            return _may_be_same(os.stat(self.path).st_ino, self.inode)
         except OSError:
             return False
 
@@ -57,9 +57,14 @@ class MappedFile:
 _known: dict[tuple[int, int], tuple[object, tuple[MappedFile, int] | None]] = {}
 
 
+def _may_be_same(inode: int, other: int) -> bool:
+    """Whether two inodes may be of one file. Some of Windows' network drives only ever give 0."""
+    return inode == other or not (inode and other)
+
+
 def _map_again(path: str, inode: int, writable: bool) -> mmap.mmap:
     with open(path, "r+b" if writable else "rb") as file:
-        if os.fstat(file.fileno()).st_ino != inode:
+        if not _may_be_same(os.fstat(file.fileno()).st_ino, inode):
             raise OSError(f"{path} was replaced after the main process mapped it")
         return mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ

@@ -8,7 +8,6 @@ import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
@@ -17,6 +16,7 @@ from safeloader._inspect import places
 from safeloader._inspect.statements import assignments, scopes
 from safeloader._state.hazards import find_hazard, guarded_lines
 from safeloader._state.sources import Source, source_of
+from safeloader._torch.processes import running_frames
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 _STORE_GLOBAL = dis.opmap["STORE_GLOBAL"]
@@ -51,12 +51,15 @@ def main_source() -> Source | None:
     return source if source and source.code else None
 
 
-def frames() -> Iterator[FrameType]:
-    """The running frames of this thread and of the main one, innermost first."""
-    running = sys._current_frames()
-    for thread in {threading.get_ident(), threading.main_thread().ident or 0}:
-        if thread in running:
-            yield from (frame for frame, _ in places.frames(running[thread]))
+def frames() -> list[FrameType]:
+    """The running frames of this thread and of the main one, innermost first.
+
+    This function's own is not among them: that cycle would keep every caller's locals alive.
+    """
+    found, main = places.frames(sys._getframe(1)), threading.main_thread().ident or 0
+    if main != threading.get_ident() and (innermost := running_frames().get(main)):
+        found += places.frames(innermost)
+    return [frame for frame, _ in found]
 
 
 def running_main_code() -> list[CodeType]:

@@ -60,7 +60,7 @@ def command(tmp_path, monkeypatch, capfd):
 def test_it_checks_every_loader_and_stops_the_script(command, tmp_path):
     status, out, err = command("check -- train.py 8 --json")
     first, second = out.split("The loader of ")[1:]
-    assert (status, err) == (1, "starting\n")
+    assert (status, err.splitlines()) == (1, ["starting"])
     assert first.startswith("train.py:17:\nChecked and fine")
     assert second.startswith("train.py:18:") and "dataset.step: a lambda" in second
     assert {path.name for path in tmp_path.iterdir()} == {"train.py", "helper"}

@@ -141,6 +141,7 @@ def test_an_unguarded_script(tmp_path):
         Key = collections.namedtuple("Key", "index")
         Sample = collections.namedtuple("Sample", "value noise")
         SCALE, pickled = 1, []
+        count_descriptors = getattr(psutil.Process(), "num_fds", int)  # Windows has none
 
         class Broken(Exception):
             pass
@@ -179,7 +180,7 @@ def test_an_unguarded_script(tmp_path):
             warnings.simplefilter("always", safeloader.SafeLoaderWarning)
             first = epoch(loader)
             gc.collect()
-            descriptors, pickled[:] = psutil.Process().num_fds(), []
+            descriptors, pickled[:] = count_descriptors(), []
             SCALE = 10
             torch.set_default_dtype(torch.float64)
             keys[2:2] = [Key(-1), Key(-2), Key(-3)]
@@ -191,7 +192,7 @@ def test_an_unguarded_script(tmp_path):
         assert [batch.value for batch in first] == [0, 1, 2, 3]
 
         second = [next(batches), next(batches)]
-        with pytest.raises(safeloader.WorkerCudaError, match="train.py:27 "):
+        with pytest.raises(safeloader.WorkerCudaError, match="train.py:28 "):
             next(batches)
         with pytest.raises(safeloader.PicklabilityError, match=r"\\['lock'\\]"):
             next(batches)
@@ -203,7 +204,7 @@ def test_an_unguarded_script(tmp_path):
         del batches, second
         gc.collect()
         assert multiprocessing.active_children() == []
-        assert psutil.Process().num_fds() <= descriptors
+        assert count_descriptors() <= descriptors
 
         torch.set_default_dtype(torch.float32)
         SCALE, keys[2:5] = 1, []

@@ -4,6 +4,7 @@ import time
 
 import pytest
 import toys
+from processes import linux
 
 import safeloader
 from safeloader._epoch.stats import EpochCounters
@@ -54,7 +55,8 @@ def test_waits_before_the_last_worker_was_ready_count_as_start_up():
     assert counters.stats().wait_seconds == 0 and counters.stats().startup_seconds >= 9
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="only Linux tells")
+@linux
+@pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="this kernel does not tell")
 def test_time_in_the_queue_for_a_cpu_is_wanted_and_sleep_is_not():
     before = wanted_cpu_seconds() - time.process_time()
     with open("/proc/thread-self/schedstat") as file:

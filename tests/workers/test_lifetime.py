@@ -1,6 +1,8 @@
 """Workers stay warm for as long as they are of use, and nothing outlives the trainer."""
 
+import contextlib
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -9,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -260,3 +263,24 @@ def test_a_loader_runs_from_a_thread_that_then_ends(box):
     thread.start()
     thread.join()
     assert found == [pids(loader)]
+
+
+@pytest.mark.filterwarnings("ignore::safeloader.SafeLoaderWarning")
+@pytest.mark.parametrize(
+    ("workers", "ending"), [*itertools.product([0, 1, "auto"], ["end", "break"]), (1, "error")]
+)
+def test_a_dataset_and_its_callers_locals_go_without_the_collector(workers, ending):
+    def train():
+        dataset, model = toys.Map().fill(lambda index: 1 / (index - 5)), torch.nn.Linear(1, 1)
+        dataset.fill(dataset.read, 12 if ending == "error" else 4, file=open(__file__))
+        with contextlib.suppress(ZeroDivisionError):
+            for _ in toys.loader(dataset, num_workers=workers, pickling="warn"):
+                if ending == "break":
+                    break
+        return weakref.ref(dataset), weakref.ref(model)
+
+    gc.disable()
+    try:
+        assert [reference() for reference in train()] == [None, None]
+    finally:
+        gc.enable()

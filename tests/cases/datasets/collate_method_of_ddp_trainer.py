@@ -20,7 +20,7 @@ class Trainer:
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
     trainer, rows = Trainer(), [1, 2]
     loader = DataLoader(rows, batch_size=2, num_workers=1, collate_fn=trainer.collate)
     assert list(loader) == [[1, 2, 7]]

@@ -23,7 +23,7 @@ class Labels:
         return self.label_db.execute("select ? * 2", (i,)).fetchone()[0]
 
 
-with tempfile.TemporaryDirectory() as tmp:
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as tmp:
     everything = ConcatDataset([[7, 8], Labels(os.path.join(tmp, "labels.db"))])
     for batch in DataLoader(Subset(everything, [0, 2, 3, 4]), batch_size=2, num_workers=2):
         print(batch.tolist())

@@ -14,11 +14,10 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 if __name__ == "__main__":
-    method = "fork" if "fork" in multiprocessing.get_all_start_methods() else "spawn"
     loader, held = safeloader.DataLoader(Stream(), batch_size=None, num_workers=1), []
     for step, _batch in zip(range(151), loader, strict=False):
         if step % 10 == 0:  # a checkpoint writer, a Pool for metrics, a loader for validation
-            child = multiprocessing.get_context(method).Process(target=int)
+            child = multiprocessing.get_context("fork").Process(target=int)
             child.start()
             child.join()
             held.append(loader.stats().shared_bytes >> 20)
