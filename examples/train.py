@@ -86,11 +86,11 @@ def main():
     model = make_model().to(torch.accelerator.current_accelerator() if available else "cpu")
     with tempfile.TemporaryDirectory() as name:
         write_images(Path(name))
-        with make_loader(Path(name, "train"), training=True) as loader:
-            train(model, loader, epochs)
-            print(loader.stats())
-        with make_loader(Path(name, "test"), training=False) as loader:
-            print(f"Held-out accuracy: {accuracy(model, loader):.1%}")
+        loader = make_loader(Path(name, "train"), training=True)
+        train(model, loader, epochs)
+        print(loader.stats())
+        held_out = make_loader(Path(name, "test"), training=False)  # it finds the workers warm
+        print(f"Held-out accuracy: {accuracy(model, held_out):.1%}")
 
 
 if __name__ == "__main__":
