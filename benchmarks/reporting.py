@@ -44,8 +44,10 @@ def version_of(module: str) -> str:
     try:
         return importlib.metadata.version(module)
     except importlib.metadata.PackageNotFoundError:
-        names = importlib.metadata.packages_distributions().get(module)
-        return importlib.metadata.version(min(names)) if names else "unknown"
+        for distribution in importlib.metadata.distributions():
+            if any(file.parts[0] == module for file in distribution.files or ()):
+                return distribution.version
+        return "unknown"
 
 
 def print_machine(results: dict[str, Any]) -> None:
