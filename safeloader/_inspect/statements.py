@@ -99,6 +99,8 @@ def calls(code: CodeType) -> list[Call]:
 
 def scopes(code: CodeType, in_function: bool = False) -> Iterator[tuple[CodeType, bool]]:
     """This code and all that is nested in it, each with whether it waits for a function's call."""
+    if code.co_name == "__annotate__":  # from Python 3.14 on, it fills a dict with annotations
+        return
     inline = code.co_name.endswith("comp>")
     in_function = in_function or (_is_function(code) and not inline)
     yield code, in_function
