@@ -35,7 +35,7 @@ from safeloader._snapshot.graph import ATOMS, class_attribute
 from safeloader._snapshot.modules import ModuleIndex, ModuleInfo, find, layers
 from safeloader._snapshot.nodes import LibraryName, Notice
 from safeloader._snapshot.ownership import is_mock
-from safeloader._snapshot.parts import base_of, written_in_python
+from safeloader._snapshot.parts import attributes_of, base_of, written_in_python
 from safeloader._snapshot.reach import Reach
 from safeloader._user_code import is_user_module, namespace_of, user_modules
 
@@ -233,10 +233,42 @@ def is_done_flag(place: Place) -> bool:
     return type(value) in (bool, int) and value > 0 and _is_guarded(place)
 
 
-@functools.cache
+def done_flags_of(obj: object) -> set[str]:
+    """The attributes of a library's object that are flags in the sense of `is_done_flag`.
+
+    A SQLAlchemy mapper's `configured` is an example. A flag that the user's own code assigns does
+    not count, since no work of the library's stands behind it.
+    """
+    return {
+        name
+        for name, value in attributes_of(obj).items()
+        if value is True and type(name) is str and _is_guarded(Place(type(obj), name))
+        if not first_use.lines_that_assign(name, None)
+    }
+
+
+def methods_behind_done_flags(obj: object) -> set[str]:
+    """The names of the methods of a library's object that test or set any of its done flags."""
+    flags = done_flags_of(obj)
+    return {
+        function.__name__
+        for function in (_functions_around(type(obj)) if flags else ())
+        if flags & source.names_in(function.__code__)
+    }
+
+
+@functools.lru_cache(maxsize=4096)
 def _is_guarded(place: Place) -> bool:
-    functions = [y for x in [*_members(place.owner).values()] for y in _functions_in(x)]
-    return first_use.FirstUse(functions).marks_as_done(place.name)
+    return first_use.FirstUse(_functions_around(place.owner)).marks_as_done(place.name)
+
+
+def _functions_around(owner: Any) -> list[types.FunctionType]:
+    """A module's functions, or the methods of a class together with its modules' functions."""
+    owners = [owner]
+    if issubclass(type(owner), type):
+        owners = [*owner.__mro__[:-1]]
+        owners += [sys.modules.get(name) for name in {*map(_module_name, owners)}]
+    return [y for each in owners for x in [*_members(each).values()] for y in _functions_in(x)]
 
 
 # ---- What code names ----

@@ -30,8 +30,15 @@ from safeloader._snapshot.advice import sounds_like_setup
 from safeloader._snapshot.arrays import Arrays
 from safeloader._snapshot.describing import SMALL, Apart, Describer, Path, Section, Verdict
 from safeloader._snapshot.first_use import FirstUse
-from safeloader._snapshot.graph import ATOMS, can_be_typed, class_attribute
-from safeloader._snapshot.libraries import Libraries, Place, is_done_flag, lost_call
+from safeloader._snapshot.graph import ATOMS, can_be_typed
+from safeloader._snapshot.libraries import (
+    Libraries,
+    Place,
+    done_flags_of,
+    is_done_flag,
+    lost_call,
+    methods_behind_done_flags,
+)
 from safeloader._snapshot.modules import ModuleIndex, ModuleInfo
 from safeloader._snapshot.nodes import (
     LibraryName,
@@ -469,10 +476,19 @@ def _is_reopened(path: Path, making: FirstUse) -> bool:
 
 
 def _lost_setup(obj: object, path: Path, making: FirstUse) -> Iterator[str]:
-    """A warning for each line such as `CLAHE.setClipLimit(4)` that changes a compiled object."""
-    is_compiled = base_of(type(obj)) is None and path.is_attribute
-    for file, line, callee in first_use.calls_on(_variable_name(path)) if is_compiled else ():
-        if sounds_like_setup(callee.rpartition(".")[2]) and not making.runs(file, line):
+    """Yield a warning for each call on this object whose effect the worker's own object lacks.
+
+    That is a call such as `CLAHE.setClipLimit(4)` on a compiled object, or a call such as
+    `CLIENT.connect()` whose work a library has marked as done with a flag.
+    """
+    is_compiled = base_of(type(obj)) is None
+    marked = set() if is_user_class(type(obj)) else methods_behind_done_flags(obj)
+    if not (path.is_attribute and (is_compiled or marked)):
+        return
+    for file, line, callee in first_use.calls_on(_variable_name(path)):
+        method = callee.rpartition(".")[2]
+        is_lost = method in marked or (is_compiled and sounds_like_setup(method))
+        if is_lost and not making.runs(file, line):
             yield lost_call(file, line, callee, type(obj).__module__).text
 
 
@@ -492,15 +508,15 @@ def _companions(path: Path) -> dict[str, Any]:
 
 
 def _settings_of(obj: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    """The plain values among a library object's public attributes, and among theirs."""
+    """Yield the path and value of each plain, public attribute in a library's object.
+
+    Nested objects are searched too. Descriptors and done flags are left out, since they are right
+    only for the trainer's object.
+    """
+    left_out = {"fd", "fileno", *done_flags_of(obj)}
     for name, value in attributes_of(obj).items():
         cls = type(value)
-        if type(name) is not str or name.startswith("_") or name in ("fd", "fileno"):
-            continue
-        # If the library has turned on a flag, as a SQLAlchemy mapper does with `configured`, it has
-        # done work that the worker's object has yet to do.
-        is_flag = value is True and class_attribute(type(obj), name) is False
-        if is_flag and not first_use.lines_that_assign(name, None):
+        if type(name) is not str or name.startswith("_") or name in left_out:
             continue
         is_container = cls in (dict, list, tuple, set, collections.deque) and len(value) < SMALL
         members = [*value, *(value.values() if cls is dict else ())] if is_container else [value]

@@ -15,6 +15,7 @@ from app.forked import forks, ours, run_scenarios, scenario
 
 sys.path.append(os.path.abspath("site-packages"))
 import mixer
+from app import decks
 from mixer import settings
 
 OFFSET = 1
@@ -130,6 +131,25 @@ def deleted_entries_and_new_attributes():
     yield lambda: mixer.aliases
     CLIENT.timeout = 1
     yield lambda: CLIENT.timeout
+
+
+@scenario
+def a_switch_that_a_librarys_method_has_turned_on():
+    decks.MUTED.mute()
+    yield lambda: decks.MUTED.muted
+
+
+@scenario
+def work_that_an_object_has_marked_as_done_is_done_again():
+    assert decks.PLAYED.first_track() == "intro"
+    yield lambda: decks.PLAYED.first_track()
+
+
+@scenario
+def a_call_that_an_object_has_marked_as_done_is_warned_of():
+    decks.LOADED.load_tracks()
+    with pytest.warns(Warning, match=r"setup_calls.py:\d+: what decks.LOADED.load_tracks sets up"):
+        assert ours(lambda: decks.LOADED.is_loaded) == ["False"] * 2
 
 
 @scenario
