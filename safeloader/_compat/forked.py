@@ -55,6 +55,8 @@ def set_environment(environment: Mapping[str, str]) -> None:
     """Make this process's environment equal to the given one."""
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
+    # `os.environ.update` would check its argument against an abstract class. That walks through
+    # many classes, and a forked worker copies every page that it touches.
     for name, value in environment.items() - os.environ.items():
         os.environ[name] = value
 

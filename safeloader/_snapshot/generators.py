@@ -46,7 +46,7 @@ from safeloader._snapshot.instances import RANDOM_GENERATORS
 from safeloader._snapshot.modules import ModuleIndex
 from safeloader._snapshot.ownership import is_user_class, is_users, user_methods
 from safeloader._snapshot.reach import Reach
-from safeloader._snapshot.source import names_in, reads
+from safeloader._snapshot.source import reads
 from safeloader._snapshot.stand_ins import StandIn
 from safeloader._user_code import is_user_module, namespace_of
 
@@ -58,13 +58,9 @@ _MOST_ITEMS = 256  # of a container with no part among them
 _MOST_RECORDS = 16  # of one type in one container
 
 
-def near_generators(roots: Mapping[str, object], rough: bool = False) -> dict[str, Node]:
-    """The generators that the near search finds, by their names, less the three global ones.
-
-    A `rough` search parses no source, and takes any name in a function for a global. It is quicker,
-    but may find more generators or give them other names, so it must not decide seeds.
-    """
-    nodes = itertools.islice(walk(roots, lambda node: _near_edges(node, rough)), _MOST_OBJECTS)
+def near_generators(roots: Mapping[str, object]) -> dict[str, Node]:
+    """The generators that the near search finds, by their names, less the three global ones."""
+    nodes = itertools.islice(walk(roots, _near_edges), _MOST_OBJECTS)
     return {x.path(): x for x in nodes if _is_own_generator(x.obj, RANDOM_GENERATORS)}
 
 
@@ -159,7 +155,7 @@ def _all_edges(node: Node) -> Iterator[Edge]:
 # ---- The near search ----
 
 
-def _near_edges(node: Node, rough: bool) -> Iterator[Edge]:
+def _near_edges(node: Node) -> Iterator[Edge]:
     obj: Any = node.obj
     if issubclass(type(obj), (*_LEAVES, StandIn)):
         return
@@ -170,7 +166,7 @@ def _near_edges(node: Node, rough: bool) -> Iterator[Edge]:
     if type(obj) is types.FunctionType:
         yield from _function_edges(obj)
     if is_users(obj):
-        yield from _globals(obj, rough)
+        yield from _globals(obj)
     first = [*contents(obj, _MOST_ITEMS)]
     has_parts = any(_is_part(type(item)) for _, _, item in first)
     records: collections.Counter[type] = collections.Counter()
@@ -189,14 +185,13 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
     yield Step.ATTRIBUTE, "__kwdefaults__", function.__kwdefaults__
 
 
-def _globals(obj: Any, rough: bool) -> Iterator[Edge]:
+def _globals(obj: Any) -> Iterator[Edge]:
     """The globals that a function or an object's methods name, also in the user's other modules."""
     for function in [obj] if type(obj) is types.FunctionType else user_methods(type(obj)):
         if function.__code__.co_name == "__init__":
             continue
         code, scope = function.__code__, function.__globals__
-        bare = sorted(names_in(code)) if rough else reads(code).globals
-        dotted = sorted(names_in(code) if rough else reads(code).attributes)
+        bare, dotted = reads(code).globals, sorted(reads(code).attributes)
         found = [(scope, name) for name in bare if name in scope]
         for value in [scope[name] for _, name in found]:
             if type(value) is types.ModuleType and is_user_module(value):

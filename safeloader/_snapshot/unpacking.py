@@ -196,17 +196,20 @@ def _import_ahead(names: list[str], importing: Callable[[bool], None]) -> None:
                 importlib.import_module(name)
     importing(False)
     # A new worker has compared nothing yet, and so need not look at every module.
-    if _modules_before and _user_modules_among(_new_modules()):
+    is_warm = bool(_modules_before)
+    new_modules = note_modules()
+    if is_warm and _user_modules_among(new_modules):
         updating.forget_comparisons()
-    note_modules()
     settings.note_defaults()
 
 
-def note_modules() -> None:
-    """Record which modules are imported now."""
-    _modules_before.update(_new_modules())
+def note_modules() -> set[str]:
+    """Record which modules are imported now, and return the names that are new to the record."""
+    new_modules = _new_modules()
+    _modules_before.update(new_modules)
     if len(_modules_before) != len(sys.modules):
         _modules_before.intersection_update(sys.modules)
+    return new_modules
 
 
 def _new_modules() -> set[str]:
@@ -240,8 +243,8 @@ def released() -> Iterator[bool]:
     It yields False if worker code has changed an own object that cannot be put back, so that the
     worker must be replaced.
 
-    The user's `__del__` methods do not run on the copies that
-    go now, just as under fork: they must not delete what the trainer's own objects use.
+    The user's `__del__` methods do not run on the copies that go now, just as under fork: they
+    must not delete what the trainer's own objects use.
     """
     files.close_reopened()
     new_modules = _new_modules() if _updates else set()

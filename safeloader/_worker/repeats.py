@@ -66,7 +66,7 @@ class GeneratorWatch:
         # A stream may well shuffle its shards alike in each worker, before its first sample.
         self._first_batch = 1 if maker.batching.iterable else 0
         roots = {"dataset": maker.dataset, "collate_fn": maker.collate_fn}
-        found = near_generators(roots, rough=True)
+        found = near_generators(roots)
         self._live = {path: node.obj for path, node in [*found.items()][:_MOST_GENERATORS]}
         self._at_start = copy.deepcopy(self._live)
         self._marks = self._current_marks()
