@@ -66,10 +66,12 @@ _COLLECTIONS = list, set, collections.deque
 
 
 def _new(base: Any) -> Callable[[Any, list[Any]], Any]:
+    """Return a function that makes an instance from its seed, with `base.__new__` alone."""
     return lambda cls, seed: base.__new__(cls, *seed)
 
 
 def _initialised(base: Any) -> Callable[[Any, list[Any]], Any]:
+    """Return a function that makes an instance, and passes its seed to `base.__init__`."""
     def make(cls: type, seed: list[Any]) -> Any:
         made = base.__new__(cls)
         base.__init__(made, *seed)
@@ -90,6 +92,7 @@ def _context_variable(_: type, seed: list[Any]) -> Any:
 
 
 def _name_and_default(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    """The seed of a `ContextVar`: its name, and then its default if it has a default."""
     with contextlib.suppress(LookupError):
         return [variable.name, contextvars.Context().run(variable.get)]
     return [variable.name]
@@ -134,7 +137,11 @@ def written_in_python(cls: type) -> bool:
 
 @per_class
 def base_of(cls: type) -> type | None:
-    """The built-in class that holds an instance's seed and items. None if there is more to it."""
+    """The built-in class that holds the seed and items of this class's instances.
+
+    It is `tuple` for a named tuple, and `object` for an ordinary class. It is None if the instances
+    cannot be taken apart, as for `np.ndarray`.
+    """
     native = [base for base in cls.__mro__ if not written_in_python(base)]
     known = native[0] in _BASES and all(issubclass(native[0], other) for other in native)
     is_generic = [base.__name__ for base in native] == ["Generic", "object"]  # native since 3.12
@@ -142,7 +149,7 @@ def base_of(cls: type) -> type | None:
 
 
 def seed_of(obj: Any, base: type) -> list[Any]:
-    """What `make` needs for another object like this one."""
+    """The values from which `make` builds an object like `obj`, such as a tuple's members."""
     return [*_BASES[base][0](obj)]
 
 
@@ -157,12 +164,20 @@ def is_mapping(obj: object) -> bool:
 
 
 def can_change(obj: object) -> bool:
-    """Whether an object that can be taken apart has anything besides its seed."""
+    """Whether an object may have items or attributes. A tuple, for example, has only its seed.
+
+    The answer only makes sense for an object that can be taken apart.
+    """
     return type(obj) not in _ONLY_SEED
 
 
 def has_identity(obj: object) -> bool:
-    """Whether a copy of this object is another object, and a change to it could show that."""
+    """Whether it matters that two references lead to this very object, and not to two copies.
+
+    It matters for a list, since a change through one reference must show through the other. It does
+    not for a tuple, which cannot change, nor for a class, function, module or enum member, which
+    unpickling finds again and does not copy.
+    """
     found_again = type, types.FunctionType, types.ModuleType, CACHED_FUNCTION, enum.Enum
     return can_change(obj) and not issubclass(type(obj), found_again)
 
@@ -219,7 +234,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
 
 
 def globals_in(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of the module whose dict this is."""
+    """Copy a module's globals, without the names that Python sets itself, such as `__spec__`."""
     found = namespace.copy()
     for name in _MACHINERY.intersection(found):
         del found[name]
@@ -260,6 +275,7 @@ def _set_member(cls: type, name: str, value: object) -> None:
 
 
 def _is_field_of(cls: object, member: Any) -> bool:
+    """Whether a member is a descriptor that Python made for this class, such as for a slot."""
     return type(member) in _FIELD_TYPES and member.__objclass__ is cls
 
 
@@ -271,7 +287,10 @@ def _dict(obj: Any) -> dict[str, Any]:
 
 @per_class
 def _slot_places(cls: type) -> list[tuple[int, str]]:
-    """For each slot, its class's position in the MRO and its name. These hold no class alive."""
+    """List the slots of a class, each as its defining class's position in the MRO and its name.
+
+    The result is cached. It holds positions because a slot's descriptor would keep the class alive.
+    """
     builtin = {types.CellType: "cell_contents", collections.defaultdict: "default_factory"}
     return [
         (position, name)
@@ -283,11 +302,15 @@ def _slot_places(cls: type) -> list[tuple[int, str]]:
 
 
 def _slots(cls: type) -> dict[str, Any]:
+    """The descriptors of a class's slots, including the inherited slots, by name."""
     return {name: vars(cls.__mro__[position])[name] for position, name in _slot_places(cls)}
 
 
 def file_of(number: object) -> tuple[int, int] | None:
-    """The device and inode of the file or directory that is open under this number, if any."""
+    """The device and inode of the file or directory for which `number` is an open descriptor.
+
+    The result is None for any other value, and for the standard streams 0, 1 and 2.
+    """
     if type(number) is int and number > 2:
         with contextlib.suppress(OSError, OverflowError):
             status = os.fstat(number)
@@ -310,6 +333,7 @@ class Saved:
         self.obj, self.items, self.attributes = obj, items_of(obj), attributes_of(obj)
 
     def restore(self) -> None:
+        """Put back the saved items and attributes. A submodule imported since then stays bound."""
         obj, now = self.obj, attributes_of(self.obj)
         if not are_same(items_of(obj), self.items):
             set_items(obj, self.items)
@@ -320,30 +344,36 @@ class Saved:
 
 
 def is_submodule(package: object, name: str, value: object) -> bool:
-    """Whether importing has bound this name. It does so only once, so the name must stay."""
+    """Whether this attribute of a package is its submodule of the same name.
+
+    Python binds such a name only when it first imports the submodule, so the name must not be
+    deleted: a later import would not bring it back.
+    """
     if not (issubclass(type(package), types.ModuleType) and type(value) is types.ModuleType):
         return False
     return vars(value).get("__name__") == f"{namespace_of(package).get('__name__')}.{name}"
 
 
 class Ledger:
-    """Lists everything that some objects refer to, and tells whether they still do.
+    """Records everything that some objects refer to, so as to tell later whether any has changed.
 
-    The list holds the parts themselves, since the id of a freed object may be given to another.
+    The record holds the parts themselves and not their ids, since the id of a freed object may be
+    given to another object.
     """
 
     def __init__(self, objects: Iterable[Any]) -> None:
         self._views: list[Any] = []  # live views of containers and namespaces
         self._others: list[object] = []  # objects whose references the collector can list
-        self._per_thread: list[object] = []
+        self._per_thread: list[object] = []  # objects that must be taken apart to be read
         for obj in objects:
             self._add(obj)
         self._sizes, self._parts = self._read()
 
     def _add(self, obj: Any) -> None:
+        """Choose the quickest way to list what this object refers to."""
         cls = type(obj)
         if issubclass(cls, (threading.local, contextvars.ContextVar, collections.OrderedDict)):
-            self._per_thread.append(obj)  # an OrderedDict's order is as hidden as a thread's values
+            self._per_thread.append(obj)  # the collector does not show an OrderedDict's order
             return
         if cls in _COLLECTIONS:
             self._views.append(obj)
@@ -361,6 +391,7 @@ class Ledger:
             self._views += dict.keys(table), dict.values(table)
 
     def _read(self) -> tuple[list[int], list[object]]:
+        """Return the current size of each view, and one flat list of all the objects' parts."""
         parts = [*itertools.chain.from_iterable(self._views), *gc.get_referents(*self._others)]
         for obj in self._per_thread:
             attributes = attributes_of(obj)
@@ -381,11 +412,15 @@ Entry = tuple[tuple[Any, ...], dict[str, Any], object]  # the arguments of a cal
 
 
 def cache_entries(wrapper: Any) -> list[Entry]:
-    """The calls that a cache holds. It has no public view, but the collector lists its parts."""
+    """List the calls that an `lru_cache` holds, each with its result.
+
+    There is no public way to read them, so they come from `gc.get_referents`.
+    """
     table = _cache_table(wrapper)
     pairs = [*table.items()]
     if table and wrapper.cache_parameters()["maxsize"] is not None:
-        # The table's values are links of a chain. The chain's keys and results are listed in turn.
+        # A bounded cache's table holds the links of a linked list, and not the results. But the
+        # collector lists each link's key and then its result, ahead of the cache's other parts.
         skipped = type(pairs[0][1]), CACHED_FUNCTION
         parts = [x for x in gc.get_referents(wrapper) if not any(x is cls for cls in skipped)]
         pairs = [*zip(parts[::2], parts[1::2], strict=False)][: len(table)]
@@ -396,19 +431,25 @@ def cache_entries(wrapper: Any) -> list[Entry]:
 
 
 def _cache_table(wrapper: Any) -> dict[Any, Any]:
+    """The private dict in which an `lru_cache` looks up its keys."""
     parts = [part for part in gc.get_referents(wrapper) if part is not vars(wrapper)]
     return next((part for part in reversed(parts) if type(part) is dict), {})
 
 
 @functools.cache
 def _keyword_mark() -> object:
+    """The private object that separates positional from keyword arguments in a cache's keys."""
     wrapper = functools.cache(lambda name: None)
     wrapper(name=None)
     return next(iter(_cache_table(wrapper)))[0]
 
 
 def _arguments(key: Any, typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Decode a key. It is one argument, or else: arguments, a mark, names and values, types."""
+    """Turn a key of an `lru_cache` back into the positional and keyword arguments of its call.
+
+    The key for `f(1)` may be just `1`. The key for `f(1, x=2)` is `(1, mark, "x", 2)`, and a
+    `typed` cache appends the type of each argument: `(1, mark, "x", 2, int, int)`.
+    """
     if type(key) is not tuple:
         return (key,), {}
     mark = next((at for at, part in enumerate(key) if part is _keyword_mark()), None)

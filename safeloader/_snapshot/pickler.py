@@ -24,24 +24,28 @@ from safeloader._transport.memory import SharedFile, collect_files
 
 @dataclass
 class Payload:
-    """A pickle, and what goes with it. No array has been copied yet."""
+    """A pickle for workers, with its arrays, the trainer's state, and what packing has found.
+
+    No array has been copied yet. `store.py` does that.
+    """
 
     data: bytes
     arrays: Arrays
     script: Script | None
-    at_start: list[object]  # can only reach a worker as it is started
+    at_start: list[object]  # objects, such as locks, that a worker can only get as it starts
     references: list[object]  # the definitions that the pickle refers to
-    carried: set[Hashable]  # empty if plain pickle would surely have managed
+    # A mark for each thing that plain pickle may fail on. If there is none, it would surely work.
+    carried: set[Hashable]
     warnings: list[str]
     left_behind: list[LeftBehind]
-    skipped: list[object]  # if there are any, the pickle cannot be loaded
+    skipped: list[object]  # instances beyond `most_instances`; with any, `data` cannot be loaded
     libraries: list[str]  # the modules that a worker will need
-    files: list[SharedFile] = field(default_factory=list)  # the pickles refer to these
+    files: list[SharedFile] = field(default_factory=list)  # shared files that the pickles refer to
     # The rest is filled in only if the state is captured.
     state: bytes = b""
     state_arrays: Arrays = field(default_factory=lambda: Arrays(copy_devices=False))
     definitions: list[object] = field(default_factory=list)  # batches may refer to these
-    kept: Kept = field(default_factory=Kept)
+    kept: Kept = field(default_factory=Kept)  # large objects that were not sent
     large_globals: list[tuple[str, int]] = field(default_factory=list)  # names, with their bytes
     read: set[int] = field(default_factory=set)  # the ids of the values that worker code reads
     unsent: list[tuple[object, bool]] = field(default_factory=list)  # see `Capture.unsent`
@@ -49,9 +53,9 @@ class Payload:
 
 @dataclass
 class Hints:
-    """What packing an object has shown, so that one attempt is enough the next time."""
+    """What earlier attempts to pack an object have found, so that next time one attempt will do."""
 
-    has_nan: bool = False
+    has_nan: bool = False  # whether the pickle held a NaN, and so needs `NanPacker`
     attributes: AttributeHints = field(default_factory=AttributeHints)
 
 
@@ -65,10 +69,11 @@ def pack(
     with_state: bool = True,
     hints: Hints | None = None,
 ) -> Payload:
-    """Pickle `obj` for workers, or raise whatever pickling raised. `Packer` has the options.
+    """Pickle `obj` for workers, or raise whatever pickling raised. `Packer` explains the options.
 
-    With `leave_attributes`, `obj` holds by name all that workers will run, and attributes that this
-    code does not read may stay behind. A payload can be loaded only if it is made `with_state`.
+    With `leave_attributes`, attributes that worker code does not read may stay in the trainer.
+    `obj` must then be a mapping, from names such as "dataset", of everything that workers will run.
+    A payload can be loaded only if it is made `with_state`.
     """
     script, refusal = choose_script(import_script)
     hints = hints or Hints()
@@ -85,6 +90,7 @@ def pack(
             if has_failed or not attributes:
                 hints.attributes = AttributeHints()
                 raise
+            # Try again, and this time leave behind unread attributes that cannot be pickled.
             has_failed = attributes.thorough = True
             continue
         if payload is not None:
@@ -96,12 +102,14 @@ def pack(
 def attribute_filter(
     roots: Mapping[str, object], script: Script | None, hints: AttributeHints
 ) -> AttributeFilter:
-    """A filter that tries out attributes with this module's pickler."""
+    """Make an `AttributeFilter` that uses `Packer` to test whether an attribute can be pickled."""
     modules = ModuleIndex(script)
     return AttributeFilter(roots, modules, functools.partial(_can_pickle, modules), hints)
 
 
 class _Discard:
+    """A file that throws away whatever is written to it."""
+
     def write(self, data: bytes) -> None:
         pass
 
@@ -123,7 +131,11 @@ def _attempt(
     with_state: bool,
     options: dict[str, Any],
 ) -> Payload | None:
-    """Pack once. Return None if that has shown that it must be done again, in another way."""
+    """Make one attempt at packing. Return None if the caller must try again.
+
+    That happens if the pickle turns out to need `NanPacker`, or if an attribute was left behind and
+    code found later reads it. `hints` records the reason, for the next attempt.
+    """
     modules, file = ModuleIndex(script), io.BytesIO()
     packer = (NanPacker if hints.has_nan else Packer)(file, modules, attributes, **options)
     left: list[LeftBehind] = []
@@ -163,6 +175,12 @@ def _attempt(
 
 
 def _add_state(payload: Payload, packer: Packer, reach: Reach, held: dict[int, Any]) -> None:
+    """Capture the trainer's state and add it to a payload whose dataset has just been pickled.
+
+    `held` has the objects in the dataset's pickle, by id. The state may refer to some of them too,
+    as when a global is also an attribute of the dataset. A list of these shared objects is written
+    as a second pickle after the dataset's, so that a worker gets one object for both places.
+    """
     arrays = packer.arrays
     payload.state_arrays.copies_devices = arrays.copies_devices
     buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
@@ -179,4 +197,5 @@ def _add_state(payload: Payload, packer: Packer, reach: Reach, held: dict[int, A
 
 
 def _identity(definition: Any) -> Hashable:
+    """A key for a class or function. Closures that are made from the same code share a key."""
     return getattr(definition, "__code__", None) or id(definition)

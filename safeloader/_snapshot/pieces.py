@@ -30,11 +30,11 @@ SMALL_BYTES = 1 << 20  # a piece up to this size is always sent
 
 
 class TooLarge(Exception):
-    """The object is over the limit, or else of a sort that is only sent if worker code reads it."""
+    """The object is over the size limit, or is of a kind that is sent only if workers read it."""
 
 
 class Pickled(NamedTuple):
-    """A piece, as the trainer has it."""
+    """A piece in the trainer: its pickle, and everything that the pickle refers to."""
 
     data: bytes
     references: list[object]
@@ -42,10 +42,12 @@ class Pickled(NamedTuple):
     arrays: Arrays
     at_start: list[object]
     opens: bool  # whether loading it opens a file
-    size: int  # with its arrays
+    size: int  # in bytes, including its arrays
 
 
 class _LimitedFile(io.BytesIO):
+    """A file in memory that raises `TooLarge` rather than grow beyond `limit` bytes."""
+
     limit = math.inf
 
     def write(self, data: Any) -> int:
@@ -55,9 +57,12 @@ class _LimitedFile(io.BytesIO):
 
 
 class PiecePacker(Packer):
-    """Writes any number of pieces. `held` has the ids of the objects in the dataset's pickle."""
+    """Pickles any number of objects, each as a piece of its own.
 
-    sends_captured = False  # the nodes of functions have them
+    `held` has the ids of the objects in the dataset's pickle.
+    """
+
+    sends_captured = False  # a function's node already describes its captured variables
 
     def __init__(
         self, modules: ModuleIndex, held: Container[int] = (), copy_devices: bool = False
@@ -69,7 +74,10 @@ class PiecePacker(Packer):
         self._small: dict[int, tuple[object, Pickled | Exception]] = {}
 
     def small_piece(self, obj: object) -> Pickled:
-        """The piece for an object if that is small. Each object is tried only once."""
+        """Pickle an object of at most `SMALL_BYTES`, or raise `TooLarge` or `PicklingError`.
+
+        The outcome is remembered, so each object is pickled only once.
+        """
         if id(obj) not in self._small:
             try:
                 self._small[id(obj)] = obj, self.piece(obj, SMALL_BYTES)
@@ -83,12 +91,18 @@ class PiecePacker(Packer):
         return result
 
     def small_piece_anew(self, obj: object) -> tuple[bytes, list[object]]:
-        """The bytes and references of a small piece, by which a worker compares its own object."""
+        """Pickle a small object without remembering it, and return its bytes and its references.
+
+        A worker uses this to compare its own object with the trainer's piece.
+        """
         pickled = self.piece(obj, SMALL_BYTES)
         return pickled.data, pickled.references
 
     def piece(self, obj: object, limit: float = math.inf) -> Pickled:
-        """Pickle an object. Raise `TooLarge` if there is a `limit`, and it is not within it."""
+        """Pickle an object. Raise `TooLarge` if it takes more than `limit` bytes, with its arrays.
+
+        Any finite limit also rules out objects that are costly to send: see `is_costly`.
+        """
         pickled = self._dump(obj, limit)
         if has_pickled_nan(pickled.data):
             return _NanPiecePacker(self.modules, self._held, self.arrays.copies_devices)._dump(
@@ -103,7 +117,8 @@ class PiecePacker(Packer):
         file.limit, self._root = limit, obj
         self.references, self.libraries, self.at_start, self.opens = [], {}, [], False
         self.library_definitions = []
-        self.handles.met_held_lock = limit < math.inf  # only what is surely read is waited for
+        # Wait for a held lock only if there is no limit, which means that workers read this object.
+        self.handles.met_held_lock = limit < math.inf
         try:
             pickle.Pickler.dump(self, obj)
         finally:
@@ -111,11 +126,16 @@ class PiecePacker(Packer):
             self._root, arrays = None, self.arrays.take()
         size = file.tell() + sum(size for _, size in arrays.spans)
         if size > limit or (self.at_start and limit < math.inf):
-            raise TooLarge  # objects for a worker's start would cost new workers
+            raise TooLarge  # sending an `at_start` object would mean starting new workers
         found = self.references, [*self.libraries], arrays, self.at_start, self.opens
         return Pickled(file.getvalue(), *found, size)
 
     def reducer_override(self, obj: Any) -> Any:
+        """Refer to the inner objects that must keep their identity, in place of copying them.
+
+        These are a bare `object()`, the user's instances inside a small piece, and the dataset's
+        objects inside a large piece.
+        """
         cls, limit = type(obj), self._file.limit
         if limit < math.inf and is_costly(obj):
             raise TooLarge

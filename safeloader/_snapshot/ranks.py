@@ -16,7 +16,7 @@ _SLURM_RANKS = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")
 def current_rank() -> int | None:
     """This process's rank, or None if it has joined no process group.
 
-    A forked worker, and a worker of safeloader's, answer as their trainer does.
+    In a forked worker, and in safeloader's workers, the result is the trainer's rank.
     """
     group = torch.distributed
     return group.get_rank() if group.is_available() and group.is_initialized() else None

@@ -47,37 +47,48 @@ _UNPICKLERS = {"pickle", "pkl", "dill", "joblib", "read_pickle"}
 
 
 class Reach:
-    """What workers get to, as far as is known. Call `add` with each thing that they surely do.
+    """The objects that worker code is known to reach.
 
-    `held` has the ids of objects that need not be looked into, since the dataset's pickle has.
+    Call `add` with each object that workers are sure to use. `held` has the ids of the objects in
+    the dataset's pickle. They need not be looked into, since pickling has found what they hold.
     """
 
     def __init__(self, modules: ModuleIndex, held: Container[int] = ()) -> None:
-        self.certain: dict[int, Any] = {}  # by id
-        self.possible: dict[int, Any] = {}
+        self.certain: dict[int, Any] = {}  # the objects that worker code is seen to reach, by id
+        self.possible: dict[int, Any] = {}  # further objects, which `add_possible` has found
         self.functions: list[types.FunctionType] = []  # the user's, which workers may run
         self.from_libraries: list[Any] = []  # modules, classes and functions
         self.user_modules: set[str] = set()
         self.flags: list[tuple[Any, str]] = []  # the owner and name of each value that is True
         self.labels: dict[str, Any] = {}  # the globals and class attributes, by their full names
-        self.names: set[str] = set(_CALLED_BY_LOADERS)
+        self.names: set[str] = set(_CALLED_BY_LOADERS)  # the names that reached code uses
         self._modules, self._held = modules, held
         self._found = self.certain
         self._pending: collections.deque[Any] = collections.deque()
+        # The members whose names no reached code uses yet: for each name, the owners and values.
         self._waiting: dict[str, list[tuple[Any, Any]]] = collections.defaultdict(list)
         self._instantiated: set[int] = set()
         self._computes_names = False
         self._constructs = False  # whether code may call the class of an object that it has
 
     def add(self, objects: Iterable[Any], instantiated: Iterable[type] = ()) -> None:
-        """Follow these objects. Workers get instances of the other classes, already constructed."""
+        """Mark these objects, and all that they lead to, as certainly reached.
+
+        `instantiated` lists classes whose instances workers get ready-made. These classes are
+        followed too, except for their constructors, which workers need not run.
+        """
         classes = [*instantiated]
         self._instantiated.update(id(base) for cls in classes for base in cls.__mro__)
         self._found = self.certain
         self._follow([*objects, *classes])
 
     def add_possible(self) -> None:
-        """Follow all that is still waiting, if any of the code computes a name."""
+        """Mark as possible the waiting members that code could reach without naming them.
+
+        If any code computes a name, as in `getattr(config, key)`, that is every waiting member. If
+        code may construct an object, as in `type(self)(...)`, it is the constructors and the other
+        members in `_NOT_RUN`.
+        """
         self._found = self.possible
         while names := [
             x for x in self._waiting if self._computes_names or (self._constructs and x in _NOT_RUN)
@@ -91,6 +102,7 @@ class Reach:
         return [name[0] for name in names if name]
 
     def _follow(self, objects: Iterable[Any]) -> None:
+        """Visit these objects, and then whatever the visits queue, each object only once."""
         self._pending += objects
         while self._pending:
             obj = self._pending.popleft()
@@ -99,6 +111,7 @@ class Reach:
                 self._visit(obj)
 
     def _visit(self, obj: Any) -> None:
+        """Queue what an object leads to, according to its kind."""
         cls = type(obj)
         if cls in ATOMS:
             return
@@ -126,6 +139,11 @@ class Reach:
             self._visit_instance(obj)
 
     def _visit_instance(self, obj: Any) -> None:
+        """Queue an instance's class and contents.
+
+        The attributes of a namespace or of the user's object wait until code uses their names. A
+        library's object may read any of its attributes, so they are all queued.
+        """
         cls, base = type(obj), base_of(type(obj))
         if cls is not base:
             self._instantiated.update(map(id, cls.__mro__))
@@ -144,6 +162,7 @@ class Reach:
         self._pending += [x for x in parts if type(x) not in ATOMS or sys.getsizeof(x) > 1 << 16]
 
     def _visit_class(self, cls: type) -> None:
+        """Queue the bases and special methods of the user's class. Other members wait for names."""
         if not is_user_class(cls):
             self._note_library(cls)
             return
@@ -160,6 +179,7 @@ class Reach:
             self._pending += type.__subclasses__(cls)
 
     def _visit_function(self, function: types.FunctionType) -> None:
+        """Queue a function's closure and defaults and, for the user's, what its code names."""
         scope = self._modules.of_namespace(function.__globals__)
         if scope.library:
             self._note_library(function)
@@ -188,6 +208,7 @@ class Reach:
         self._wake(names - _NOT_RUN - self.names)
 
     def _follow_stored_classes(self, namespace: dict[str, Any]) -> None:
+        """Queue the user's classes among these globals, since a loaded pickle may use them."""
         classes = [
             x for x in [*namespace.values()] if issubclass(type(x), type) and is_user_class(x)
         ]
@@ -195,6 +216,7 @@ class Reach:
         self._pending += classes
 
     def _wait_for_names(self, owner: object, members: dict[str, Any]) -> None:
+        """Reach each member whose name code already uses, and put the rest on the waiting list."""
         for name, value in members.items():
             if name in self.names:
                 self._reach(owner, name, value)
@@ -202,6 +224,7 @@ class Reach:
                 self._waiting[name].append((owner, value))
 
     def _wake(self, names: Iterable[str]) -> None:
+        """Note that code uses these names, and reach the members that were waiting for them."""
         for name in sorted(names):
             if name == "__subclasses__":
                 classes = [x for x in self.certain.values() if issubclass(type(x), type)]
@@ -214,6 +237,7 @@ class Reach:
                 self._reach(owner, name, value)
 
     def _reach(self, owner: Any, name: str, value: object) -> None:
+        """Queue the value of `owner`'s member `name`, and record it in `flags` or `labels`."""
         if value is True:
             self.flags.append((owner, name))
         elif type(owner) is dict or issubclass(type(owner), type):

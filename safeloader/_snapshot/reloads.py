@@ -21,7 +21,7 @@ class Reloads:
         self._specs: list[object] = []
 
     def count(self) -> int:
-        """A number that is greater whenever a module was reloaded since the last call."""
+        """Return a counter, which goes up if any module has been reloaded since the last call."""
         listed = sys.modules.copy()
         modules: list[object] = list(listed.values())
         if not _same(modules, self._modules):

@@ -88,7 +88,7 @@ class NeedsDataset(Exception):
 
 
 class LeftOut(Exception):
-    """A library has no object of its own at this place, and does without the trainer's."""
+    """A library's object was not sent and the worker has no equivalent, so its place is skipped."""
 
 
 @dataclass
@@ -98,10 +98,10 @@ class Known:
     data: bytes
     nodes: dict[int, Any]
     matches: dict[int, Any] | None = None  # the own objects that were kept, by their nodes' keys
-    unsettled: list[int] = field(default_factory=list)  # the matches in which something differed
+    unsettled: list[int] = field(default_factory=list)  # keys of matches to fill in every epoch
     adopted: list[tuple[Any, int]] = field(default_factory=list)  # the matches that have tokens
-    saved: list[Saved] = field(default_factory=list)
-    ledger: Ledger | None = None
+    saved: list[Saved] = field(default_factory=list)  # the matches' contents, to put back
+    ledger: Ledger | None = None  # tells whether those contents have changed
     is_equal: bool = False  # for a library's name: whether its value was the trainer's
 
 
@@ -127,17 +127,18 @@ class Resolver:
         self._state, self._load, self._dump, self._compare = state, load, dump, compare
         self._only_add = only_add
         self._lock = threading.RLock()  # fetch threads may use stand-ins at the same time
-        # Where several sections describe an object, a library's counts first.
+        # The nodes of libraries, of the user's modules, and of the loose section. If several
+        # describe the same object, the first counts.
         self._tables: tuple[dict[int, Any], ...] = {}, {}, pickle.loads(state.loose)
         self._opened: dict[Any, Known] = {}
-        self._applied: set[object] = set()
+        self._applied: set[object] = set()  # the sections that have been applied, by name
         self._made: dict[int, Any] = {}  # the object for each node that has been resolved
-        self._kept: dict[int, Any] = {}  # those of them that are the worker's own, and stay so
+        self._kept: dict[int, Any] = {}  # the part of `_made` that the worker already had
         self._claimed: set[int] = set()  # the ids of own objects that stand for a node
-        self._unsettled: set[int] = set()
+        self._unsettled: set[int] = set()  # the nodes to fill again even if nothing changes
         self._saved: dict[int, Saved] = {}  # by the key of the node
         self._written: dict[int, set[Any]] = {}  # for a library's objects: the keys that were set
-        self._awaited = set(state.held)
+        self._awaited = set(state.held)  # the nodes whose objects will come with the dataset
         self._unfinished: set[int] = set()  # the nodes that refer to an awaited object
         self._holders: dict[int, list[Any]] = {}  # for each stand-in's id, the objects that hold it
         self._stale: set[int] = set()  # the unsent nodes for which the own object will not do
@@ -150,6 +151,12 @@ class Resolver:
     # ---- Sections ----
 
     def _open(self, name: Any) -> Known:
+        """Load the nodes of a section, given the name of a user's module or a `LibraryName`.
+
+        What an earlier epoch has learnt about the section is used again if its bytes are the same.
+        The exceptions are a section with objects that come with the dataset, and a library's name
+        that is restored after each epoch.
+        """
         if name not in self._opened:
             is_users = type(name) is str
             data = self._state.modules[name] if is_users else self._state.libraries[name][0]
@@ -176,7 +183,11 @@ class Resolver:
         return ModuleFacts._make(self._node(self._root(name)[0]).info)
 
     def _namespace_of(self, name: str, force: bool) -> Any:
-        """The user's module of this name, which is imported or built if need be, and updated."""
+        """Return the user's module of this name, updated to the trainer's state.
+
+        A missing module is imported or, if that is impossible, built from its nodes. Without
+        `force`, this raises `_NeedsImport` in place of importing.
+        """
         if name not in sys.modules and self._facts(name).importable:
             if not force:
                 raise _NeedsImport
@@ -186,15 +197,19 @@ class Resolver:
         return self._resolve(self._root(name), sys.modules.get(name, ABSENT), False)
 
     def _warn_unless(self, is_fine: bool) -> None:
+        """Unless `is_fine`, give the warnings of the library's name that is being applied."""
         for text, filename, lineno in () if is_fine else self._rule.notices:
             warnings.warn_explicit(text, SafeLoaderWarning, filename, lineno)
 
     # ---- One place ----
 
     def _resolve(self, part: Part, own: Any, force: bool) -> Any:
-        """The object for a place at which the worker has `own`, which may be `ABSENT`.
+        """Return the worker's object for a part, which is `own` if that can be kept.
 
-        With `force`, it is made even if that takes an import.
+        `own` is what the worker has at this place now, or `ABSENT`. If making the object would take
+        an import, this raises `_NeedsImport`, unless `force` is set or worker code reads the
+        object. If making it fails, the result is a stand-in that raises on use, though inside a
+        library the worker's own object stays. `nodes.py` lists the forms of a part.
         """
         if type(part) is not list:
             if type(part) is dict:
@@ -213,6 +228,7 @@ class Resolver:
         if key in self._awaited:
             raise NeedsDataset
         node, place = self._node(key), self._place
+        # An own object can stand for only one node, unless it is a listed module or a constant.
         if id(own) in self._claimed or type(own) is StandIn:
             is_module = node.kind == Kind.NAMESPACE and ModuleFacts._make(node.info).listed
             own = own if is_module or node.kind == Kind.CONSTANT else ABSENT
@@ -245,7 +261,11 @@ class Resolver:
         return value
 
     def _make_now(self, part: Part, own: object, place: tuple[object, str]) -> Any:
-        """Resolve a part that is being used. Unpickling the dataset may be what uses it."""
+        """Resolve a part whose stand-in is being used, even if that takes an import.
+
+        The use may come while the dataset is being unpickled, so this does not wait for the
+        dataset's objects either.
+        """
         awaited, self._awaited, self._place = self._awaited, set(), place
         try:
             value = self._resolve(part, own, True)
@@ -254,7 +274,10 @@ class Resolver:
         return value_of(value) if type(value) is StandIn else value
 
     def _lazily(self, find_value: Callable[[], Any]) -> StandIn:
-        """Make a stand-in that calls `find_value` on first use, and then gives up its places."""
+        """Make a stand-in that calls `find_value` on first use.
+
+        The value then replaces the stand-in in each object that is known to hold it.
+        """
         found: list[Any] = []
 
         def find_once() -> Any:
@@ -269,11 +292,19 @@ class Resolver:
         return stand_in
 
     def _is_kept(self, part: Part) -> bool:
+        """Whether a part is a plain value, or has resolved to an object that the worker had."""
         return type(part) is not list or part[0] in self._kept
 
     # ---- Each kind of node ----
+    #
+    # `_MAKERS` has a method for each `Kind`. It returns the object for the node with this key, and
+    # `own` and `force` mean what they do in `_resolve`.
 
     def _named(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Look up a library's object by its module and path.
+
+        If this update has replaced that name, the result is the original and not the replacement.
+        """
         module, path = node.info
         # Some packages import a submodule only when one of its names is asked for.
         loaded, first = sys.modules.get(module), path.partition(".")[0]
@@ -298,6 +329,7 @@ class Resolver:
         return namespace_of(self._resolve(node.seed[0], ABSENT, force))
 
     def _namespace(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Fill the globals of a user's module, in a blank module if the worker has none."""
         facts = ModuleFacts._make(node.info)
         is_own = issubclass(type(own), (dict, types.ModuleType))
         if not is_own:
@@ -310,6 +342,7 @@ class Resolver:
         return self._start(key, node, own, is_own, False)
 
     def _class(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Keep the worker's class if its name, metaclass and bases match, or else make a class."""
         facts = ClassFacts._make(node.info)
         if self._only_add and facts.token in tokens.copies:
             return tokens.copies[facts.token]
@@ -333,6 +366,7 @@ class Resolver:
         return own
 
     def _function(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Keep the worker's function if its code, globals and cells match, or else make one."""
         facts = FunctionFacts._make(node.info)
         if self._only_add and facts.token in tokens.copies:
             return tokens.copies[facts.token]
@@ -355,6 +389,10 @@ class Resolver:
         return own
 
     def _cache(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Return an `lru_cache` function that has the trainer's entries and attributes.
+
+        If there are no entries to add, or with `only_add`, the worker's own is cleared and kept.
+        """
         is_own = type(own) is CACHED_FUNCTION and own.cache_parameters() == node.info
         (wrapped,), is_own = self._seed(node, [own.__wrapped__] if is_own else None, force)
         if key in self._made:
@@ -373,7 +411,10 @@ class Resolver:
         return cache
 
     def _fill_cache(self, key: int, node: Node, own: list[Any], force: bool) -> None:
-        """Give a new cache its entries. Any that cannot be had are computed again on demand."""
+        """Give a new cache the trainer's entries. Calls compute again any entry that is skipped.
+
+        The node has three items for each entry: its arguments, keyword arguments and result.
+        """
         entries = []
         for at in range(0, len(node.items), 3):
             parts, result = node.items[at : at + 3], node.items[at + 2]
@@ -388,6 +429,11 @@ class Resolver:
         fill_cache(self._made[key], entries)
 
     def _instance(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Keep the worker's instance if its class and seed match, or else make an instance.
+
+        If the trainer has also sent the instance as a pickle, that is loaded instead, unless the
+        worker's own instance matches and has usable handles.
+        """
         cls = self._resolve(node.seed[0], type(own), force)
         if key in self._made:  # its class holds it, as an enum holds its members
             return self._made[key]
@@ -401,12 +447,12 @@ class Resolver:
         has_handles = self._keeps_handles(node, attributes_of(own) if is_own else {})
         piece = self._state.pieces.get(key) if node.info else None
         if type(piece) is Piece and not (is_own and has_handles):
-            return self._piece(piece, ABSENT, force)  # the class knows best how to do without them
+            return self._piece(piece, ABSENT, force)  # its own pickle hooks deal with the handles
         obj = own if is_own else make(cls, base, seed)
         return self._start(key, node, obj, is_own, force and not is_user_class(cls))
 
     def _keeps_handles(self, node: Node, own: dict[str, Any]) -> bool:
-        """Whether the worker's own object has a fit replacement for each unsent attribute."""
+        """Whether the worker's own object has a usable replacement for each unsent attribute."""
         is_fit = True
         for name, part in node.attributes.items():
             unsent = self._state.pieces.get(part[0]) if type(part) is list else None
@@ -417,12 +463,19 @@ class Resolver:
         return is_fit
 
     def _constant(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Return an object that never changes, such as a path: the worker's own if it is equal."""
         value = self._piece(node.info, own, force)
         if value is own and all(map(self._is_kept, node.info.references)):
             self._kept[key] = own
         return value
 
     def _apart(self, key: int, node: Node, own: Any, force: bool) -> Any:
+        """Return the object for a node that the trainer has set apart, and not described.
+
+        If the object was sent, it comes from its piece. Otherwise the worker's own object takes its
+        place if that is safe, and a stand-in that raises if it is not. A large own object is
+        compared with the trainer's on first use.
+        """
         entry = self._state.pieces.get(key)
         if type(entry) is Piece:
             return self._piece(entry, own, force)
@@ -447,11 +500,20 @@ class Resolver:
         return own
 
     def _will_do(self, key: int, unsent: Unsent, own: object) -> bool:
-        """Whether the worker's own object stands for the trainer's, which cannot be pickled."""
+        """Whether the worker's own object can replace the trainer's, which cannot be pickled.
+
+        Their classes must have the same name, and there must be no sign that the trainer has put
+        another object in that place since the import.
+        """
         is_alike = own is not ABSENT and type(own).__name__ == unsent.class_name
         return is_alike and not unsent.replaced and key not in self._stale
 
     def _own_if_equal(self, key: int, unsent: Unsent, own: object) -> object:
+        """Return the worker's large object if it equals the trainer's unsent one, or else raise.
+
+        If the trainer cannot be asked, they count as equal unless its source may have replaced the
+        object. The fingerprint is kept, so that `undo` can tell if worker code changes the object.
+        """
         digest = fingerprint(own)
         if not (self._compare(key, digest) if self._compare else not unsent.replaced):
             refuse(unsent.where, unsent.why)
@@ -459,7 +521,7 @@ class Resolver:
         return own
 
     def _piece(self, piece: Piece, own: Any, force: bool) -> Any:
-        """The worker's own object if it pickles as the trainer's did, or else a copy of that."""
+        """Return the worker's own object if it pickles to this piece, or else load the piece."""
         data: bytes | None = None
         offered: list[Any] = []
         if own is not ABSENT and piece.comparable:
@@ -478,7 +540,11 @@ class Resolver:
         return self._load(piece, [value_of(x) if type(x) is StandIn else x for x in objects])
 
     def _seed(self, node: Node, offered: list[Any] | None, force: bool) -> tuple[list[Any], bool]:
-        """Resolve a node's seed, and tell whether it is the very seed that the worker offers."""
+        """Resolve a node's seed. Return it, and whether it is the very objects in `offered`.
+
+        `offered` is the seed of the worker's own object, if there is such an object. A seed cannot
+        be changed, so that object can be kept only if the answer is True.
+        """
         fits = offered is not None and len(offered) == len(node.seed)
         own = offered if offered and fits else [ABSENT] * len(node.seed)
         seed = [self._resolve(part, each, force) for part, each in zip(node.seed, own, strict=True)]
@@ -487,7 +553,10 @@ class Resolver:
     # ---- Filling an object ----
 
     def _start(self, key: int, node: Node, obj: Any, is_own: bool, force: bool) -> Any:
-        """Let an object stand for a node, and then give it the node's items and attributes."""
+        """Record `obj` as the object for a node, and then give it the node's items and attributes.
+
+        It is recorded first, so that a part which refers back to it finds it.
+        """
         self._made[key] = obj
         if is_own:
             self._claimed.add(id(obj))
@@ -498,6 +567,7 @@ class Resolver:
         return obj
 
     def _fill(self, key: int, node: Node, obj: Any, is_own: bool, force: bool) -> None:
+        """Give an object the items and attributes of its node. An own object is saved first."""
         if node.kind == Kind.CACHE:
             return self._fill_cache(key, node, [], force)
         if is_own and key not in self._saved and not self._only_add:
@@ -520,6 +590,10 @@ class Resolver:
     def _fill_attributes(
         self, key: int, node: Node, obj: Any, own: dict[str, Any], force: bool
     ) -> None:
+        """Set the attributes that differ from the node's, and delete any that the node lacks.
+
+        `own` has the attributes from before the update. Nothing is deleted from a library's object.
+        """
         is_scope = node.kind == Kind.NAMESPACE
         now = making.attributes_in(obj, is_scope)
         resets = self._state.resets.get(key, {})
@@ -528,6 +602,8 @@ class Resolver:
             self._place = obj, name
             if self._only_add and key in self._kept and name in now:
                 continue
+            # Worker code is to set this name on first use. So it keeps the value that the worker's
+            # import gave it, or else gets its value from before the first use.
             if name in resets:
                 unused = ABSENT if resets[name] is UNSET else resets[name]
                 is_imported = key in self._saved and not (is_scope and not node.info[2])
@@ -547,7 +623,7 @@ class Resolver:
                     and type(obj) is types.FunctionType
                     and name.startswith("__")
                 ):
-                    continue  # a function takes only a real tuple, which will come with the dataset
+                    continue  # `__defaults__` cannot be a stand-in; it is set with the dataset
             if value is not now.get(name, ABSENT):
                 self._note_written(key, node, [name])
                 making.set_in(obj, name, value, is_scope)
@@ -559,7 +635,10 @@ class Resolver:
                 making.set_in(obj, name, ABSENT, is_scope)
 
     def _in_order(self, node: Node) -> list[str]:
-        """A node's attributes, with code before data: making a value may call that code."""
+        """The names of a node's attributes, in the order in which to set them.
+
+        In a class or a module, code comes before data, since making a value may call that code.
+        """
         if node.kind not in (Kind.CLASS, Kind.NAMESPACE):
             return [*node.attributes]
 
@@ -573,7 +652,11 @@ class Resolver:
     def _entries(
         self, key: int, node: Node, obj: Any, own: list[Any], force: bool
     ) -> Iterator[Any]:
-        """The keys and values for a mapping. A library's own further entries stay."""
+        """Yield the keys and values that a mapping is to have, alternating.
+
+        A library's mapping also keeps the entries that only the worker has, unless its rule has
+        `deletes`.
+        """
         before = dict(zip(own[::2], own[1::2], strict=True))
         own_keys = {each: each for each in before}
         for at in range(0, len(node.items), 2):
@@ -595,7 +678,7 @@ class Resolver:
     def _members(
         self, key: int, node: Node, obj: Any, own: list[Any], force: bool
     ) -> Iterator[Any]:
-        """The members for a list or a set."""
+        """Yield the members that a list, a deque or a set is to have."""
         is_set = issubclass(type(obj), set)
         if is_set and _have_same_members(own, node.items):
             yield from own  # in the order that they have here
@@ -610,7 +693,11 @@ class Resolver:
                     )
 
     def _is_left_out(self, key: int, node: Node, obj: Any, part: Part) -> bool:
-        """Whether the worker does without an entry of the trainer's, since it will add its own."""
+        """Whether to skip an item of the trainer's container, since the worker will add its own.
+
+        This holds for a cache's entry that worker code makes again, and for a library's entry from
+        a module that the worker has not imported yet.
+        """
         if type(part) is not list:
             return False
         self._unsettled.add(key)
@@ -624,6 +711,7 @@ class Resolver:
         )
 
     def _note_written(self, key: int, node: Node, names: list[Any]) -> None:
+        """Record that an object was changed and, if it is a library's, which names or keys."""
         self._unsettled.add(key)
         if node.in_library:
             self._written.setdefault(key, set()).update(names)
@@ -644,7 +732,10 @@ _MAKERS: dict[int, Callable[[Resolver, int, Node, Any, bool], Any]] = {
 
 
 def is_same(own: object, value: object) -> bool:
-    """Whether an own object equals a plain value in every way. 1 is not True, and 0.0 not -0.0."""
+    """Whether an own object has a plain value's exact type and value.
+
+    This is stricter than `==`: 1 differs from True, and 0.0 from -0.0.
+    """
     if type(own) is not type(value):
         return False
     if type(value) not in (tuple, float, complex):
@@ -662,4 +753,5 @@ def _have_same_members(own: list[Any], parts: list[Part]) -> bool:
 
 
 def _refusing(where: str, why: str) -> StandIn:
+    """Make a stand-in for which every use raises an error that says where and why."""
     return StandIn(functools.partial(refuse, where, why))

@@ -32,6 +32,7 @@ class Script:
 
     @property
     def guarded(self) -> set[int]:
+        """The numbers of the lines under the script's `__main__` guard."""
         return _parse(self.source)[1]
 
     def defines(self, name: str) -> bool:
@@ -50,15 +51,17 @@ def main_namespace() -> dict[str, Any]:
 
 
 def main_source() -> Source | None:
+    """The main script's file, or None if there is none that compiles, as in a notebook."""
     path = main_namespace().get("__file__")
     source = source_of(path, None) if isinstance(path, str) else None
     return source if source and source.code else None
 
 
 def frames() -> list[FrameType]:
-    """The running frames of this thread and of the main one, innermost first.
+    """The running frames of this thread and then of the main thread, innermost first.
 
-    This function's own is not among them: that cycle would keep every caller's locals alive.
+    This function's own frame is left out. Holding it in a local variable would make a reference
+    cycle, which would keep every caller's locals alive.
     """
     found, main = places.frames(sys._getframe(1)), threading.main_thread().ident or 0
     if main != threading.get_ident() and (innermost := running_frames().get(main)):
@@ -67,15 +70,22 @@ def frames() -> list[FrameType]:
 
 
 def running_main_code() -> list[CodeType]:
+    """The top-level code of `__main__` that is running now, such as the current notebook cell."""
     return [frame.f_code for frame in _top_levels() if frame.f_globals["__name__"] in MAIN_NAMES]
 
 
 def _top_levels() -> list[FrameType]:
+    """The running frames that execute a module's top level, innermost first."""
     return [f for f in frames() if f.f_code.co_name == "<module>" and "__name__" in f.f_globals]
 
 
 def note_loader_use(running: bool) -> None:
-    """Record that a loader is being built, or run, from the current lines."""
+    """Record that a loader is being built or, with `running`, is being run.
+
+    Workers must not import a module whose top level would use the loader again. That rules out the
+    script if this call is not under its `__main__` guard. With `running`, it also rules out every
+    module that is being imported at this moment.
+    """
     if not _under_guard():
         _never_import.add("__main__")
     if running:
@@ -88,15 +98,18 @@ def note_loader_use(running: bool) -> None:
 
 
 def may_import(module_name: str) -> bool:
+    """Whether workers may import this module, as far as `note_loader_use` has seen."""
     return module_name not in _never_import
 
 
 def _under_guard() -> bool:
+    """Whether the script's top level is now at a line under its `__main__` guard."""
     source = main_source()
     if source is None:
         return False
     own = [frame for frame in _top_levels() if frame.f_code.co_filename == source.path]
-    if not own:  # a trainer that multiprocessing spawned has imported the script and lived
+    if not own:
+        # If multiprocessing spawned this trainer, it has already imported the script without harm.
         return str(main_namespace()["__name__"]) == "__mp_main__"
     source.compare(own[-1].f_code)
     return source.holds(own[-1].f_code) and own[-1].f_lineno in _parse(source)[1]
@@ -104,12 +117,14 @@ def _under_guard() -> bool:
 
 @functools.cache
 def _parse(source: Source) -> tuple[ast.Module, set[int]]:
+    """The script's syntax tree, and the numbers of the lines under its `__main__` guard."""
     tree = ast.parse(source.text or "", source.path)
     return tree, guarded_lines(tree)
 
 
 @functools.cache
 def _bound_once(source: Source) -> set[str]:
+    """The globals that the script binds in only one place, which also runs on import."""
     bound = [x for x in assignments_in_file(source.path) if not x.owner and not x.fills]
     counts, guarded = Counter(each.name for each in bound), _parse(source)[1]
     on_import = (each for each in bound if not each.in_function and each.line not in guarded)
@@ -118,6 +133,7 @@ def _bound_once(source: Source) -> set[str]:
 
 @functools.cache
 def _hazard_warning(source: Source) -> str | None:
+    """A warning if the script's top level does something that workers must not repeat."""
     hazard = find_hazard(_parse(source)[0], main_namespace())
     if hazard is None:
         return None
@@ -129,7 +145,11 @@ def _hazard_warning(source: Source) -> str | None:
 
 
 def choose_script(import_script: bool | None) -> tuple[Script | None, str | None]:
-    """The script that workers import, if any, and a warning if its top level was refused."""
+    """Decide whether workers import the main script.
+
+    Return the script, or None if they get its definitions by value. The second result is a warning,
+    if the reason is a line outside the `__main__` guard that must not run twice.
+    """
     source = main_source()
     if source is None or import_script is False:
         return None, None

@@ -29,7 +29,10 @@ _DIALECT = (
 
 
 class _Knob(NamedTuple):
-    """A setting of one module. It is carried if the trainer has imported that."""
+    """How to read and write one setting of a module. Both functions are given the module.
+
+    The setting is sent to workers only if the trainer has imported that module.
+    """
 
     module: str
     get: Callable[[Any], Any]
@@ -37,14 +40,17 @@ class _Knob(NamedTuple):
 
 
 def _flag(module: str, name: str) -> _Knob:
+    """A knob for a module's global, such as `PIL.Image.MAX_IMAGE_PIXELS`."""
     return _Knob(module, lambda m: getattr(m, name, None), lambda m, value: setattr(m, name, value))
 
 
 def _pair(module: str, getter: str, setter: str) -> _Knob:
+    """A knob for a setting that a module reads and writes with two functions."""
     return _Knob(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
 
 
 def _on_cpu(getter: str, setter: str) -> _Knob:
+    """A knob for a torch setting whose functions take a device type, which is always "cpu"."""
     return _Knob(
         "torch", lambda m: getattr(m, getter)("cpu"), lambda m, to: getattr(m, setter)("cpu", to)
     )
@@ -67,7 +73,7 @@ def _set_csv_dialects(csv: Any, dialects: dict[str, dict[str, object]]) -> None:
 
 
 def _absl_values(flags: Any) -> dict[str, object]:
-    """The plain values of absl's flags, which refuse to be pickled themselves."""
+    """The values of absl's flags, if they are plain. The flags themselves cannot be pickled."""
     values = flags.FLAGS.flag_values_dict() if flags.FLAGS.is_parsed() else {}
     simple = (str, int, float, bool, type(None))
     return {
@@ -78,8 +84,9 @@ def _absl_values(flags: Any) -> dict[str, object]:
 
 
 def _set_absl_values(flags: Any, values: dict[str, object]) -> None:
+    """Give absl's flags the trainer's values. If any value is missing, mark them as unparsed."""
     if not values.keys() >= set(flags.FLAGS):
-        flags.FLAGS.unparse_flags()  # reading one is an error, rather than its default
+        flags.FLAGS.unparse_flags()  # so reading a flag raises, and does not give its default
         return
     for name in flags.FLAGS:
         if flags.FLAGS[name].value != values[name]:
@@ -133,10 +140,11 @@ _KNOBS = [
 MODULES = frozenset(knob.module for knob in _KNOBS)
 # In a worker: each knob's value when its module had just been imported, by its position.
 _defaults: dict[int, Any] = {}
-# Where the script began, as nearly as can be told: its top level may use relative paths.
+# The working directory in which the script started, as nearly as can be told. Workers import the
+# script there, since its top level may use relative paths.
 _FIRST_DIRECTORY = getattr(multiprocessing.process, "ORIGINAL_DIR", None)
 
-# In a worker: the trainer's answers to the questions about its process group.
+# In a worker: what `torch.distributed.get_rank` and the like return in the trainer, by their names.
 _group: dict[str, object] = {}
 
 
@@ -158,6 +166,7 @@ class Settings:
 
     @classmethod
     def capture(cls) -> Settings:
+        """Read this process's current settings."""
         loggers = logging.root.manager.loggerDict.copy()
         levels = {name: getattr(logger, "level", 0) for name, logger in loggers.items()}
         return cls(
@@ -183,7 +192,10 @@ class Settings:
         )
 
     def apply(self, environment: dict[str, str]) -> None:
-        """Set all that importing and unpickling may depend on."""
+        """Apply the settings that imports and unpickling may depend on, with this environment.
+
+        Logging levels and warning filters are left to `apply_filters`.
+        """
         _enter(self.directory)
         set_project_record(self.project)
         sys.path[:], sys.argv[:] = self.path, self.argv
@@ -201,7 +213,10 @@ class Settings:
         _group.update(self.group)
 
     def apply_filters(self) -> None:
-        """Set the levels of loggers and the filters of warnings, once imports have made them."""
+        """Apply the trainer's logging levels and warning filters.
+
+        Call this after the imports, since a filter is dropped if its category is not yet imported.
+        """
         for name, logger in logging.root.manager.loggerDict.items():
             if isinstance(logger, logging.Logger) and name not in self.log_levels:
                 logger.level = logging.NOTSET
@@ -229,7 +244,10 @@ def _working_directory() -> str | None:
 
 
 def _enter(directory: str | None) -> None:
-    """Change to this directory or, if it is gone, to another in which relative paths fail."""
+    """Change to this directory. If it is gone, change to a new, empty directory and delete that.
+
+    Relative paths then fail, as they do in a trainer whose directory was deleted.
+    """
     try:
         os.chdir(directory or "")
     except FileNotFoundError:
@@ -246,6 +264,7 @@ def _deterministic() -> tuple[bool, bool]:
 
 
 def _group_answers() -> dict[str, object]:
+    """What `torch.distributed` says of the default group, by function name. Empty with no group."""
     group = torch.distributed
     if not (group.is_available() and group.is_initialized()):
         return {}
@@ -263,7 +282,11 @@ def rank_and_world_size() -> tuple[Any, Any]:
 
 
 def answer_for_process_group() -> None:
-    """Make `torch.distributed` answer in this worker as in the trainer, with no group to join."""
+    """Patch `torch.distributed` in a worker, so that `get_rank()` gives the trainer's rank.
+
+    `is_initialized`, `get_world_size` and `get_backend` are patched in the same way. The worker
+    joins no group, and a call that names a group goes to torch's own function.
+    """
 
     def answering(name: str, own: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(own)

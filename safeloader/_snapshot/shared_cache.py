@@ -171,7 +171,10 @@ class SharedCache(MutableMapping[_K, _V]):
         return f"<SharedCache of {len(self)} entries, {size}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
-        """Users store this, so every later release must read it. It holds only plain values."""
+        """Return plain values that say where the cache is, without its entries.
+
+        Users store such pickles, so every later release must be able to read this format.
+        """
         link = self._link.handed_on()
         file = link.table.file.reference() if link.table else None
         place = link.name, link.max_bytes, link.rank, file
@@ -189,6 +192,7 @@ class SharedCache(MutableMapping[_K, _V]):
 
 
 def _checked_size(max_bytes: Any) -> int:
+    """Return `max_bytes` as an int, or raise if it is not a number of bytes."""
     problem = f"max_bytes must be a number of bytes, 0 or more, and is {reprlib.repr(max_bytes)}"
     message = f"{problem}. Fix: pass 8 * 2**30 for 8 GiB, or leave it out."
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, numbers.Real):
@@ -211,7 +215,7 @@ class _Held(threading.local):
 
     key: bytes | None = None
     value: Value | None = None
-    removals = 0  # the table's count at the time
+    removals = 0  # the table's count of removals when the value was kept
     asked: bytes | None = None  # the key of the last `in`
 
     def keep(self, key: bytes, value: Value, removals: int) -> None:
@@ -230,16 +234,16 @@ _private = contextvars.ContextVar("private entries", default=None)
 
 
 def keep_writes_private() -> None:
-    """From now on, show what this context sets in any cache to no other context or process.
+    """Hide from other contexts and processes whatever this context sets in any cache from now on.
 
-    `verify=` has a worker and the trainer make the same samples. If one could take them from the
-    other through a cache, they would always agree.
+    `verify=` has a worker and the trainer make the same samples. If either could take the other's
+    samples from a cache, they would always agree.
     """
     _private.set({})
 
 
 class _Link:
-    """All that this process has of one cache. The cache's copies in this process share it."""
+    """This process's connection to one cache. All copies of that `SharedCache` here share it."""
 
     def __init__(
         self, name: bytes, table: Table | None, given_bytes: int | None, max_bytes: int
@@ -251,7 +255,7 @@ class _Link:
         self.is_maker = True  # whether this process made the table
         self.held = _Held()
         self.hits = self.misses = 0  # since `take_usage` was last called
-        self.classes: set[type] = set()  # those that this process's values refer to by a token
+        self.classes: set[type] = set()  # keeps alive the classes that values name by a token
         self._copies: list[_Link] = []  # made by `own`; if two threads race, the first counts
         _links[name] = self
 
@@ -276,7 +280,11 @@ class _Link:
         return link
 
     def own(self) -> _Link:
-        """Return the link to use: this one, or one to a copy if the cache is not this rank's."""
+        """Return the link that this process should use.
+
+        That is this link, unless the process has a rank and the cache came from outside that rank.
+        The first call then copies the entries into a new cache, whose link is used from then on.
+        """
         if self.is_maker:
             return self
         if not self._copies and current_rank() not in (None, self.rank):
@@ -294,11 +302,13 @@ class _Link:
         return link
 
     def look_up(self, key: bytes) -> Value | None:
+        """Return the value for an encoded key, or None. Private writes are looked at first."""
         if (private := _private.get()) and (self.name, key) in private:
             return private[self.name, key]
         return self.table.get(key, self.held.value) if self.table else None
 
     def removals(self) -> int:
+        """A counter that goes up when any process deletes an entry or clears the cache."""
         return self.table.removals if self.table else 0
 
     def size(self) -> tuple[int, bool]:
@@ -312,7 +322,7 @@ class _Link:
             self.misses += 1
 
     def missing(self, key: object) -> KeyError:
-        """Return the error for a key that is not there, which says so if the cache is full."""
+        """Return the `KeyError` for a missing key. If the cache is full, its cause says so."""
         error = KeyError(key)
         if self.size()[1]:
             error.__cause__ = LookupError(
@@ -328,13 +338,14 @@ def _live_links() -> list[_Link]:
 
 @forks.before_fork
 def _settle_ranks() -> None:
-    """Have a rank take its own copies before it forks workers, or each worker would take one."""
+    """Have a rank copy its caches before it forks, or each forked worker would copy them."""
     for link in _live_links():
         link.handed_on()
 
 
 @forks.in_child
 def _note_inherited() -> None:
+    """In a forked child, record that every cache was made by another process."""
     for link in _live_links():
         link.is_maker = False
 
@@ -374,11 +385,14 @@ def _encode_key(key: object) -> bytes:
 
 
 class _BadKey(Exception):
-    """Its argument is the part of a key that cannot be encoded."""
+    """A key cannot be encoded. The exception's argument is the part of the key that is at fault."""
 
 
 def _encode_part(key: Any) -> bytes:
-    """Return a letter for the kind of key, and then the key's one spelling."""
+    """Encode a key, or a member of a tuple key, as a letter for its kind followed by its value.
+
+    Equal keys give equal bytes: 255 and 255.0 are both `b"iff"`.
+    """
     if isinstance(key, str):
         return b"s" + str.encode(key, "utf-8", "surrogatepass")
     if isinstance(key, bytes):
@@ -402,7 +416,7 @@ def _encode_part(key: Any) -> bytes:
 
 
 def _decode_key(data: bytes) -> Any:
-    """Return a key that equals the one which was encoded, in the plainest type that does."""
+    """Turn bytes back into a key, in the plainest type that is equal: 3.0 comes back as 3."""
     kind, rest = data[:1], data[1:]
     match kind:
         case b"i":
@@ -444,6 +458,7 @@ _EVERYWHERE = sys.stdlib_module_names | {"cloudpickle", "numpy", "safeloader", "
 
 
 def _encode_value(key: object, value: object, classes: set[type]) -> bytes:
+    """Pickle a value. `key` is for the error message, and `classes` is passed on to `_refer`."""
     is_plain_array = type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
     if is_plain_array or type(value) in _ATOMS:  # the usual values, which need no rule of ours
         return pickle.dumps(value, 5)
@@ -476,6 +491,7 @@ class _ValuePickler(BatchPickler):
         return super()._tensor(tensor)
 
     def _gap(self, array: Any) -> Any:
+        """Put a tensor's or an array's bytes into the pickle, where a batch would use a slot."""
         if type(array) is np.ndarray:  # a read-only array would come back read-only
             return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
         dense = array if array.is_contiguous() else array.clone()  # without a view's holes
@@ -484,7 +500,7 @@ class _ValuePickler(BatchPickler):
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, *layout: tuple[int, ...]) -> torch.Tensor:
-    """Rebuild a tensor. It is cloned, since one that lies over a buffer could not be resized."""
+    """Rebuild a tensor. It is cloned, since a tensor made by `frombuffer` cannot be resized."""
     return torch.frombuffer(data, dtype=dtype).as_strided(*layout).clone()  # type: ignore[arg-type]
 
 

@@ -65,7 +65,7 @@ class SharedList(Sequence[_T]):
         "_memory",
         "_offsets",
     )
-    _file: tuple[SharedFile, int] | None  # with the process that owns it
+    _file: tuple[SharedFile, int] | None  # with the id of the process that owns it
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
         encoded, count, definitions = _encode(items)

@@ -49,7 +49,10 @@ _UNKNOWN = ("",)  # the dotted name of an expression that does not start from a 
 
 
 class Given(enum.IntEnum):
-    """What an assignment stores. The higher it is, the likelier that this line made the object."""
+    """What kind of value an assignment stores.
+
+    Among several assignments to a name, the highest kind is the likeliest to have made the object.
+    """
 
     PLACEHOLDER = 0  # a constant or an empty container, such as `None` or `{}`
     VALUE = 1  # anything else, such as an argument
@@ -57,14 +60,14 @@ class Given(enum.IntEnum):
 
 
 class Assignment(NamedTuple):
-    """One place that sets or fills an attribute or a global. This file opens with examples."""
+    """One place that sets or fills an attribute or a global. See this file's docstring."""
 
     owner: tuple[str, ...]  # the dotted name before the attribute; empty for a global
     name: str  # as Python stores it, so `__lock` in the class `Rows` is `_Rows__lock`
     given: Given
     fills: bool  # whether it adds to the container that is there, and does not replace it
     line: int
-    in_function: bool  # whether it waits for a call, and so need not run on import
+    in_function: bool  # whether it is inside a function, and so need not run on import
 
 
 def assignments_in_file(filename: str, name: str | None = None) -> list[Assignment]:
@@ -166,15 +169,15 @@ class _Value(NamedTuple):
     """What is known of the value of an expression."""
 
     given: Given = Given.VALUE
-    dotted: tuple[str, ...] = _UNKNOWN  # its parts, if it is a name such as `lib.cfg`
-    item_of: tuple[str, ...] = ()  # the name of its container, if it is such as `self.rows[0]`
+    dotted: tuple[str, ...] = _UNKNOWN  # ("lib", "cfg") for the name `lib.cfg`
+    item_of: tuple[str, ...] = ()  # ("self", "rows") for the item `self.rows[0]`
 
 
 @dataclass
 class _Scope:
     """The module, class body or function that is being read."""
 
-    class_name: str = ""  # that of the innermost class around it, which private names get
+    class_name: str = ""  # the innermost enclosing class, for mangling names such as `__lock`
     is_class_body: bool = False
     in_function: bool = False
     globals: set[str] = field(default_factory=set)  # the names in its `global` statements
@@ -183,7 +186,7 @@ class _Scope:
 
 
 class _AssignmentFinder(ast.NodeVisitor):
-    """Reads a module from top to bottom, without regard to branches and loops."""
+    """Collects a module's assignments from top to bottom, ignoring branches and loops."""
 
     def __init__(self) -> None:
         self.found: list[Assignment] = []
@@ -203,6 +206,7 @@ class _AssignmentFinder(ast.NodeVisitor):
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda = _visit_function
 
     def _read_definition(self, node: Function | ast.ClassDef, inner: _Scope) -> None:
+        """Visit a function or a class in its own scope, and then bind its name outside it."""
         outer, start = self._scope, len(self.found)
         inner.locals = {**outer.locals, **inner.locals}
         self._scope = inner
@@ -253,6 +257,7 @@ class _AssignmentFinder(ast.NodeVisitor):
             self.visit(part)
 
     def visit_Call(self, node: ast.Call) -> None:
+        """Record calls that assign or fill, such as `setattr(x, "name", 1)` or `rows.append(1)`."""
         self.generic_visit(node)
         called, line = self._value(node.func).dotted[-1], node.func.end_lineno or node.lineno
         receiver = node.func.value if isinstance(node.func, ast.Attribute) else None
@@ -273,6 +278,7 @@ class _AssignmentFinder(ast.NodeVisitor):
             self._store(part, known)
 
     def _pairs(self, target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, _Value]]:
+        """Yield each single target in `target = value`, with what is known of the value it gets."""
         if not isinstance(target, ast.Tuple | ast.List):
             yield target.value if isinstance(target, ast.Starred) else target, self._value(value)
         elif isinstance(value, ast.Tuple | ast.List) and len(value.elts) == len(target.elts):
@@ -283,6 +289,7 @@ class _AssignmentFinder(ast.NodeVisitor):
                 yield from ((x, _Value(known.given)) for x, known in self._pairs(part, value))
 
     def _store(self, target: ast.expr, value: _Value) -> None:
+        """Record that a single target gets a value. It is a name, an attribute or an item."""
         if isinstance(target, ast.Name):
             self._bind(target.id, value, target.lineno)
             return
@@ -294,7 +301,7 @@ class _AssignmentFinder(ast.NodeVisitor):
             self._store_by_key(target.value, target.slice, value.given, target.lineno)
 
     def _bind(self, name: str, value: _Value, line: int) -> None:
-        """Record that a bare name gets a value. What the name is depends on the scope."""
+        """Record that a bare name gets a value, as a global, a class attribute or a local."""
         scope, name = self._scope, self._mangled(name)
         if name in scope.globals or not (scope.is_class_body or scope.in_function):
             self._add((name,), value.given, line)
@@ -305,13 +312,17 @@ class _AssignmentFinder(ast.NodeVisitor):
             scope.locals[name] = value._replace(given=max(value.given, Given.VALUE))
 
     def _fill(self, container: ast.expr, given: Given, line: int) -> None:
-        """Record that something is put into a container, however deep among its items."""
+        """Record that something is put into a container, or into a container among its items.
+
+        So `self.rows[0].append(x)` fills `self.rows`. A function's own local container is ignored.
+        """
         known = self._value(container)
         dotted = known.item_of or known.dotted
         if len(dotted) > 1 or (dotted != _UNKNOWN and dotted[0] not in self._scope.locals):
             self._add(dotted, given, line, fills=True)
 
     def _store_by_key(self, owner: ast.expr, key: ast.expr, given: Given, line: int) -> None:
+        """Record `owner["name"] = ...` or a `setattr` as an assignment, if the key is a literal."""
         if isinstance(key, ast.Constant) and isinstance(key.value, str):
             self._add((*self._value(owner).dotted, key.value), given, line)
 
@@ -320,6 +331,7 @@ class _AssignmentFinder(ast.NodeVisitor):
         self.found.append(Assignment(dotted[:-1], dotted[-1], given, fills, line, in_function))
 
     def _value(self, node: ast.expr) -> _Value:
+        """Work out what can be known of an expression's value from its text."""
         match node:
             case ast.Name():
                 name = self._mangled(node.id)
@@ -352,6 +364,7 @@ class _AssignmentFinder(ast.NodeVisitor):
 
 
 def _is_placeholder(node: ast.expr) -> bool:
+    """Whether an expression is a constant, a tuple of constants, `[]` or `{}`."""
     match node:
         case ast.Constant() | ast.List(elts=[]) | ast.Dict(keys=[]):
             return True
@@ -392,7 +405,11 @@ def _lambdas_by_steps(code: CodeType, lambdas: list[ast.Lambda]) -> list[ast.Lam
 
 
 def _steps(code: CodeType) -> list[object]:
-    """What a function loads and computes, leaving out whether its names are global or captured."""
+    """List what a function loads and computes, in a form by which lambdas can be compared.
+
+    Whether a name is global or captured is left out, since a lambda that is compiled alone captures
+    nothing.
+    """
     steps: list[object] = [code.co_varnames[: code.co_argcount]]
     for step in dis.get_instructions(code):
         if isinstance(step.argval, CodeType):
@@ -412,7 +429,11 @@ _ANY_NAME = {"vars", "dir", "eval", "exec", "globals", "getmembers", "attrgetter
 
 @per_code
 def names_in(code: CodeType) -> frozenset[str]:
-    """The names that code and the code inside it use, and the words in their short strings."""
+    """The global and attribute names that code uses, including the code nested in it.
+
+    Short strings that look like names count too, since they may be passed to `getattr`. The string
+    "a.b" gives "a.b", "a" and "b".
+    """
     names = {name for each in nested_code(code) for name in each.co_names}
     for each in nested_code(code):
         for constant in each.co_consts:
@@ -428,11 +449,11 @@ class Reads(NamedTuple):
     """What a function, with the code nested in it, may look up."""
 
     globals: tuple[str, ...]  # in the order in which the code first has them
-    attributes: frozenset[str]
-    self_attributes: frozenset[str]  # those that are read on `self`
+    attributes: frozenset[str]  # the attributes that it may read on any object
+    self_attributes: frozenset[str]  # the attributes that it reads on `self`
     dotted: frozenset[
         str
-    ]  # those that are read in a dotted name that starts from a global or import
+    ]  # the attributes in dotted names that start from a global or an import, as in `lib.cfg.size`
     imports: tuple[str, ...]  # relative ones keep their leading dots
     any_attribute: bool  # whether it computes the name of an attribute
     takers_of_self: frozenset[str | None]  # what `self` is passed to; None for any other use
@@ -440,9 +461,10 @@ class Reads(NamedTuple):
 
 @per_code
 def reads(code: CodeType) -> Reads:
-    """Sort the names in a function's code by how it uses them.
+    """Find the globals, attributes and imports that a function's code may look up.
 
-    If there is no source to tell, each name counts as used in every way.
+    If the function's source cannot be found, each name in its code counts as a possible global,
+    attribute and import.
     """
     used = tuple(dict.fromkeys(name for each in nested_code(code) for name in each.co_names))
     if (function := definition_of(code)) is None or not (used or "self" in code.co_varnames):
@@ -487,6 +509,7 @@ def reads(code: CodeType) -> Reads:
     selves = [x for x in nodes if isinstance(x, ast.Name) and x.id == "self"]
 
     def as_stored(names: set[str]) -> frozenset[str]:
+        """Add the mangled form of each private name, such as `_Rows__lock` for `__lock`."""
         private = tuple(x for x in names if x.startswith("__") and not x.endswith("__"))
         return frozenset({*names, *(x for x in used if private and x.endswith(private))})
 
@@ -504,6 +527,7 @@ def reads(code: CodeType) -> Reads:
 
 
 def _dotted(nodes: list[ast.AST], roots: set[str]) -> frozenset[str]:
+    """The attributes in dotted names that start from a root: "b" and "c" for `root.b.c`."""
     def starts_at_a_root(node: ast.AST) -> bool:
         while isinstance(node, ast.Attribute):
             node = node.value

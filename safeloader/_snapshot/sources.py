@@ -17,7 +17,11 @@ _seen: dict[tuple[str, int], Source] = {}
 
 
 class Source:
-    """One file. `code` is None if it cannot be read or compiled."""
+    """One source file, with the text that it had when the trainer first read it.
+
+    `code` is its compiled code, or None if it cannot be read or compiled. `holds(code)` tells
+    whether a code object equals that code or any code nested in it.
+    """
 
     def __init__(self, path: str, spec: object) -> None:
         self.path = path
@@ -40,13 +44,18 @@ class Source:
         return set(nested_code(self.code)) if self.code else set()
 
     def compare(self, running: CodeType) -> None:
-        """Notice an edit made before the first look: the running code is not in the file."""
+        """Mark the file as changed if this running code came from it but is not in its text.
+
+        This finds an edit that was made after the import, but before the file was first read here.
+        """
         if running.co_filename == self.path and self.text is not None and not self.holds(running):
-            # A type checker's decorator compiles the function again, with more in it.
+            # A type checker's decorator may have compiled the function again, with checks added.
+            # So it is no edit if the running code has all the words of the file's, and more.
             namesakes = (code for code in self._all_code if code.co_name == running.co_name)
             self._differs |= not any(_words(code) < _words(running) for code in namesakes)
 
     def changed(self) -> bool:
+        """Whether the file has been seen to differ from what the trainer loaded."""
         if (stamp := _stamp(self.path)) != self._stamp:
             self._stamp = stamp
             self._differs |= _read(self.path) != self.text
@@ -54,7 +63,10 @@ class Source:
 
 
 def source_of(path: str, spec: object) -> Source:
-    """The file of a module. It is read again after `importlib.reload`, which makes a new spec."""
+    """Return the `Source` for a module's file and spec, which is read only once.
+
+    It is read again after `importlib.reload`, which makes a new spec.
+    """
     key = path, id(spec)
     if key not in _seen:
         _seen[key] = Source(path, spec)
@@ -62,12 +74,14 @@ def source_of(path: str, spec: object) -> Source:
 
 
 def _words(code: CodeType) -> set[object]:
+    """The names, numbers and strings that code uses."""
     constants = {x for x in code.co_consts if type(x) in (int, float, str)}
     return {*code.co_names, *constants}
 
 
 @functools.lru_cache(maxsize=4096)
 def compile_quietly(text: str | bytes, filename: str) -> CodeType | None:
+    """Compile a module or a notebook's cell with no warnings. Return None if it is invalid."""
     flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
         code: CodeType = without_warnings(compile, text, filename, "exec", flags, True)

@@ -1,4 +1,10 @@
-"""Honours what multiprocessing does when it pickles for a process that it is starting."""
+"""Pickles the objects that multiprocessing only lets travel to a process that is being started.
+
+Locks, queues, shared values and descriptors are such objects. Their pickle hooks ask
+multiprocessing which process is starting, and have it duplicate their descriptors. But a payload is
+pickled once for many workers, which may be running already. So `as_if_spawning` supplies a
+substitute for that process, and `AtStart` marks what can really only be given to a new worker.
+"""
 
 from __future__ import annotations
 
@@ -49,14 +55,15 @@ started_with: dict[int, object] = {}
 
 
 def given_at_start(key: int) -> object:
-    """What this worker was started with in place of the trainer's object of that id."""
+    """Return this worker's copy of an `AtStart` object, given the object's id in the trainer."""
     return started_with[key]
 
 
 def registered_reducers() -> dict[type, Callable[[Any], Any]]:
-    """What has been added with `multiprocessing.reduction.register`.
+    """The reducers that have been added with `multiprocessing.reduction.register`, by class.
 
-    torch's and multiprocessing's own are left out: they change the object, or serve one receiver.
+    torch's and multiprocessing's own reducers are left out. They change the object, or make a
+    pickle that only one process can load.
     """
     own = "multiprocessing.", "torch.multiprocessing."
     table = reduction.ForkingPickler(io.BytesIO()).dispatch_table
@@ -74,7 +81,10 @@ def as_if_spawning(work: Callable[..., _T], *arguments: Any) -> _T:
 
 
 def asks_about_spawning(cls: type) -> bool:
-    """Whether one of its pickle hooks calls `get_spawning_popen`."""
+    """Whether a pickle hook of this class asks if a process is being started.
+
+    Such a hook calls `get_spawning_popen`.
+    """
     names = "__getstate__", "__reduce__", "__reduce_ex__"
     hooks = [vars(base)[name] for base in cls.__mro__ for name in names if name in vars(base)]
     return any(
@@ -85,7 +95,11 @@ def asks_about_spawning(cls: type) -> bool:
 
 
 def reduce_shared_or_copied(obj: Any) -> Any:
-    """Reduce as for a new process. What refuses to be shared with one is copied, as fork does."""
+    """Reduce an object whose pickle hook asks whether a process is being started.
+
+    The hook is first told yes, so that it can share its locks and queues with workers. If that
+    fails, it is told no, and workers get a copy, as they would under fork.
+    """
     try:
         reduced = obj.__reduce_ex__(5)
         state = reduced[2] if len(reduced) > 2 and type(reduced[2]) is dict else {}
@@ -98,7 +112,7 @@ def reduce_shared_or_copied(obj: Any) -> Any:
 
 
 class _Workers:
-    """Stands where multiprocessing expects the process that it is starting."""
+    """Takes the place of the `Popen` object of the process that multiprocessing is starting."""
 
     def duplicate_for_child(self, descriptor: int) -> _Duplicate:
         if sys.platform == "win32":
@@ -148,7 +162,11 @@ class _Inherited:
 
 @functools.cache
 def _inherited(descriptor: int, _device: int, _inode: int) -> _Inherited:
-    """The same object for the same open file, so that a worker that has it can be used again."""
+    """Return one `_Inherited` for each open file, whose device and inode are in the cache's key.
+
+    Objects that are given at a worker's start are told apart by id. With a new object in each
+    epoch, the worker could not be used again.
+    """
     return _Inherited(descriptor)
 
 

@@ -51,7 +51,7 @@ class StandIn:
         return getattr(value_of(self), name)  # even `__class__`, which `isinstance` looks at
 
     def __get__(self, instance: object, owner: type) -> Any:
-        """As the member of a class, give the real member, so that no code ever holds a stand-in."""
+        """When a stand-in is read as a class's member, return the real member, bound as usual."""
         value = value_of(self)
         bind = getattr(type(value), "__get__", None)
         return bind(value, instance, owner) if bind else value
@@ -63,6 +63,10 @@ def value_of(stand_in: StandIn) -> Any:
 
 
 def _pass_on(use: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    """Make a special method for `StandIn`, which calls `use` on the real value.
+
+    With `reflected`, the real value is the right-hand operand, as in `__radd__`.
+    """
     if reflected:
         return lambda self, other: use(other, value_of(self))
     return lambda self, *args, **kwargs: use(value_of(self), *args, **kwargs)
@@ -88,6 +92,7 @@ for _name, _use in _USES.items():
 
 
 def _as_tensor_argument(function: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
+    """Call a torch function, with each stand-in among its arguments replaced by the real value."""
     def real(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(real, value))
@@ -105,9 +110,10 @@ def refuse(where: str, why: str) -> NoReturn:
 
 
 class Withheld(StandIn):
-    """Stands for an attribute of the dataset that has stayed in the trainer.
+    """Stands for an attribute of the dataset that has stayed in the trainer. Using it raises.
 
-    Libraries look through a dataset's attributes, so it can be pickled and asked for its class.
+    Unlike other stand-ins, it can be pickled, hashed and asked for its class, since libraries look
+    through a dataset's attributes.
     """
 
     __slots__ = ("__reason",)
@@ -130,7 +136,7 @@ class Withheld(StandIn):
 def fingerprint(value: object) -> bytes:
     """Hash all that a value holds. The result is the same in any process that has an equal value.
 
-    Of something that can be neither taken apart nor pickled, such as a lock, only its class counts.
+    If an object can be neither taken apart nor pickled, as with a lock, only its class is hashed.
     """
     digest, pending = hashlib.sha256(), [value]
     seen: dict[int, tuple[int, object]] = {}
@@ -149,7 +155,10 @@ def fingerprint(value: object) -> bytes:
 
 
 def is_comparable_iterator(obj: object) -> bool:
-    """Whether this is a generator or from `itertools`, whose pickles Python 3.14 has dropped."""
+    """Whether this is a generator or an `itertools` iterator, whose position `fingerprint` hashes.
+
+    A generator cannot be pickled, and since Python 3.14 neither can an `itertools` iterator.
+    """
     return type(obj) is types.GeneratorType or type(obj).__module__ == "itertools"
 
 

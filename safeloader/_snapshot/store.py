@@ -30,12 +30,12 @@ _CHUNK = 1 << 25
 
 _Piece = tuple[int, int, int]  # offset in the block, address, size
 
-# The newest block of each kind, so that loaders over the same arrays share one copy.
+# The newest block of each size, so that loaders over the same arrays share one copy.
 _live: weakref.WeakValueDictionary[Hashable, Block] = weakref.WeakValueDictionary()
 
 
 class Block:
-    """Shared memory that holds these pieces."""
+    """A shared file with a copy of some ranges of this process's memory, called pieces here."""
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:
         self.file = SharedFile(_extent(pieces))
@@ -54,7 +54,7 @@ class Block:
         self.file.write(first, bytes_at(address, size))
 
     def holds(self, pieces: Sequence[_Piece]) -> bool:
-        """Whether it has the bytes that these pieces have now."""
+        """Whether this block's bytes equal the current bytes of these pieces."""
         if _extent(pieces) != self.file.size:
             return False
         self._mapping = self._mapping or Mapping(self.file)
@@ -75,11 +75,12 @@ class Block:
 
 
 def _batch_of(offset: int, _address: int, size: int) -> int:
-    """Equal for small pieces that lie near each other. A large piece is alone."""
+    """A key that groups pieces for writing: small neighbours together, each large piece alone."""
     return offset // _LARGE if size < _LARGE else -1 - offset
 
 
 def _extent(pieces: Sequence[_Piece]) -> int:
+    """The size of a block that holds these pieces, which is where the last piece ends."""
     return pieces[-1][0] + pieces[-1][2]
 
 
@@ -97,7 +98,10 @@ class SharedPayload:
 
 
 class PayloadCache:
-    """Stores the payloads of one dataset, and keeps the last blocks for the next."""
+    """Stores one dataset's payloads, and keeps the latest blocks for the next payload to reuse.
+
+    There are three blocks: the pickle with the small arrays, the large arrays, and the state.
+    """
 
     def __init__(self) -> None:
         self._blocks: list[Block | None] = [None, None, None]
@@ -138,6 +142,11 @@ class PayloadCache:
         self._blocks = [None, None, None]
 
     def _block(self, at: int, pieces: list[_Piece]) -> Block:
+        """Return a block that holds these pieces, and keep it at position `at`.
+
+        The last block at that position is reused if its bytes are equal, and so is the newest block
+        of the same size from any loader.
+        """
         kind = os.getpid(), uses_proc(), _extent(pieces)
         known = dict.fromkeys(filter(None, (self._blocks[at], _live.get(kind))))
         block = self._blocks[at] = next((each for each in known if each.holds(pieces)), None)
@@ -147,14 +156,21 @@ class PayloadCache:
 
 
 def _add(pieces: list[_Piece], address: int, size: int) -> int:
-    """Append a piece, aligned as it was, and return its offset."""
+    """Append a piece to a block's layout, and return its offset.
+
+    The offset equals the address modulo 16, so an array is aligned as it was in the trainer.
+    """
     offset = (-(-_extent(pieces) // 64) * 64 if pieces else 0) + address % 16
     pieces.append((offset, address, size))
     return offset
 
 
 def _lay_out(spans: list[Span]) -> tuple[np.ndarray, tuple[list[_Piece], list[_Piece]]]:
-    """Each span's (block, offset), and each block's pieces. Spans that overlap still do."""
+    """Choose a place for each span of memory: small spans in block 0, and large spans in block 1.
+
+    Return a table with each span's block and offset, and the pieces of the two blocks. Spans that
+    overlap, such as an array and its view, share a piece and so overlap in workers too.
+    """
     ranges = [(address, address + size, number) for number, (address, size) in enumerate(spans)]
     places = [0] * (2 * len(spans))
     pieces: tuple[list[_Piece], list[_Piece]] = [], []

@@ -17,21 +17,27 @@ _originals: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary(
 
 
 def issue(original: object) -> int:
-    """The token of this process's own definition. It holds for as long as that lives."""
+    """Return the token for a class or function of this process. It is valid while that lives."""
     token = os.getpid() << 64 | id(original)
     _originals[token] = original
     return token
 
 
 def adopt(copy: Any, token: int) -> Any:
-    """Record `copy` under `token`, unless it has one already, and return the one that it has."""
+    """Record `copy` as this process's copy for `token`, and return it.
+
+    If the token already has a copy, that earlier copy stays and is returned instead.
+    """
     copy = copies.setdefault(token, copy)
     by_copy[id(copy)] = token
     return copy
 
 
 def resolve(token: int, load: Callable[..., object] | None = None, *arguments: object) -> Any:
-    """This process's definition for `token`. If it has none, `load(*arguments)` must bring it."""
+    """Return this process's class or function for `token`, whether a copy or the original.
+
+    If the process has neither, it calls `load(*arguments)`, which must adopt a copy.
+    """
     if token in copies:
         return copies[token]
     if load is None or token in _originals:
@@ -41,7 +47,10 @@ def resolve(token: int, load: Callable[..., object] | None = None, *arguments: o
 
 
 def reduce_copy(definition: object) -> tuple[Any, ...] | None:
-    """The reduction that turns a copy into the receiver's own definition, or None for no copy."""
+    """Reduce an adopted copy to its token, from which the receiver finds its own definition.
+
+    Return None if `definition` is not an adopted copy.
+    """
     token = by_copy.get(id(definition))
     return None if token is None else (resolve, (token,))
 

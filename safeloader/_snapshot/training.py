@@ -1,10 +1,10 @@
-"""Leaves in the trainer the attributes that workers cannot have, or would only pay for.
+"""Decides which attributes of the dataset's objects stay in the trainer, and are not sent.
 
 An attribute stays behind if no worker code reads it, and it either cannot be pickled or holds a
 model, an optimizer, a process group or a framework's trainer.
 
 An attribute that worker code does read, and that cannot be pickled, may be a handle that this code
-makes on first use. It then goes as it was before that use.
+makes on first use. It is then sent as it was before that use: `self._client` as None, for example.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ _KINDS = {
     "torch.DistributedDataParallel": "a distributed model",
 }
 _LEAVES = type, types.ModuleType, torch.Tensor
-_FIRST_INSTANCES = 64  # of a class are looked at in full
-_FIRST_ITEMS = 16  # of a container
+_FIRST_INSTANCES = 64  # this many instances of each class have all their attributes looked at
+_FIRST_ITEMS = 16  # this many items of each container are looked at
 _MOST_NODES = 3000
 _WHY = (
     "no code that workers were seen to run reads it. Fix: name it in __getitem__ or collate_fn, "
@@ -66,16 +66,21 @@ class LeftBehind(NamedTuple):
 
 @dataclass
 class AttributeHints:
-    """What earlier pickles of one dataset have shown, as attribute names by class name."""
+    """What earlier pickles of one dataset have shown, as attribute names by class name.
+
+    `suspect` has the attributes that were left behind, which are then checked in every instance.
+    `read` has the attributes that were left behind by mistake, since worker code reads them.
+    """
 
     suspect: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
     read: defaultdict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
 
 
 class AttributeFilter:
-    """Decides for the attributes of the instances under `roots`, over the attempts at one pickle.
+    """Decides which attributes stay behind, in the objects that `roots` holds or leads to.
 
-    Only once `thorough` is set does it try out whether attributes can be pickled.
+    One filter serves all the attempts at one pickle. Testing whether an attribute can be pickled is
+    slow, so it does that only for suspects, until `thorough` is set after a failed attempt.
     """
 
     def __init__(
@@ -95,12 +100,17 @@ class AttributeFilter:
         self.left: list[LeftBehind] = []
 
     def meet_method(self, method: types.MethodType) -> None:
+        """Record that the pickle holds this bound method, which workers may therefore call."""
         cls = type(method.__self__)
         self._bound.add(cls)
         self.usage.meet_method(cls, method.__func__)
 
     def applies_to(self, cls: type) -> bool:
-        """Whether the code that reads the attributes of this class's instances can be followed."""
+        """Whether instances of this class may have attributes left behind.
+
+        They may only if the code that reads their attributes can be followed. This also tells
+        `usage` about the class.
+        """
         if issubclass(cls, NAMESPACES):
             return True
         if not written_in_python(cls):
@@ -117,17 +127,20 @@ class AttributeFilter:
         return True
 
     def wants(self, cls: type, number: int) -> bool:
-        """Whether to look at the attributes of the class's instance of this number."""
+        """Whether to look at the attributes of an instance, the `number`th of its class."""
         return number < _FIRST_INSTANCES or cls.__qualname__ in self._hints.suspect
 
     def apply(self, obj: object, reduction: Any, number: int) -> Any:
-        """The reduction, with a stand-in for each attribute that stays behind."""
+        """Return `obj`'s reduction, with a stand-in for each attribute that stays behind."""
         if type(reduction) is not tuple or len(reduction) < 3:
             return reduction
         return *reduction[:2], self._filter(obj, reduction[2], number), *reduction[3:]
 
     def reconsider(self) -> bool:
-        """End an attempt. Tell whether code that it met later reads what it has left behind."""
+        """End an attempt at the pickle, and return whether another attempt is needed.
+
+        It is needed if an attribute was left behind, and code that the pickler met later reads it.
+        """
         self._answers.clear()
         left = [each for each in self.left if each.reason is not MADE_AGAIN]
         wrong = [each for each in left if self._is_read(type(each.owner), each.name)]
@@ -136,6 +149,7 @@ class AttributeFilter:
         return bool(wrong)
 
     def _filter(self, obj: object, state: Any, number: int) -> Any:
+        """Return `obj`'s pickled state, with the attributes that stay behind replaced."""
         if type(state) is tuple:
             return tuple(self._filter(obj, part, number) for part in state)
         if type(state) is not dict:
@@ -159,7 +173,12 @@ class AttributeFilter:
         return {name: x for name, x in {**state, **replaced}.items() if x is not UNSET}
 
     def _before_first_use(self, obj: object, name: str, state: dict[str, Any]) -> dict[str, Any]:
-        """The attributes to send in place of a handle that worker code would make again."""
+        """The attributes to send in place of an unpicklable handle that workers would make again.
+
+        For `if self.db is None: self.db = connect()`, that is `{"db": None}`. A dict that workers
+        fill as a cache loses its unpicklable entries, and a `threading.local` is sent empty. The
+        result is empty if nothing is to be replaced.
+        """
         value, making = state[name], first_use.FirstUse(self.usage.running())
         reset = making.before_first_use(name, state, type(obj))
         if reset and is_user_class(type(value)) and first_use.may_have_settings(value):
@@ -175,6 +194,7 @@ class AttributeFilter:
         return reset or {name: _NewLocal()}
 
     def _reason(self, obj: object, name: str, value: object, try_pickling: bool) -> str | None:
+        """The reason why this attribute stays behind, such as "a model", or None if it is sent."""
         kind = training_kind(value, 2)
         if not (kind or try_pickling) or self._is_read(type(obj), name):
             return None
@@ -183,6 +203,7 @@ class AttributeFilter:
         return UNPICKLABLE if try_pickling and not self._can_pickle(value) else None
 
     def _leave(self, obj: object, name: str, value: object, reason: str) -> Withheld:
+        """Record that an attribute stays behind, and return the stand-in that takes its place."""
         cls, node = type(obj), self._nodes.get(id(obj)) or self._inner_nodes.get(id(obj))
         path = f"{node.path() if node else cls.__name__}.{name}"
         self._hints.suspect[cls.__qualname__].add(name)
@@ -190,17 +211,22 @@ class AttributeFilter:
         return Withheld(path, _WHY)
 
     def _is_read(self, cls: type, name: str) -> bool:
+        """Whether worker code may read this attribute on an instance of `cls`."""
         if (cls, name) not in self._answers:
-            self._is_only_bound(cls)
+            self._is_only_bound(cls)  # this fills `usage.only_bound`, which `is_read` depends on
             known = name in self._hints.read.get(cls.__qualname__, ())
             self._answers[cls, name] = known or self.usage.is_read(cls, name)
         return self._answers[cls, name]
 
     def _is_only_bound(self, cls: type) -> bool:
+        """Whether the roots hold instances of `cls` only as the `self` of methods or closures.
+
+        An example is a data module that is there only because `collate_fn=self.collate`.
+        """
         return bool(self._nodes) and cls in self.usage.only_bound
 
     def _may_be_a_sample(self, obj: object) -> bool:
-        """Whether it may go back to the trainer in a batch, where all of it would be read."""
+        """Whether `obj` may go back to the trainer in a batch, where all of it would be read."""
         cls, node = type(obj), self._nodes.get(id(obj))
         if cls in self._bound or cls in self.usage.trusted or callable(obj) or is_indexed(cls):
             return False
@@ -208,7 +234,7 @@ class AttributeFilter:
 
     @functools.cached_property
     def _nodes(self) -> dict[int, Node]:
-        """The objects near the roots. Finding them also shows which are only bound to methods."""
+        """The objects near the roots, by id. The walk also fills `usage.only_bound`."""
         bound: set[type] = set()
         held = set(map(type, self._roots.values()))
 
@@ -224,7 +250,7 @@ class AttributeFilter:
 
     @functools.cached_property
     def _inner_nodes(self) -> dict[int, Node]:
-        """The objects near the roots, with those inside a trainer or a model that is sent."""
+        """Like `_nodes`, but including the objects inside models and frameworks' trainers."""
         return self._walk(lambda node: self._edges(node, True))
 
     def _walk(self, edges: Callable[[Node], Iterator[Edge]]) -> dict[int, Node]:
@@ -232,6 +258,10 @@ class AttributeFilter:
         return {id(node.obj): node for node in nodes}
 
     def _edges(self, node: Node, into_training: bool) -> Iterator[Edge]:
+        """Yield the edges to what an object holds, or to the variables of the user's function.
+
+        Models and other training objects are looked into only with `into_training`.
+        """
         obj = node.obj
         if type(obj) is types.FunctionType:
             if not self._modules.of_namespace(obj.__globals__).library:
@@ -249,7 +279,11 @@ class _NewLocal:
 
 
 def training_kind(value: Any, depth: int = 0) -> str | None:
-    """What of training's a value is, or holds in containers up to this depth."""
+    """Say what kind of training object a value is, such as "a model" or "an optimizer", or None.
+
+    A module counts as a model only if some parameter requires gradients. Containers are searched
+    `depth` levels deep, so with a depth of 1 a list of optimizers is "an optimizer" too.
+    """
     cls = type(value)
     if cls in graph.CONTAINERS:
         items = graph.contents(value, _FIRST_ITEMS) if depth else ()
@@ -264,6 +298,7 @@ def training_kind(value: Any, depth: int = 0) -> str | None:
 
 @graph.per_class
 def _kind_of_class(cls: type) -> str | None:
+    """The entry of `_KINDS` for this class or a base, unless the user wrote the class so named."""
     for base in cls.__mro__:
         kind = _KINDS.get(base.__name__) or _KINDS.get(f"{_package(base)}.{base.__name__}")
         if kind and not is_user_class(base):
@@ -272,7 +307,7 @@ def _kind_of_class(cls: type) -> str | None:
 
 
 def _variables(function: types.FunctionType) -> Iterator[Edge]:
-    """What a function captures, and the globals that it reads."""
+    """Yield an edge to each variable that a function captures, and each global that it reads."""
     for name, value in graph.captured(function).items():
         suffix = f".__closure__[{function.__code__.co_freevars.index(name)}].cell_contents"
         yield Step.BINDING, Variable(function, name, "", suffix), value

@@ -5,9 +5,10 @@ work for each object in them.
 
 Each own object that can be taken apart is saved before it is touched, and `undo` puts it back. That
 also undoes whatever worker code has done to it, so the next epoch starts as a new fork would. An
-own object that cannot be pickled, such as a connection, keeps its changes. Since the
-worker is then just as it was, what it has learnt of a section stays true: if the same bytes come
-again, only the places that differed last time are looked at.
+own object that cannot be pickled, such as a connection, keeps its changes.
+
+After `undo` the worker is as it was before the epoch, so what it has learnt from comparing a
+section stays true. If the same bytes come again, it looks only at the places that differed.
 """
 
 from __future__ import annotations
@@ -52,7 +53,10 @@ _SECONDS_FOR_THE_LOCK = 10
 
 
 def forget_comparisons() -> None:
-    """Drop what has been learnt. An import may have changed the objects that it was learnt from."""
+    """Forget how the user's modules compared with the trainer's in earlier epochs.
+
+    This is needed after an import, which may have changed the objects that were compared.
+    """
     for name in [name for name in known_sections if type(name) is str]:
         del known_sections[name]
 
@@ -61,9 +65,10 @@ class Update(Resolver):
     """One state, applied to this worker. `unpacking.unpack` calls these steps in order."""
 
     def apply(self, unfinished: Container[str] = ()) -> None:
-        """Update every module that is imported and has not been updated, and build the others.
+        """Give the trainer's state to each imported module that has not been updated yet.
 
-        `unfinished` names the modules that other threads are still importing.
+        The user's modules that cannot be imported are built from their nodes. `unfinished` names
+        the modules that other threads are still importing, which are left for a later call.
         """
 
         def is_ready(module: str) -> bool:
@@ -114,7 +119,10 @@ class Update(Resolver):
         return [*itertools.compress(made, map(kinds.__contains__, map(type, made)))]
 
     def value(self, part: Part) -> Any:
-        """The object for a part that is needed now, such as the dataset's class."""
+        """Return the real object for a part, never a stand-in, even if that takes an import.
+
+        This is for objects that are needed at once, such as the dataset's class.
+        """
         with self._lock:
             self._place = None, ""
             value = self._resolve(part, ABSENT, True)
@@ -148,8 +156,8 @@ class Update(Resolver):
     def shield(self) -> Callable[[], None]:
         """Save the user's objects as they are now, and return a function that puts them back.
 
-        Importing one more of the user's modules may add to another's registry, which already has
-        those entries from the trainer.
+        This is used around a late import of one of the user's modules. The import may add entries
+        to another module's registry, which already has those entries from the trainer.
         """
         nodes = ((self._node(key), obj) for key, obj in [*self._made.items()])
         saved = [Saved(obj) for node, obj in nodes if _is_filled(node, obj) and not node.in_library]
@@ -187,6 +195,7 @@ class Update(Resolver):
     # ---- What is kept from epoch to epoch ----
 
     def _reuse(self, known: Known) -> bool:
+        """Reuse a section's matches from an earlier epoch. Return False if none were recorded."""
         if known.matches is None:
             return False
         self._made.update(known.matches)
@@ -197,6 +206,11 @@ class Update(Resolver):
         return True
 
     def _learn(self, known: Known, is_users: bool) -> None:
+        """Record for later epochs which own objects matched a section's nodes, and which differed.
+
+        For the user's module, also save the objects' contents, so that a later `undo` can find and
+        revert what worker code has changed.
+        """
         known.matches = {key: self._kept[key] for key in known.nodes.keys() & self._kept.keys()}
         known.unsettled = [key for key in known.matches if key in self._unsettled]
         found = ((obj, tokens.by_copy.get(id(obj))) for obj in known.matches.values())
@@ -209,6 +223,7 @@ class Update(Resolver):
     # ---- Names in libraries ----
 
     def _apply_library_name(self, name: LibraryName) -> None:
+        """Give a library's global or class member the trainer's value, if its rule allows."""
         known, rule = self._open(name), self._state.libraries[name][1]
         try:
             owner = find(sys.modules[name.module], name.owner)
@@ -240,7 +255,10 @@ class Update(Resolver):
             set_attribute(owner, name.name, value)
 
     def _keep_own_table(self, key: int, own: object) -> None:
-        """Leave a library's table as it is, and undo what worker code registers in it."""
+        """Keep the worker's own version of a library's table, such as a registry.
+
+        The table is saved, so that `undo` can remove what worker code registers in it.
+        """
         if key not in self._made and own is not ABSENT and base_of(type(own)):
             self._made[key], self._saved[key] = own, Saved(own)
             self._restored.add(key)

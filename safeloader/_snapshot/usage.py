@@ -30,12 +30,16 @@ _WRAPPED_IN = "__wrapped__", "__func__", "func", "fget", "fset"
 
 
 def is_indexed(cls: type) -> bool:
-    """Whether its instances may be datasets."""
+    """Whether a class has `__getitem__` or `__iter__`, so that its instances may be datasets."""
     return any(class_attribute(cls, name) is not None for name in ("__getitem__", "__iter__"))
 
 
 class Usage:
-    """The pickler reports the code that it meets. What is known only ever grows."""
+    """Collects the code that workers run, and tells which attributes that code reads.
+
+    The pickler reports each function, method and class that it comes across to a `meet_` method. So
+    an answer of `is_read` may change from False to True as more is reported.
+    """
 
     def __init__(self, modules: ModuleIndex) -> None:
         self._modules = modules
@@ -52,13 +56,16 @@ class Usage:
         self.only_bound: set[type] = set()  # classes that are used through bound methods alone
 
     def meet_function(self, function: FunctionType) -> None:
-        """Take a function to run, unless it is a method: that runs once its name is read."""
+        """Record that workers may run this function.
+
+        A method is ignored here. It counts as run once some code reads its name.
+        """
         scope = function.__qualname__.rpartition(".")[0]
         if not scope or scope.endswith(">"):
             self._pending.append((function, None))
 
     def meet_method(self, cls: type, function: Any) -> None:
-        """Take a method that is bound to an instance of `cls` to run."""
+        """Record that workers may run this method, with an instance of `cls` as its `self`."""
         self._pending += [(each, cls) for each in _functions_in(function)]
 
     def meet_class(self, cls: type) -> None:
@@ -66,7 +73,11 @@ class Usage:
         self._on_self.setdefault(cls, set())
 
     def meet_library_class(self, cls: type) -> None:
-        """Take a library's object to use, on what it holds, any name that its code has."""
+        """Record that an instance of a library's class is sent.
+
+        Its code is not followed. Instead, every name in its methods counts as an attribute that the
+        library may read on the objects that it holds.
+        """
         self._libraries.append(cls)
 
     def is_read(self, cls: type, name: str) -> bool:
@@ -83,6 +94,7 @@ class Usage:
         return [*dict.fromkeys(function for function, _ in self._done)]
 
     def _names(self, cls: type) -> set[str]:
+        """The names of the attributes and methods that may be read on an instance of `cls`."""
         names = self._on_self[cls] | self._on_any
         if cls in self.only_bound:
             return names
@@ -110,6 +122,10 @@ class Usage:
         return bool(self._pending)
 
     def _run(self, function: FunctionType, cls: type | None) -> None:
+        """Record what a function reads, and queue the code that it names. Nothing is called.
+
+        `cls` is the class of its `self`, or None for a plain function.
+        """
         if (function, cls) in self._done:
             return
         self._done.add((function, cls))
@@ -140,6 +156,11 @@ class Usage:
         return any("__getattr__" in vars(base) for base in own)
 
     def _meet_global(self, value: Any, attributes: set[str]) -> None:
+        """Queue the code behind a global that a function reads.
+
+        For the user's module, that is the members named in `attributes`. For the user's class, it
+        is the constructor, and the methods whose names are read.
+        """
         if type(value) is ModuleType:
             if not self._modules.of_namespace(vars(value)).library:
                 for name in attributes & vars(value).keys():
@@ -152,7 +173,7 @@ class Usage:
 
 
 def _functions_in(member: Any, depth: int = 4) -> Iterator[FunctionType]:
-    """The functions that using `member` runs: its own, and those under its decorators."""
+    """Yield the functions that run when `member` is used, including any that decorators wrap."""
     inner: list[Any] = [namespace_of(member).get("__wrapped__")]
     if type(member) is FunctionType:
         yield member
