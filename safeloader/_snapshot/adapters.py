@@ -1,4 +1,11 @@
-"""Where well-known libraries keep their set-up, so that it is sent however it was made.
+"""Carries the set-up of well-known libraries, such as gin, Hydra and Pillow, to workers.
+
+This file knows where each of these libraries keeps its set-up, so that is sent no matter which
+calls made it. It holds three kinds of knowledge:
+
+- `variables` lists a library's variables that are sent with the trainer's state.
+- `registrations` and `late_registrations` list calls by which a worker repeats the set-up.
+- `reducer_for` pickles the objects that plain pickle would refuse or copy only in part.
 
 No library is imported here unless the trainer has imported it.
 """
@@ -23,7 +30,8 @@ from safeloader._snapshot.parts import ABSENT, attributes_of, set_attributes
 from safeloader._user_code import namespace_of
 
 # Each entry is a module, the path of a variable in it, and the functions that fail if they are
-# called a second time. If worker code calls one, the variable is left to it.
+# called a second time. If worker code calls such a function, the worker keeps its own value of the
+# variable, so that the call succeeds.
 _VARIABLES: list[tuple[str, str, tuple[str, ...]]] = [
     ("gin.config", "_CONFIG", ()),
     ("gin.config", "_CONSTANTS", ("constant", "constants_from_enum")),
@@ -39,12 +47,17 @@ _VARIABLES: list[tuple[str, str, tuple[str, ...]]] = [
     ("torchvision", "_image_backend", ()),
     ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS", ()),
 ]
-COVERED = frozenset({"gin", "hydra", "loguru", "omegaconf", "PIL"})  # their calls need no search
+# This file carries the set-up of these libraries, so `libraries.py` need not search their functions
+# for the variables that they use.
+COVERED = frozenset({"gin", "hydra", "loguru", "omegaconf", "PIL"})
 _PILLOW_TABLES = ("OPEN", "SAVE", "SAVE_ALL", "MIME", "EXTENSION", "DECODERS", "ENCODERS")
 
 
 class Registration(NamedTuple):
-    """Something that a worker adds to a library, by `apply(*arguments)`."""
+    """One step of set-up, which a worker repeats by calling `apply(*arguments)`.
+
+    `name` is what a warning calls the step if it fails.
+    """
 
     name: str
     apply: Callable[..., object]
@@ -66,7 +79,12 @@ def variables(libraries: frozenset[str]) -> Iterator[tuple[Any, str, tuple[str, 
 
 
 def by_getter(owner: Any, setter: str) -> Registration | None:
-    """A call of a compiled `set_x` with what its `get_x` gives now, if there is such a pair."""
+    """Make a registration that repeats a compiled setter, with the value that its getter returns.
+
+    For example, `cv2.setNumThreads` is repeated with the result of `cv2.getNumThreads()`. The
+    getter of `set_x` may be named `get_x` or `x`. Return None if there is no getter, or if it does
+    not give a number or a string.
+    """
     getters = [setter.replace("set", "get", 1), setter.replace("Set", "Get", 1), setter[4:]]
     getters.append(setter[3:4].lower() + setter[4:])
     for getter in getters if setter[1:3] == "et" else ():
@@ -81,16 +99,20 @@ def by_getter(owner: Any, setter: str) -> Registration | None:
 
 
 def _set_by_pair(owner: object, getter: str, setter: str, value: object) -> None:
+    """In a worker, call the setter unless the value is already right. Undo that after the epoch."""
     if (before := getattr(owner, getter)()) != value:
         at_epochs_end(getattr(owner, setter), before)
         getattr(owner, setter)(value)
 
 
 def registrations() -> Iterator[Registration]:
-    """What the trainer has added to libraries that any worker may come to use."""
+    """Yield the set-up that is repeated in workers whether or not they are seen to use its library.
+
+    Examples are a collate function for a new type, and a Pillow plugin.
+    """
     for entry in loading.added_collate_functions().items():
         yield Registration("default_collate_fn_map", _add_collate_function, entry)
-    for allowed in torch.serialization.get_safe_globals():  # less those that torch adds itself
+    for allowed in torch.serialization.get_safe_globals():  # torch's own entries are left out
         definition = allowed[0] if isinstance(allowed, tuple) else allowed
         package = str(getattr(definition, "__module__", "")).partition(".")[0]
         is_error = isinstance(definition, type) and issubclass(definition, BaseException)
@@ -105,8 +127,9 @@ def registrations() -> Iterator[Registration]:
 
 
 def late_registrations(libraries: frozenset[str]) -> Iterator[Registration]:
-    """What the trainer has set up in these libraries, which workers are seen to use."""
-    uses_hydra = not libraries.isdisjoint(("hydra", "omegaconf"))  # the second by `${hydra:...}`
+    """Yield the set-up that is repeated only for `libraries`, which workers are seen to use."""
+    # OmegaConf reads Hydra's configuration too, to resolve `${hydra:...}`.
+    uses_hydra = not libraries.isdisjoint(("hydra", "omegaconf"))
     module = sys.modules.get("hydra.core.hydra_config") if uses_hydra else None
     if module and module.HydraConfig.initialized():
         holder = module.HydraConfig
@@ -124,6 +147,7 @@ def _enter_rasterio_env(options: dict[str, Any]) -> None:
 
 
 def _alias_gin_bindings() -> None:
+    """Copy gin's bindings for `__main__.f` to `__mp_main__.f`, which is its name in a worker."""
     bindings = importlib.import_module("gin.config")._CONFIG
     for (scope, selector), values in [*bindings.items()]:
         if selector.startswith("__main__."):
@@ -136,6 +160,7 @@ def _set_hydra_config(holder: Any, config: object) -> None:
 
 
 def _set_item(table: dict[Any, Any], key: object, value: object) -> None:
+    """Set `table[key]` until the epoch ends."""
     before = table.get(key, ABSENT)
     at_epochs_end(lambda: table.pop(key, None) if before is ABSENT else table.update({key: before}))
     table[key] = value
@@ -146,6 +171,7 @@ def _add_collate_function(cls: type, function: object) -> None:
 
 
 def _allow(definition: Any) -> None:
+    """Add a class or function to the safe globals of `torch.load`, until the epoch ends."""
     if definition not in torch.serialization.get_safe_globals():
         allowing = torch.serialization.safe_globals([definition])
         allowing.__enter__()
@@ -153,7 +179,10 @@ def _allow(definition: Any) -> None:
 
 
 def _pillow_plugins(image: Any) -> Iterator[Registration]:
-    """The entries for formats and codecs that are not Pillow's own, which it loads on demand."""
+    """Yield a registration for each entry that a third-party plugin has in Pillow's tables.
+
+    Pillow's own formats and codecs are left out, since a worker loads them on demand.
+    """
     formats = set()
     for name in _PILLOW_TABLES:
         for key, value in [*getattr(image, name).items()]:
@@ -169,7 +198,7 @@ def _pillow_plugins(image: Any) -> Iterator[Registration]:
 def _add_to_pillow(key: str, value: object, table: str) -> None:
     image = importlib.import_module("PIL.Image")
     if table == "OPEN":
-        image.init()  # or one of Pillow's own, loaded later, could take the name
+        image.init()  # or a built-in plugin, loaded later, could overwrite this entry
         if key not in image.ID:
             image.ID.append(key)
             at_epochs_end(image.ID.remove, key)
@@ -182,7 +211,10 @@ def reducer_for(cls: type) -> Callable[[Any], Reduction | None] | None:
 
 
 def _reduce_mock(mock: Any) -> Reduction:
-    """Reduce a mock to how it is set up to answer. The calls that it has recorded stay behind."""
+    """Reduce a mock to its configuration, such as its return value, side effect and child mocks.
+
+    The calls that it has recorded are not sent.
+    """
     own, module = attributes_of(mock), sys.modules["unittest.mock"]
     real = own.get("_mock_delegate") or mock  # `autospec` keeps the answers on a function
     options = {"name": own["_mock_name"], "wraps": own["_mock_wraps"], "spec": own["_mock_methods"]}
@@ -207,6 +239,7 @@ def _set_up_mock(mock: Any, state: dict[str, Any]) -> None:
 
 
 def _reduce_molecule(molecule: Any) -> Reduction:
+    """Reduce an RDKit molecule with all its properties, and its coordinates at full precision."""
     options = sys.modules["rdkit.Chem.rdchem"].PropertyPickleOptions
     data = molecule.ToBinary(options.AllProps | options.CoordsAsDouble)
     return _molecule, (type(molecule), data), dict(vars(molecule)), None, None, set_attributes
@@ -228,7 +261,10 @@ def _reduce_weak(mapping: weakref.WeakKeyDictionary[Any, Any]) -> Reduction:
 
 
 def _fill_weak(mapping: weakref.WeakKeyDictionary[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    """Fill it, and keep its entries alive: what holds them in the trainer may not have come."""
+    """Fill a weak dictionary, and keep its entries alive until the epoch ends.
+
+    The objects that keep them alive in the trainer may not have been sent to the worker.
+    """
     mapping.update(items)
     at_epochs_end(items.clear)
 

@@ -1,4 +1,4 @@
-"""Recognises the set-up of libraries: by a function's name, or by an error in a worker."""
+"""Recognises calls that set a library up, and errors that may mean a worker lacks such set-up."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ CORE_PACKAGES = frozenset({*sys.stdlib_module_names, "cloudpickle", "numpy", "sa
 
 
 def setup_advice(error: BaseException) -> str:
-    """A paragraph to append to an error from inside a third-party library, or else ""."""
+    """Return advice to append to a worker's error, if it came from inside a third-party library.
+
+    The advice says that set-up which the trainer did in that library may be missing in the worker.
+    For any other error, the result is an empty string.
+    """
     modules = []
     for frame, _ in frames(error):
         if is_user_frame(frame):
@@ -40,6 +44,9 @@ _SETUP_NAME = re.compile(
 
 @functools.lru_cache(maxsize=1 << 14)
 def sounds_like_setup(name: str) -> bool:
-    """Whether a function's name says that it changes a setting or a registry."""
+    """Whether a function's name suggests that it changes a setting or a registry.
+
+    `set_backend` and `register_codec` do. `load_config` and `set_seed` do not.
+    """
     is_other = name.startswith(("load_", "save_", "from_")) or "seed" in name.lower()
     return bool(_SETUP_NAME.match(name)) and not is_other

@@ -1,7 +1,10 @@
 """Keeps the bytes of arrays and tensors out of the pickle.
 
-Private memory is listed as spans, which `store` copies into shared memory. Memory that is already
-shared, or maps a file, is referred to.
+An array in private memory is listed as a *span*, which is an address and a size. The pickle holds
+only the span's number, and `store` copies the bytes into shared memory.
+
+Memory that is already shared, or maps a file, is not copied. The pickle names its *source*, such as
+the file, and the worker maps that again.
 """
 
 from __future__ import annotations
@@ -46,14 +49,16 @@ class Arrays:
 
     def _start_anew(self) -> None:
         self.spans: list[Span] = []
-        self.buffer_spans: list[int] = []  # those that pickle itself asked to keep out of band
+        self.buffer_spans: list[int] = []  # the numbers of the spans of out-of-band buffers
         self.owners: list[object] = []  # keep the spans alive
         self.plain: list[object] = []  # arrays and tensors that any pickler can send
         self.shared_owners: list[object] = []  # keep alive the descriptors that workers open
-        self.lost_sharing: list[int] = []
-        self.met_device = False
+        self.lost_sharing: list[int] = []  # the sizes of shared arrays that had to be copied
+        self.met_device = False  # whether any tensor was on a device, such as a GPU
         self._forms: dict[object, object] = {}  # equal layouts are one object, and pickled once
-        self._carriers: dict[int, Any] = {}  # a storage's id: the tensor that brings it, or None
+        # By a storage's id: the tensor that is pickled with the storage's bytes, or None if the
+        # storage was met first, and is pickled by itself.
+        self._carriers: dict[int, Any] = {}
 
     def take(self) -> Arrays:
         """Return what has been listed so far, and start again for another pickle."""
@@ -70,10 +75,13 @@ class Arrays:
         self.met_device |= other.met_device
 
     def ndarray(self, array: np.ndarray[Any, Any]) -> Reduction | None:
+        """Reduce an array to its memory and layout, or return None to leave it to NumPy."""
         cls, dtype, flags = type(array), array.dtype, array.flags
         size, before = array.nbytes, 0
         if dtype.hasobject or not size or not (cls is np.ndarray or _is_plain(cls)):
             return None
+        # A strided view needs all the bytes from its lowest element to its highest. With negative
+        # strides, `before` of those bytes lie before its first element.
         if not flags.forc:
             steps = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
             before = -sum(step for step in steps if step < 0)
@@ -94,9 +102,11 @@ class Arrays:
         return _array, arguments, state, None, None, set_attributes
 
     def tensor(self, tensor: torch.Tensor) -> Reduction | None:
-        """Reduce an ordinary tensor in one step, where torch takes four.
+        """Reduce a dense host tensor to a single call, where torch's own pickle takes four.
 
-        The first tensor of a private storage brings that storage, and its other users refer to it.
+        The first tensor that uses a private storage is pickled with that storage's span. Later
+        tensors on the same storage become views, so they share memory in a worker too. Return None
+        for a tensor that is not `is_dense`.
         """
         if not is_dense(tensor):
             return None
@@ -119,6 +129,7 @@ class Arrays:
         return typed_storage, (untyped_storage(storage), storage.dtype)
 
     def storage(self, storage: torch.UntypedStorage) -> Reduction:
+        """Reduce a storage to its memory. A storage on a device is sent as a copy on the host."""
         if storage.device.type != "cpu":
             self.met_device = True
             return _same, (storage.cpu() if self.copies_devices else None,)
@@ -132,16 +143,23 @@ class Arrays:
         return make, (*self._memory(storage, storage.data_ptr(), size, holder), size)
 
     def out_of_band(self, buffer: pickle.PickleBuffer) -> bool:
-        """List a buffer of a library such as Arrow. This is pickle's `buffer_callback`."""
+        """List a buffer of a library such as Arrow as a span. This is pickle's `buffer_callback`.
+
+        It returns True only for an empty buffer, which then stays in the pickle.
+        """
         view = np.frombuffer(buffer.raw(), np.uint8)
         if view.size:
             self.buffer_spans.append(self._copy(view, view.ctypes.data, view.size))
         return not view.size
 
     def _memory(self, owner: object, address: int, size: int, holder: Any) -> tuple[Any, int]:
-        """The source of this memory and the offset in it, or None and the number of its span.
+        """Decide how a worker gets `size` bytes at `address`, which belong to `owner`.
 
-        `holder` is the array or storage at the root of `owner`, unless it is plainly private.
+        If the worker can map the same memory, return its source and the offset in that source.
+        Otherwise list the bytes to be copied, and return None and the number of their span.
+
+        `holder` is the array or storage of which `owner` is a view, or `owner` itself. It is None
+        if the memory is known to be private.
         """
         is_array = isinstance(holder, np.ndarray)
         start = holder.ctypes.data if is_array else address
@@ -156,6 +174,7 @@ class Arrays:
         return None, self._copy(owner, address, size)
 
     def _copy(self, owner: object, address: int, size: int) -> int:
+        """List memory that `store` is to copy, and return the number of its span."""
         self.owners.append(owner)
         self.spans.append((address, size))
         return len(self.spans) - 1
@@ -187,11 +206,13 @@ def _is_plain(cls: type) -> bool:
 
 
 def _is_writable_mapping(root: Any) -> bool:
+    """Whether an array is a writable view of a bare `mmap`, as opposed to a `np.memmap`."""
     owner = root.base.obj if type(root.base) is memoryview else root.base
     return type(owner) is mmap.mmap and root.flags.writeable and not isinstance(root, np.memmap)
 
 
 def _locate(source: Any, offset: int) -> tuple[Any, int]:
+    """In a worker, turn what `Arrays._memory` returned into a buffer and an offset in it."""
     if source is None:
         return locate_span.get()(offset)
     if isinstance(source, SharedMemory):
@@ -203,7 +224,7 @@ def _locate(source: Any, offset: int) -> tuple[Any, int]:
 
 
 class _Held:
-    """Exposes the memory of `view` as writable, and keeps its owner alive for as long."""
+    """Exposes the memory of `view` as writable, and keeps `owner` alive while arrays use it."""
 
     def __init__(self, owner: object, view: np.ndarray[Any, Any]) -> None:
         self.owner = owner
@@ -220,6 +241,7 @@ def _array(
     strides: tuple[int, ...],
     writeable: bool,
 ) -> Any:
+    """In a worker, rebuild the array that `Arrays.ndarray` reduced, without copying its bytes."""
     buffer, start = _locate(source, offset)
     array = np.ndarray.__new__(cls, shape, dtype, buffer, start + before, strides)
     if not writeable:
@@ -230,6 +252,7 @@ def _array(
 
 
 def _tensor(span: int, form: tuple[Any, ...]) -> torch.Tensor:
+    """In a worker, rebuild a tensor on its span. `form` holds the storage's size and the layout."""
     count, is_copied, dtype, shape, strides, offset = form
     buffer, start = locate_span.get()(span)
     flat = torch.frombuffer(buffer, dtype=dtype, count=count, offset=start)
@@ -253,6 +276,7 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:
+    """In a worker, rebuild a small storage as a private copy, which can be resized."""
     buffer, start = locate_span.get()(span)
     return (
         torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=start)
@@ -262,6 +286,7 @@ def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:
 
 
 def _storage(source: Any, offset: int, size: int) -> torch.UntypedStorage:
+    """In a worker, rebuild a storage on shared or mapped memory, without copying its bytes."""
     if isinstance(source, torch.UntypedStorage) and (offset, size) == (0, source.nbytes()):
         return source
     buffer, start = _locate(source, offset)

@@ -39,7 +39,10 @@ def reduce_native_file(file: Any, open_files: OpenFiles) -> Reduction:
 
 
 def _path_by_bytes(file: Any, open_files: OpenFiles) -> str:
-    """Find the open file that has this file's size and bytes, reading only until one is left."""
+    """Find the path of the open file that has this file's size and bytes.
+
+    Chunks are compared, the last one first, only until a single candidate is left.
+    """
     size = file.size()
     paths = open_files.by_size.get(size, [])
     for at in [max(size - _CHUNK, 0), *range(0, size, _CHUNK)]:
@@ -60,6 +63,7 @@ def _one_of(paths: list[str]) -> str:
 
 
 def _known(path: str, open_files: OpenFiles) -> files.KnownFile:
+    """Make a `KnownFile` for one of the open files' paths. Raise if the file has been deleted."""
     return files.path_of(open_files.descriptors[path], path.removesuffix(" (deleted)"))
 
 
@@ -101,7 +105,11 @@ def reduce_batch_reader(reader: Any, open_files: OpenFiles) -> Reduction:
 
 
 def _path_by_batches(reader: Any, open_files: OpenFiles) -> str:
-    """Find the reader's file by its first and last batch, or if several have those, by all."""
+    """Find the path of the open Arrow file that has the same batches as the reader.
+
+    The first and the last batch are always compared. The batches between them are compared if
+    several files still match.
+    """
     numbers = range(reader.num_record_batches)
     paths = [path for path in open_files.descriptors if _read(open_files, path, 6, 0) == b"ARROW1"]
     for compared in numbers[:1], numbers[1:][-1:], numbers[1:-1]:
@@ -111,7 +119,7 @@ def _path_by_batches(reader: Any, open_files: OpenFiles) -> str:
 
 
 def _has_batches(path: str, reader: Any, numbers: range) -> bool:
-    """Tell whether this file has the reader's schema and length, and these batches of it."""
+    """Tell whether this file matches the reader in schema, batch count, and batches `numbers`."""
     pyarrow = _pyarrow()
     with pyarrow.memory_map(path) as source:
         try:

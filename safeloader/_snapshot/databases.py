@@ -139,7 +139,11 @@ def _extensions(connection: Any) -> set[tuple[Any, ...]]:
 
 
 def _detect_types(connection: Any) -> int:
-    """Find the `detect_types=` argument. No attribute has it, so a converter shows what it does."""
+    """Find the `detect_types=` argument that the connection was opened with.
+
+    No attribute has it. So this registers a converter that turns integers into `...`, and sees
+    whether a column's name or its declared type makes SQLite call that converter.
+    """
     import sqlite3
 
     queries = [
@@ -153,7 +157,7 @@ def _detect_types(connection: Any) -> int:
 
 
 def _users_own(table: dict[Any, Any]) -> dict[Any, Any]:
-    """Leave out the adapters or converters for dates that `sqlite3` registers in every process."""
+    """Copy a table of adapters or converters, without the defaults that `sqlite3` has for dates."""
     return {k: x for k, x in table.items() if getattr(x, "__module__", "") != "sqlite3.dbapi2"}
 
 
@@ -173,6 +177,7 @@ def _registered(adapters: dict[type, Any], converters: dict[str, Any]) -> contex
 
 
 def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
+    """Change `table` in place so that it equals `before` again."""
     table.update(before)
     for key in table.keys() - before.keys():
         del table[key]
@@ -318,10 +323,10 @@ def _fingerprint(transaction: Any) -> tuple[Any, ...]:
 
 
 def _environment(data_file: str, options: dict[str, Any]) -> Any:
-    """In a worker, give the one environment for this file. LMDB allows no second handle.
+    """In a worker, open the environment of this data file, or return it if it is already open.
 
-    A module may have opened the environment as the worker imported it. That one is used then, and
-    it stays open after the epoch.
+    LMDB does not let a process open an environment twice. If one of the user's modules opened it as
+    the worker imported that module, that handle is used, and it stays open after the epoch.
     """
     lmdb, path = importlib.import_module("lmdb"), os.path.realpath(data_file)
     if path not in _environments:
@@ -339,10 +344,11 @@ def _environment(data_file: str, options: dict[str, Any]) -> Any:
 
 
 def _workers_own(path: str) -> Any:
-    """Find the open environment of this data file among the objects that modules lead to.
+    """Find the environment that this worker already has open for a data file, or return None.
 
-    LMDB keeps no list of its environments, and neither does the garbage collector. The search is
-    breadth-first, so it soon ends at a global. Later epochs begin with what it has found.
+    LMDB keeps no list of its environments, and the garbage collector does not track them. So this
+    follows references from `sys.modules`. The search is breadth-first, so it soon ends if the
+    environment is a global. Later epochs first try the environments found before.
     """
     lmdb, open_files = importlib.import_module("lmdb"), OpenFiles()
     seen: set[int] = set()
@@ -366,7 +372,7 @@ def _data_file(environment: Any, open_files: OpenFiles) -> files.KnownFile:
 def _open_databases(environment: Any) -> list[Any]:
     """Open the main database and the named ones, whose names are keys of the main one.
 
-    They are opened all at once, because a transaction cannot use one that was opened after it.
+    They are all opened now, because a transaction cannot use a database opened after it began.
     """
     lmdb, databases = importlib.import_module("lmdb"), [environment.open_db()]
     if environment.stat()["entries"] <= _MOST_NAMED:

@@ -1,11 +1,12 @@
-"""Reduces the functions, classes and modules that a pickle meets.
+"""Reduces the functions, classes and modules that a pickle meets. These are called *definitions*.
 
-A library's are pickled by name. Any other is only *referred to*: the pickle holds its position in a
-list, and the state describes it. So the dataset and the globals have the very same classes.
+A library's definitions are pickled by name. Any other is only *referred to*: the pickle holds its
+position in a list, and the trainer's state describes it. So in a worker, the dataset and the
+globals have the very same classes.
 
-One thing is in the pickle all the same: what a lambda or a local function has captured. That is as
-much a part of the dataset as an attribute is, so it must be checked and sent in the same way. It
-goes along as `Binding`s.
+The values that a lambda or a local function has captured do go into the pickle, as `Binding`s. They
+are as much a part of the dataset as its attributes are, so they must be checked and sent in the
+same way.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ find_reference: contextvars.ContextVar[Callable[[int], Any]] = contextvars.Conte
 
 
 def referred_to(position: int) -> Any:
+    """In a worker, return the object at this position in the pickle's list of references."""
     return find_reference.get()(position)
 
 
@@ -52,8 +54,9 @@ def referred_to(position: int) -> Any:
 class Binding:
     """A name that a definition has or reads, with its value.
 
-    Unpickling it assigns a function's captured variable, default or attribute. The other kinds are
-    made only for a check, which follows them to find the path to an offender.
+    Unpickling a binding assigns a function's captured variable, default or attribute. Other
+    bindings, such as those of globals, are made only for the check, which follows them to find the
+    path to an object that cannot be pickled.
     """
 
     owner: Any
@@ -74,21 +77,22 @@ def _assign(function: Any, kind: str, name: str, value: object) -> None:
 
 
 def _assigned(_owner: object, _bindings: object) -> None:
-    """The state setter for a list of bindings, each of which was assigned as it was read."""
+    """Do nothing. This is the state setter for a list of bindings, which assign themselves."""
 
 
 class Definitions:
-    """Reduces definitions. `refer` makes the reduction that refers to an object.
+    """Reduces the classes, functions and modules of one pickle.
 
-    A check passes `read`, the ids of the values that worker code reads. The reductions then also
-    lead to the globals and class attributes among these.
+    The check passes `read`, the ids of the values that worker code reads. A definition's reduction
+    then also holds each of its globals and class attributes whose value is in `read`.
     """
 
     def __init__(self, modules: ModuleIndex, read: Container[int] = ()) -> None:
         self._modules, self._read = modules, read
-        self.by_value: list[Any] = []  # those that plain pickle would not find by name
+        self.by_value: list[Any] = []  # the definitions that a worker cannot find by name
 
     def is_pickled_by_name(self, definition: Any) -> bool:
+        """Whether this is a compiled class, or a library's definition other than a method."""
         if issubclass(type(definition), type) and not written_in_python(definition):
             return True
         name = self._modules.library_name(definition)
@@ -96,7 +100,10 @@ class Definitions:
         return name is not None and not is_method  # pickle does not look inside a classmethod
 
     def reduce(self, definition: Any, reference: Reduction, with_captured: bool) -> Reduction:
-        """Add to the reference for a definition the bindings that go with it."""
+        """Return `reference`, the reduction that refers to a definition, with its bindings added.
+
+        With `with_captured`, the bindings include what a local function has captured.
+        """
         is_module = issubclass(type(definition), types.ModuleType)
         if not is_module and not self._modules.finds(definition):
             self.by_value.append(definition)
@@ -116,6 +123,7 @@ class Definitions:
         return is_function and not self._modules.holds(definition)
 
     def _all_bindings(self, definition: Any) -> list[Binding]:
+        """List what a definition leads to, such as a class's members or a function's globals."""
         if issubclass(type(definition), type):
             members = attributes_of(definition).items()
             bases = [Binding(definition, "__bases__", x, "import") for x in definition.__mro__[1:]]
@@ -130,7 +138,7 @@ class Definitions:
         return [*_held_by(definition), *_globals(module, named.globals), *imported]
 
     def wrapt_wrapper(self, wrapper: Any) -> Reduction | None:
-        """Reduce what a wrapt decorator made. It poses as the function inside it."""
+        """Reduce the proxy that a wrapt decorator made, which poses as the wrapped function."""
         owner = self._modules.finds(wrapper)
         if owner and owner.library:
             return _find, (owner.name, wrapper.__qualname__)
@@ -141,6 +149,10 @@ class Definitions:
 
 
 def _held_by(function: Any) -> list[Binding]:
+    """List a function's captured variables, defaults and attributes.
+
+    For a cached function, the only binding is the function that it wraps.
+    """
     if type(function) is CACHED_FUNCTION:
         return [Binding(function, "__wrapped__", function.__wrapped__, "import")]
     found = [Binding(function, name, x, "closure") for name, x in captured(function).items()]
@@ -151,6 +163,7 @@ def _held_by(function: Any) -> list[Binding]:
 
 
 def _globals(module: ModuleInfo, names: Container[str] | None) -> list[Binding]:
+    """List the globals of a user's module that are in `names`, or all if `names` is None."""
     members = () if module.library else globals_in(module.namespace).items()
     return [
         Binding(module, name, x, "global") for name, x in members if names is None or name in names
@@ -165,6 +178,7 @@ def _find(module: str, qualname: str) -> Any:
 
 
 def _bind(descriptor: Any, instance: object) -> Any:
+    """Bind a descriptor to an instance or a class, as looking it up as an attribute would."""
     is_class = isinstance(instance, type)
     return descriptor.__get__(*((None, instance) if is_class else (instance, type(instance))))
 
@@ -187,7 +201,11 @@ def reduce_native_class(cls: type) -> Reduction | None:
 
 
 def reduce_native_function(function: Any) -> Reduction | None:
-    """Reduce a builtin that has been replaced, such as the `print` inside a new `print`."""
+    """Reduce a built-in function whose name has been given to something else, or return None.
+
+    An example is the original `print`, held by a wrapper that has replaced `builtins.print`. Pickle
+    would refuse it, because its name leads to the wrapper.
+    """
     owner, name = function.__self__, function.__name__
     if type(owner) is not types.ModuleType or namespace_of(owner).get(name, function) is function:
         return None
@@ -206,6 +224,7 @@ def reduce_cache(wrapper: Any) -> Reduction:
 
 
 def reduce_property(value: property) -> Reduction | None:
+    """Reduce an instance of a subclass of `property`. cloudpickle handles a plain `property`."""
     if type(value) is property:
         return None
     parts = value.fget, value.fset, value.fdel

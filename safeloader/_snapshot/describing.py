@@ -96,7 +96,7 @@ _CONSTANTS = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, types.CodeType),
 )
 _marshalled = per_code(marshal.dumps)
-# Objects that have been found to be large. Finding that out again would take as long each epoch.
+# The objects that have been found to be large, by id, so that later epochs need not weigh them.
 _large: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -133,7 +133,7 @@ class Path(NamedTuple):
 
 
 class Apart(NamedTuple):
-    """An object that is set apart."""
+    """An object that is not described by its parts. `state.py` decides what to send for it."""
 
     obj: Any
     path: Path
@@ -142,15 +142,16 @@ class Apart(NamedTuple):
 
 @dataclass
 class Section:
-    """The nodes for one module or one name, and the objects that they stand for."""
+    """The nodes for one of the user's modules, or for one name in a library, with their objects."""
 
-    data: bytes = b""
+    data: bytes = b""  # the pickled nodes
     objects: dict[int, Any] = field(default_factory=dict)  # by the keys of their nodes
     apart: list[Apart] = field(default_factory=list)
     modules: set[str] = field(default_factory=set)  # the user's modules that it refers to
+    # The definitions that other modules' sections describe: their globals, their name, the object.
     elsewhere: list[tuple[dict[str, Any], str, object]] = field(default_factory=list)
-    changeable: list[object] = field(default_factory=list)
-    definitions: list[Any] = field(default_factory=list)  # those that have a token
+    changeable: list[object] = field(default_factory=list)  # the objects that `watch` watches
+    definitions: list[Any] = field(default_factory=list)  # classes and functions with a token
     _ledger: Ledger | None = None
 
     def watch(self) -> None:
@@ -165,14 +166,17 @@ class Section:
 
 
 class _Treatment(enum.Enum):
+    """How the instances of a class are described."""
+
     OWN = enum.auto()  # an instance of a built-in class or the user's, which is taken apart
     LIBRARYS = enum.auto()  # a library's instance, which is taken apart if all of it can be sent
-    CONSTANT = enum.auto()
-    PIECE = enum.auto()
+    CONSTANT = enum.auto()  # it never changes, so its pickle is kept in its node
+    PIECE = enum.auto()  # it is set apart, and pickled by itself in each epoch
 
 
 @per_class
 def _treatment(cls: type) -> _Treatment:
+    """Choose how the instances of this class are described."""
     base, is_users = base_of(cls), is_user_class(cls)
     has_reducer = handles.reducer_for(cls) or adapters.reducer_for(cls)
     if (
@@ -233,7 +237,10 @@ class Describer:
         return self.section
 
     def set_root(self, part: Part) -> None:
-        """Say which part the section is for. It is kept as the seed of a node with the key 0."""
+        """Record the part that this section describes, such as a module's globals.
+
+        It is stored as the seed of a node with the key 0, which is where a worker starts.
+        """
         self._nodes[0] = _node(Kind.GLOBALS, seed=[part])
 
     def part(self, value: Any, path: Path) -> Part:
@@ -252,6 +259,7 @@ class Describer:
         return [key]
 
     def _is_plain(self, value: Any) -> bool:
+        """Whether a value is written as itself, with no node. A plain string adds to the weight."""
         cls = type(value)
         if cls is tuple:
             return len(value) < 64 and not self._descriptors and self._are_plain(value)
@@ -267,7 +275,12 @@ class Describer:
         return sum(map(sys.getsizeof, values)) < SMALL_BYTES
 
     def _number(self, number: int, path: Path) -> Part:
-        """Describe a number that may be a descriptor, which would differ in a worker."""
+        """Describe an integer in a module that may keep file descriptors as plain numbers.
+
+        If a file is open under this number, the part also names that file. A worker whose own
+        number leads to the same file then keeps its number. An integer that may have been assigned
+        after the import is sent as it is.
+        """
         name = next((str(step.key) for step in path.upwards() if step.is_attribute), "")
         file = file_of(number)
         lines = (
@@ -287,6 +300,7 @@ class Describer:
         return home if home.namespace.get(value.__name__) is value else None
 
     def _describe(self, obj: Any, path: Path) -> Node:
+        """Make the node for an object that is not plain, and has not been met before."""
         cls = type(obj)
         if name := self._process_objects.get(id(obj)):
             return _node(Kind.NAMED, (instances.__name__, f"PROCESS.{name}"))
@@ -307,7 +321,7 @@ class Describer:
         treatment = _Treatment.OWN if cls is CACHED_FUNCTION else _treatment(cls)
         is_sentinel = cls is object or (treatment is _Treatment.LIBRARYS and not attributes_of(obj))
         if is_sentinel and not path.is_root and instances.reduce_sentinel(obj):
-            treatment = _Treatment.CONSTANT  # a library tells it by its identity
+            treatment = _Treatment.CONSTANT  # a library compares it with `is`
         elif issubclass(cls, weakref.ref) and not _refers_to_a_definition(obj):
             treatment = _Treatment.PIECE  # which pickle refuses
         elif cls is types.BuiltinMethodType and _is_function(obj):
@@ -324,6 +338,7 @@ class Describer:
     # ---- Objects that are set apart ----
 
     def _set_apart(self, obj: object, path: Path, verdict: Verdict) -> Node:
+        """List an object for `state.py` to decide on, and return a node that marks its place."""
         self.section.apart.append(Apart(obj, path, verdict))
         if verdict is not Verdict.SMALL and self._withheld is not Verdict.UNPICKLABLE:
             self._withheld = verdict
@@ -334,6 +349,11 @@ class Describer:
         return _node(Kind.APART, in_library=path.in_library)
 
     def _piece(self, obj: object, path: Path, treatment: _Treatment) -> Node:
+        """Try to pickle an object that cannot be taken apart.
+
+        A small constant gets a node that holds its pickle. Anything else is set apart, as small,
+        large or unpicklable.
+        """
         try:
             pickled = self._packer.small_piece(obj)
         except TooLarge:
@@ -351,7 +371,10 @@ class Describer:
     # ---- Objects that are taken apart ----
 
     def _bounded(self, obj: Any, path: Path, treatment: _Treatment) -> Node:
-        """Take an object apart, or if it proves too much, take that back and set it apart."""
+        """Describe an object by its parts, or set it apart if `_instance` gives up on it.
+
+        In that case, all that was added to the section for its parts is removed again.
+        """
         section = self.section
         lists: list[Any] = [
             section.apart,
@@ -378,6 +401,11 @@ class Describer:
             self._depth = depth
 
     def _instance(self, obj: Any, path: Path, treatment: _Treatment, start: int) -> Node:
+        """Make the node for a container, an instance or a cached function, with all its parts.
+
+        Raise `_SetApart` if the object is too heavy or too deeply nested, or if it is a library's
+        and one of its parts may not be sent. `start` is the weight before this object.
+        """
         cls: Any = type(obj)
         base: Any = base_of(cls)
         is_users = is_user_class(cls)
@@ -412,6 +440,7 @@ class Describer:
             return Node(Kind.CACHE, obj.cache_parameters(), seed, entries, added, in_library)
         seed = [self.part(cls, path), *describe(seed_of(obj, base), itertools.count())]
         items = items_of(obj)
+        # A mapping's keys and values alternate, and the path of each value has the key before it.
         keys = (
             (items[at & ~1] for at in range(len(items))) if is_mapping(obj) else itertools.count()
         )
@@ -437,6 +466,7 @@ class Describer:
         }
 
     def _function(self, function: types.FunctionType, path: Path) -> Node:
+        """Make the node for a function, with its code, globals, closure and attributes."""
         scope = self._modules.of_namespace(function.__globals__)
         in_library = scope.library or function.__code__.co_filename.startswith("<@")
         is_found = self._modules.is_imported(function)
@@ -454,6 +484,7 @@ class Describer:
         return Node(Kind.FUNCTION, tuple(facts), seed, [], attributes, in_library)
 
     def _class(self, cls: type, path: Path) -> Node:
+        """Make the node for a class, with its metaclass, bases, members and ABC registrations."""
         is_found, in_library = self._modules.is_imported(cls), not is_user_class(cls)
         start = None if is_found or "<" not in cls.__qualname__ else path
         seed = [self.part(each, path) for each in (type(cls), *cls.__bases__)]
@@ -474,12 +505,14 @@ class Describer:
         return Node(Kind.CLASS, tuple(facts), seed, pairs, attributes, in_library)
 
     def _token(self, definition: Any, is_found: bool) -> int | None:
+        """Issue a token for a definition, unless `is_found` says that workers find it by name."""
         if is_found:
             return None
         self.section.definitions.append(definition)
         return tokens.issue(definition)
 
     def _module(self, module: types.ModuleType, path: Path) -> Node:
+        """Make the node for a module: its name, or its globals if `sys.modules` lacks it."""
         info = self._modules.of_namespace(namespace_of(module))
         if info.library:
             return _node(Kind.NAMED, (info.name, ""))
@@ -541,11 +574,15 @@ def _refers_to_a_definition(reference: Any) -> bool:
 
 
 def _is_made_by_statement(cls: type) -> bool:
+    """Whether a class is written in Python, and `copyreg` has no reducer for its metaclass."""
     return written_in_python(cls) and type(cls) not in copyreg.dispatch_table
 
 
 def _registrations(cls: type) -> list[tuple[type, type]]:
-    """Each parent and child that `register` has related, of which this class is one."""
+    """List the pairs `(parent, child)` from `parent.register(child)` that involve this class.
+
+    The class may be the parent, or a child of `Mapping` or `Sequence`.
+    """
     pairs: list[tuple[type, Any]] = [
         (kind, cls) for kind in _COLLATED if kind not in cls.__mro__ and issubclass(cls, kind)
     ]

@@ -58,10 +58,11 @@ def _can_list() -> bool:
 
 @dataclass(frozen=True)
 class KnownFile:
-    """A file that the trainer has open. It unpickles as its path, if that still leads to it.
+    """A file that the trainer has open. It unpickles as its path, after a check of its inode.
 
     A worker may open the file long after the dataset was pickled, as when it takes the place of a
-    worker that died. An inode of 0 stands for one that is not known.
+    worker that died. If the file has been deleted or replaced by then, unpickling raises. An inode
+    of 0 means that the inode is not known.
     """
 
     path: str
@@ -112,10 +113,11 @@ class OpenFiles:
         return {status.st_ino for status in map(_status, self.descriptors.values()) if status}
 
     def link(self, path: str) -> str:
-        """Give a name that opens this path of `descriptors`, even if its file was deleted."""
+        """Return a name under /proc that opens a file of `descriptors`, even if it was deleted."""
         return f"{_OWN}/{self.descriptors[path]}"
 
     def _is_closed(self, file: os.stat_result) -> bool:
+        """Tell whether this process is known to have no descriptor for this file."""
         return _can_list() and file.st_ino not in self._inodes
 
     def path(self, name: Any, kept_open: bool = True) -> KnownFile:
@@ -218,6 +220,7 @@ def reduce_compressed(file: Any) -> Reduction:
 
 
 def _next_bytes(file: Any, size: int) -> Facts:
+    """Read the next `size` bytes as a fact to compare, and seek back to where the file was."""
     ahead = file.read(size)
     file.seek(-len(ahead), os.SEEK_CUR)
     return {"next bytes": ahead}
@@ -250,7 +253,10 @@ def reopen(
 
 
 def name_of(source: Any) -> Any:
-    """Give the name of a path or an open file, or None. pyarrow has no attribute for it."""
+    """Return a path as it is, or the name of an open file, or else None.
+
+    pyarrow's files have no `name`, so the strings that the object refers to are tried too.
+    """
     parts = source, getattr(source, "name", None), *gc.get_referents(source)
     return next((part for part in parts if isinstance(part, (str, bytes))), None)
 

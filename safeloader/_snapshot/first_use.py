@@ -43,7 +43,10 @@ _LOOKS_FOR_ABSENCE = {"hasattr", "__dict__", "vars", "globals"}
 
 
 class Guard(NamedTuple):
-    """Lines that run only until they have set one of the names that decide whether they run."""
+    """A test with the lines that it controls, such as `if self.db is None: self.db = connect()`.
+
+    If those lines assign a name that the test reads, they are taken to run only on first use.
+    """
 
     tested: frozenset[str]
     assigned: frozenset[str]
@@ -58,10 +61,13 @@ class FirstUse:
         self._functions = [each for each in functions if each.__name__ not in _CONSTRUCTORS]
 
     def before_first_use(self, name: str, values: dict[str, Any], cls: type) -> dict[str, Any]:
-        """The names to reset so that workers make `name` again, with the value for each.
+        """Find the names to reset so that worker code makes `name` again, with the value for each.
 
-        `values` holds the name and its neighbours, in an object of class `cls`. The result is empty
-        if nothing would make it again.
+        For `if self.db is None: self.db = connect()`, the result is `{"db": None}`. A flag that the
+        same guard tests and sets is reset too. `UNSET` means that the name is to be deleted.
+
+        `values` holds all the attributes of the object that has `name`, and `cls` is that object's
+        class. The result is empty if no guard or cached property would make the value again.
         """
         member = type(class_attribute(cls, name))
         if hasattr(member, "__get__") and "cached" in member.__name__.lower():
@@ -83,7 +89,11 @@ class FirstUse:
         )
 
     def guards_hidden_setup(self, flag: str) -> bool:
-        """Whether this flag marks as done a call into a library, whose effect may not be seen."""
+        """Whether this flag records that a library has been set up, as `_ready` does above.
+
+        Such a call may change state that the trainer cannot see or send, such as a C library's. A
+        worker must then get the flag as False, so that it makes the call itself.
+        """
         return any(
             flag in guard.tested and any(_is_hidden(name, function) for name in guard.called)
             for function, guard in self._guards(flag)
@@ -118,11 +128,16 @@ class FirstUse:
 
 
 def _all_names(function: types.FunctionType) -> frozenset[str]:
+    """The names that a function's code uses, with those of the variables that it captures."""
     return source.names_in(function.__code__).union(function.__code__.co_freevars)
 
 
 def _is_hidden(dotted: tuple[str, ...], function: types.FunctionType, depth: int = 2) -> bool:
-    """Whether calling this dotted name, in `function`, may set a library up."""
+    """Whether calling this dotted name, in `function`, may set a library up.
+
+    Any call into a third-party library counts. A call into a core package counts only if its name
+    sounds like set-up. A call of the user's own function is followed, up to `depth` calls deep.
+    """
     root = function.__globals__.get(dotted[0], sys.modules.get(dotted[0]))
     if root is None or hasattr(builtins, dotted[0]):
         return False
@@ -149,7 +164,11 @@ def later_methods(cls: type) -> list[types.FunctionType]:
 
 
 def may_have_settings(obj: object) -> bool:
-    """Whether any code but its constructor assigns a plain attribute of the user's object."""
+    """Whether the user's object may have been configured after its constructor ran.
+
+    That is so if a later method or any other line assigns one of its plain attributes, such as a
+    number or a list. Making the object again would lose that setting.
+    """
     held = attributes_of(obj).items()
     plain = [
         name for name, x in held if x is None or base_of(type(x)) is type(x) or type(x) is bool
@@ -160,7 +179,7 @@ def may_have_settings(obj: object) -> bool:
 
 @per_code
 def guards_in(code: types.CodeType) -> list[Guard]:
-    """Each test in a function, with what is assigned and called because of that test."""
+    """Make a `Guard` of each test in a function: an `if`, a `try`, or `x = x or make()`."""
     function = source.definition_of(code)
     nodes = [*ast.walk(function)] if function else []
     # After `client = self._client`, a test of `client` is a test of `_client` too.
@@ -200,18 +219,20 @@ def assigned_in(code: types.CodeType) -> frozenset[str]:
 
 @per_code
 def _turned_on(code: types.CodeType) -> frozenset[str]:
-    """The names that a function assigns, unless all that it gives them is `False` or the like."""
+    """The names to which a function assigns anything but a false constant, such as `False`."""
     nodes = ast.walk(source.definition_of(code) or ast.Pass())
     stores = [x for x in nodes if isinstance(x, ast.Assign | ast.AnnAssign | ast.Expr)]
     return _stored([x for x in stores if getattr(x.value, "value", True)], code)
 
 
 def _names(tree: ast.AST, code: types.CodeType) -> frozenset[str]:
+    """The variables, attributes and strings that occur in a syntax tree, other than `self`."""
     found = (_name(node) for node in ast.walk(tree))
     return frozenset(_as_stored(name, code) for name in found if name and name != "self")
 
 
 def _stored(body: list[Any], code: types.CodeType) -> frozenset[str]:
+    """The names that `body` assigns, as in `x = 1`, `a.x = 1`, `a["x"] = 1` or `setattr`."""
     found = []
     for node in (inner for outer in body for inner in ast.walk(outer)):
         if isinstance(getattr(node, "ctx", None), ast.Store):
@@ -236,6 +257,7 @@ def _as_stored(name: str, code: types.CodeType) -> str:
 
 
 def _calls(body: list[Any]) -> tuple[tuple[str, ...], ...]:
+    """The dotted name of each call in `body` that is a whole statement, as `native.start()` is."""
     return tuple(
         tuple(ast.unparse(node.value.func).split("."))
         for outer in body
@@ -252,17 +274,18 @@ class Line(NamedTuple):
 
     filename: str
     assignment: source.Assignment
-    is_later: bool  # whether a worker's import of the file may leave it out
+    is_later: bool  # whether the line may not run when a worker imports the file
 
     def __str__(self) -> str:
         return f"{self.filename}:{self.assignment.line}"
 
 
 def lines_that_assign(name: str, home: str | None, everywhere: bool = True) -> list[Line]:
-    """The user's lines that assign to a global or an attribute of this name, on any object.
+    """Find the user's lines that assign to a global or an attribute of this name, on any object.
 
-    `home` is the file in which a bare `name` is meant, if it is a global. Unless `everywhere`, only
-    that file and the script are searched. What an object's methods do to `self` is left out.
+    If `name` is a global, `home` is its module's file: only there does a bare `name = ...` count.
+    With `everywhere=False`, only that file and the script are searched. Assignments to `self.name`
+    are left out.
     """
     files = _user_files(everywhere)
     at_home = _lines_in(home, name) if home else []
@@ -279,6 +302,7 @@ def _user_files(everywhere: bool) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def _lines_that_set_attribute(name: str, files: tuple[str, ...]) -> list[Line]:
+    """Find the lines in these files that assign `name` on an object, as in `cfg.name = 1`."""
     # Parsing a project takes seconds, so only a file whose text may have such a line is parsed.
     word, changes = re.escape(name), r"\s*([-+|]?=[^=]|[,\[]|\.(append|add|extend|insert|setd|upd))"
     may_set = re.compile(rf"(?<!self)\.{word}\b{changes}|[\"']{word}[\"'](\]\s*=[^=]|,)").search
@@ -288,6 +312,7 @@ def _lines_that_set_attribute(name: str, files: tuple[str, ...]) -> list[Line]:
 
 @functools.lru_cache(maxsize=4096)
 def _lines_in(file: str, name: str) -> list[Line]:
+    """Find the lines in one file that assign or fill `name`, other than on `self`."""
     every = _assignments_in(file) if name in _text_of(file) else []
     # `table["key"] = value` changes only that key, which has an assignment of its own.
     keyed = {each.line for each in every if each.owner[-1:] == (name,) and not each.fills}
@@ -308,12 +333,17 @@ def _text_of(file: str) -> str:
 
 @functools.cache
 def _guarded(file: str) -> set[int]:
+    """The numbers of the lines that are under this file's `__main__` guard."""
     tree: Any = source.nodes_of(file)[0]
     return guarded_lines(tree)
 
 
 def call_lines(file: str, name: str) -> list[tuple[str, int, str]]:
-    """Each call of `name` for its effect, after import: its file, line, and callee as written."""
+    """Find the calls of `name` in a file that may not run when a worker imports that file.
+
+    Only a call made for its effect counts: a whole statement, or the subject of a `with`. Each is
+    given as its file, its line, and the callee as written, such as "cv2.setNumThreads".
+    """
     nodes = source.nodes_of(file) if name in _text_of(file) else ()
     functions = [x for x in nodes if isinstance(x, ast.FunctionDef | ast.AsyncFunctionDef)]
     calls = [node.value for node in nodes if isinstance(node, ast.Expr)]
@@ -329,7 +359,7 @@ def call_lines(file: str, name: str) -> list[tuple[str, int, str]]:
 
 
 def calls_on(variable: str) -> list[tuple[str, int, str]]:
-    """Each call of a method for its effect, after import, on an object that goes by this name."""
+    """Find the calls such as `variable.method(...)` in the user's files, as `call_lines` does."""
     is_call = re.compile(rf"\b{re.escape(variable)}\.(\w+)\(").findall
     files = [file for file in _user_files(True) if f"{variable}." in _text_of(file)]
     return [
@@ -342,7 +372,7 @@ def calls_on(variable: str) -> list[tuple[str, int, str]]:
 
 
 def methods_that_assign(cls: type, name: str) -> set[str]:
-    """The user's methods that assign this attribute, themselves or by calling another method."""
+    """Name the class's `later_methods` that assign this attribute, directly or through another."""
     methods = later_methods(cls)
     found = {each.__name__ for each in methods if name in assigned_in(each.__code__)}
     while more := {x.__name__ for x in methods if found & source.names_in(x.__code__)} - found:

@@ -1,8 +1,8 @@
 """Lets a `Lock` or a `Value` of multiprocessing's fork context reach a spawned worker.
 
 Such an object holds a semaphore whose name was deleted as soon as it was made, so only a forked
-child can share it. While nobody holds the lock and no other process has it, nothing can tell it
-from a new one. So its semaphore is swapped for one that has a name.
+child can share it. A spawned worker needs a name to open it by. So the semaphore is swapped for a
+new one that has a name. That is safe as long as nobody holds the lock and no other process has it.
 """
 
 from __future__ import annotations
@@ -22,7 +22,11 @@ from safeloader._user_code import namespace_of
 
 
 def make_shareable(obj: Any, depth: int = 3) -> None:
-    """Swap the semaphore of a lock or a shared value if need be, or raise `PicklingError`."""
+    """Prepare a multiprocessing object for a spawned worker, or raise `PicklingError`.
+
+    A lock or a shared value of the fork context gets a named semaphore. Any other object of that
+    context, such as an `Event` or a `Queue`, is refused.
+    """
     lock = obj.get_lock() if issubclass(type(obj), sharedctypes.SynchronizedBase) else obj
     if type(lock) in (synchronize.Lock, synchronize.RLock) and _is_nameless(lock):
         uninterrupted(_swap, lock, obj)
@@ -36,6 +40,7 @@ def make_shareable(obj: Any, depth: int = 3) -> None:
 
 
 def _has_nameless(obj: object, depth: int) -> bool:
+    """Whether this object, or a lock up to `depth` levels inside it, has a nameless semaphore."""
     parts = [x for x in namespace_of(obj).values() if type(x).__module__ == synchronize.__name__]
     return _is_nameless(obj) or (depth > 0 and any(_has_nameless(x, depth - 1) for x in parts))
 
@@ -46,6 +51,10 @@ def _is_nameless(lock: object) -> bool:
 
 
 def _swap(lock: Any, holder: Any) -> None:
+    """Give `lock` a new, named semaphore, or raise if it is held or another process may have it.
+
+    `holder` is the shared value that the lock belongs to, or else the lock itself.
+    """
     old = semaphore_of(lock)
     if _may_be_shared(old.handle):
         raise pickle.PicklingError("a forked process shares this lock of the fork context")

@@ -73,7 +73,10 @@ class Node:
         return cls(obj, None, Step.ROOT, name)
 
     def move_under(self, parent: Node, key: Any) -> None:
-        """Name this object by way of another parent. Do so before its own edges are followed."""
+        """Give this node another parent and key, which changes its path.
+
+        Call this before the walk follows the node's edges, or its children get the wrong depth.
+        """
         self.parent, self.key, self.depth = parent, key, parent.depth + 1
 
     def upwards(self) -> Iterator[Node]:
@@ -95,6 +98,7 @@ class Node:
         return text
 
     def _extend(self, text: str) -> str:
+        """Add this node's step to `text`, which is the path of its parent."""
         match self.step:
             case Step.ATTRIBUTE if self.key.isidentifier() and not keyword.iskeyword(self.key):
                 return f"{text}.{self.key}"
@@ -118,7 +122,7 @@ class Node:
 
 
 def can_be_typed(key: Any) -> bool:
-    """Whether `repr(key)` is short, safe to call, and gives the key again."""
+    """Whether a path can show this key: its `repr` is short, safe to call, and gives it back."""
     if type(key) in (str, bytes):
         return len(key) <= _LONGEST_KEY
     if type(key) is int:
@@ -186,7 +190,7 @@ def walk(
 
 
 def contents(obj: Any, most: int | None = None) -> Iterator[Edge]:
-    """The edges to what a built-in container or its subclass holds among its first `most` items."""
+    """The edges to the first `most` items of a dict, list, tuple or set, or of a subclass."""
     cls = type(obj)
     if issubclass(cls, dict):
         return pairs([*itertools.islice(dict.items(obj), most)])
@@ -198,7 +202,7 @@ def contents(obj: Any, most: int | None = None) -> Iterator[Edge]:
 
 
 def items(values: Iterable[Any], step: Step = Step.ITEM) -> Iterator[Edge]:
-    """An edge to each value that may hold something: not to an atom or a short tuple of atoms."""
+    """Yield an edge to each value, except atoms and short tuples of atoms, which lead nowhere."""
     only_atoms = ATOMS.issuperset
     for position, item in enumerate(values):
         cls = type(item)
@@ -256,11 +260,15 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
 
 
 def per_code(function: Callable[[types.CodeType], _T]) -> Callable[[types.CodeType], _T]:
-    """Cache a function of code by identity, since hashing code walks all that is nested in it."""
+    """Cache a function that takes a code object, by that object's identity.
+
+    An ordinary cache would be slow, since hashing code walks all that is nested in it.
+    """
     return _by_identity(function)
 
 
 def _by_identity(function: Callable[[Any], _T]) -> Callable[[Any], _T]:
+    """Cache a function's results by the id of its argument, for as long as the argument lives."""
     known: dict[int, tuple[object, _T]] = {}
 
     @functools.wraps(function)

@@ -65,7 +65,7 @@ _LOCK_WAIT = 0.5  # seconds: another thread may hold a lock for a moment
 _HDF5_SOURCE_OPTIONS = "efile_prefix", "virtual_prefix", "virtual_view", "virtual_printf_gap"
 # GDAL's names for a file in memory, behind `opener=`, and behind a Python file object.
 _GDAL_IN_PROCESS = "/vsimem/", "/vsiriopener", "/vsipyopener", "/vsipythonfilelike/"
-_held: weakref.WeakSet[Any] = weakref.WeakSet()  # locks that have been waited for in vain
+_held: weakref.WeakSet[Any] = weakref.WeakSet()  # locks that were still held when a wait timed out
 
 
 class Handles:
@@ -94,9 +94,10 @@ def reducer_for(cls: type) -> Reducer | None:
 
 
 def is_process_bound(cls: type) -> bool:
-    """Tell whether a copy of such an object would be useless, although pickle can make one.
+    """Tell whether objects of this class work only in the process that made them.
 
-    It would wait forever for the trainer's threads, or would hold an address in the trainer.
+    Even where pickle can copy one, the copy is useless. A `queue.Queue` would wait forever for the
+    trainer's threads, and a `ctypes.CDLL` would hold an address in the trainer.
     """
     return any(f"{base.__module__}.{base.__name__}" in _PROCESS_BOUND for base in cls.__mro__)
 
@@ -116,6 +117,7 @@ def _lock(handles: Handles, lock: Any) -> Reduction:
     if lock.acquire(timeout=0 if handles.met_held_lock or lock in _held else _LOCK_WAIT):
         lock.release()
         _held.discard(lock)
+        # This thread can acquire an RLock that it already holds, so the owner must be checked too.
         if not reentrant or f"owner={threading.get_ident()} " not in repr(lock):
             return _new_lock, (reentrant,)
     _held.add(lock)
@@ -251,7 +253,10 @@ def _raster(handles: Handles, raster: Any) -> Reduction:
 
 
 def _raster_facts(raster: Any) -> files.Facts:
-    """List what the options of a `rasterio.Env` can change. As text, a NaN equals a NaN."""
+    """List the properties of a raster that the options of a `rasterio.Env` can change.
+
+    They are given as text, so that a NaN compares equal to a NaN.
+    """
     names = "shape", "dtypes", "nodatavals", "scales", "offsets", "transform"
     facts = {name: repr(getattr(raster, name)) for name in names}
     if not raster.crs and "overview_level" in map(str.lower, raster.options):
@@ -269,7 +274,10 @@ def reduce_scripted(scripted: Any) -> Reduction:
 
 
 def _traced(_: Handles, module: Any) -> Reduction:
-    """Reduce a traced module. It alone can be given Python hooks, which saving leaves out."""
+    """Reduce a traced module together with its forward hooks, which saving leaves out.
+
+    Of TorchScript's modules, only a traced one can be given such Python hooks.
+    """
     hooks = {name: x for name, x in vars(module).items() if name.startswith("_forward_") and x}
     return *reduce_scripted(module), hooks or None, None, None, _set_hooks
 

@@ -1,4 +1,9 @@
-"""Reads a script: where is its `__main__` guard, and must its top level plainly not run twice?"""
+"""Reads the main script to tell whether workers can safely import it.
+
+Importing the script runs its top level again in each worker. `guarded_lines` finds the lines that
+an import skips, under `if __name__ == "__main__":`. `find_hazard` searches the other lines for a
+*hazard*: a call that plainly must not run again, such as `shutil.rmtree` or `wandb.init`.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+# What a hazard does, in the words of the warning, and a pattern for the names of such calls.
 _CALLS = {
     "deletes or overwrites files": (
         r"shutil\.(rmtree|move|copy\w*)|os\.(remove\w*|unlink|rmdir|rename|replace|truncate)"
@@ -34,6 +40,8 @@ _OVERWRITING_MODE = re.compile(r"[wx][bt+]{0,2}(:\w+)?")
 
 
 class Hazard(NamedTuple):
+    """A call that must not run again in workers. `action` is a phrase such as "runs a command"."""
+
     line: int
     action: str
 
@@ -50,6 +58,7 @@ def guarded_lines(tree: ast.Module) -> set[int]:
 
 
 def _main_only(node: ast.If) -> list[ast.stmt]:
+    """Return the branch of this `if` that runs only in the main script, or else an empty list."""
     tests = [node.test]
     if isinstance(node.test, ast.BoolOp) and isinstance(node.test.op, ast.And):
         tests = node.test.values
@@ -65,7 +74,12 @@ def _main_only(node: ast.If) -> list[ast.stmt]:
 
 
 def find_hazard(tree: ast.Module, namespace: Mapping[str, object]) -> Hazard | None:
-    """The first such call that importing the script would reach. Best effort."""
+    """Find a hazard that importing the script would run, or return None.
+
+    Calls of the script's own functions and constructors are followed. The search goes by names, so
+    it can miss a hazard. `namespace` holds the script's globals, for a call such as
+    `model.to(device)`.
+    """
     guarded, aliases = guarded_lines(tree), dict(_aliases(tree))
     definitions = {node.name: node.body for node in tree.body if isinstance(node, ast.FunctionDef)}
     for node in tree.body:
@@ -83,6 +97,7 @@ def find_hazard(tree: ast.Module, namespace: Mapping[str, object]) -> Hazard | N
 
 
 def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """Yield imported names with what they stand for, such as `("np", "numpy")`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from ((name.asname, name.name) for name in node.names if name.asname)
@@ -91,6 +106,7 @@ def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
 
 
 def _calls(nodes: Iterable[ast.AST], guarded: set[int]) -> Iterator[ast.Call]:
+    """Yield the calls in `nodes` that a worker's import would run, without entering functions."""
     for node in nodes:
         if isinstance(node, ast.stmt) and node.lineno in guarded and not isinstance(node, ast.If):
             continue
@@ -105,11 +121,15 @@ def _calls(nodes: Iterable[ast.AST], guarded: set[int]) -> Iterator[ast.Call]:
 
 
 def _only_if_missing(node: ast.If) -> bool:
-    """Whether this is like `if not path.exists():`, whose work is done when a worker starts."""
+    """Whether this is a test like `if not path.exists():`.
+
+    A worker is taken to skip its body, because the trainer has already made the file.
+    """
     return bool(re.fullmatch(r"not .*\b(exists|is_?file|is_?dir)\(.*\)", ast.unparse(node.test)))
 
 
 def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str | None:
+    """Say what makes this call a hazard, or return None. `name` is the callee's dotted name."""
     for action, pattern in _CALLS.items():
         if re.fullmatch(pattern, name):
             return action
@@ -126,7 +146,10 @@ def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str |
 
 
 def _text(node: ast.expr, namespace: Mapping[str, object]) -> str:
-    """The string or device that an expression plainly stands for."""
+    """Return the string or device that an expression plainly stands for, as text, or else "".
+
+    For an f-string, only the first part is given, so `f"cuda:{rank}"` gives "cuda:".
+    """
     if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("device") and node.args:
         return _text(node.args[0], namespace)
     if isinstance(node, ast.JoinedStr) and node.values:

@@ -1,4 +1,10 @@
-"""Reduces instances that pickle would rebuild wrongly, or copy where each process has its own."""
+"""Reduces the instances that plain pickle would get wrong. There are three kinds:
+
+- Objects of which each process has its own, such as `os.environ` or NumPy's global generator.
+  A worker gets its own object in their place.
+- A library's sentinels, such as `dataclasses.MISSING`, which are compared by identity.
+- Instances whose own methods, such as `__getattr__`, would run while they are still half loaded.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +28,7 @@ from safeloader._snapshot.parts import set_attributes, set_items, written_in_pyt
 from safeloader._user_code import is_user_module, namespace_of
 
 RANDOM_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
-NANS = np.nan, math.nan  # code tells these by identity, so a pickle refers to them by position
+NANS = np.nan, math.nan  # code may test `x is np.nan`, so a pickle keeps their identity
 _HOOKS = {
     *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
     *("__getnewargs__", "__getnewargs_ex__"),
@@ -73,7 +79,11 @@ def process_object_names() -> dict[int, str]:
 
 
 def reduce_sentinel(sentinel: object) -> Reduction | None:
-    """Reduce a library's `object()` or `MISSING` to its name: it is compared by identity."""
+    """Reduce a library's sentinel to its module and name, or return None if it is not a sentinel.
+
+    A sentinel, such as a global `object()` or `MISSING`, is compared by identity, so a copy would
+    not do.
+    """
     if type(sentinel) is object:
         place = _library_sentinels(len(sys.modules)).get(id(sentinel))
     else:
@@ -85,6 +95,10 @@ def reduce_sentinel(sentinel: object) -> Reduction | None:
 
 @functools.lru_cache(maxsize=1)
 def _library_sentinels(_module_count: int) -> dict[int, tuple[Any, str]]:
+    """Map the id of each bare `object()` in a library's globals to its module and name.
+
+    The argument is only the cache's key, so that the search is repeated after an import.
+    """
     return {
         id(value): (module, name)
         for module in reversed(list(sys.modules.values()))
@@ -105,11 +119,16 @@ def hook_owners(cls: type) -> list[type]:
 
 
 def _native_base(cls: type) -> type:
+    """The nearest base that is a standard container or is compiled, such as `dict` or `object`."""
     return next(base for base in cls.__mro__ if base in _FILLABLE or not written_in_python(base))
 
 
 def is_only_state(cls: type) -> bool:
-    """Whether an instance is its attributes and items, with no say in how it is pickled."""
+    """Whether an instance is no more than its attributes and items.
+
+    That holds for a class written in Python, with no pickle hooks, whose native base is `object`, a
+    standard container or a common exception.
+    """
     base = _native_base(cls)
     written = [each for each in cls.__mro__ if each not in base.__mro__]
     if base is cls or not (base in _FILLABLE or base in _PLAIN_ERRORS):
@@ -118,12 +137,20 @@ def is_only_state(cls: type) -> bool:
 
 
 def forwards_attributes(cls: type) -> bool:
-    """Whether it has a `__getattr__`, which may fail when pickle looks up `__setstate__`."""
+    """Whether a class that `is_only_state` has a `__getattr__`.
+
+    Pickle looks up `__setstate__` on an instance that is still empty. A `__getattr__` that reads
+    `self.inner` then calls itself without end.
+    """
     return any("__getattr__" in vars(base) for base in cls.__mro__) and is_only_state(cls)
 
 
 def loading_runs_own_code(cls: Any) -> bool:
-    """Whether pickle would call its `__new__`, `__init__` or `__setitem__` too early."""
+    """Whether unpickling may call the class's own methods before the instance has its attributes.
+
+    For example, pickle fills a subclass of `dict` through its `__setitem__`, and only then sets the
+    attributes which that method may need.
+    """
     return is_only_state(cls) and (
         _native_base(cls) is not object
         or cls.__new__ is not object.__new__
@@ -152,11 +179,16 @@ def reduce_by_attributes(obj: Any) -> Reduction:
 
 
 def blank(base: Any, cls: type) -> Any:
+    """Make an empty instance of `cls`, without calling its own `__new__` or `__init__`."""
     return base.__new__(cls)
 
 
 def fill(obj: Any, contents: tuple[Any, Any, dict[str, Any] | None]) -> None:
-    """Fill in a container by the methods of its native base, and then its attributes."""
+    """Give a `blank` instance its items and then its attributes, without calling its own methods.
+
+    The attributes are None for an object that is its own `__dict__`, as after `self.__dict__ =
+    self`.
+    """
     base, items, attributes = contents
     if issubclass(base, BaseException):
         obj.args = items

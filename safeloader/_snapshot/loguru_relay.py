@@ -1,4 +1,8 @@
-"""Passes what a worker logs with loguru to the trainer's sinks, inside records of `logging`."""
+"""Passes what a worker logs with loguru to the trainer's sinks.
+
+A worker's `logging` records already travel to the trainer. So each loguru message is wrapped in
+such a record, and the trainer logs it again with loguru.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +28,16 @@ def _core() -> Any:
 
 
 def reduce_core(core: object) -> Reduction | None:
-    """Make a logger that the dataset holds log through the worker's own."""
+    """Reduce the core of loguru's global logger to the worker's own core.
+
+    A logger that the dataset holds, as from `logger.bind(...)`, then logs through the relay too.
+    """
     return (_core, ()) if core is _core() else None
 
 
 class _Receiver(logging.Handler):
+    """In the trainer: logs a worker's record with loguru, with its original line and process."""
+
     def emit(self, record: logging.LogRecord) -> None:
         sent = vars(record)["loguru"]
 
@@ -52,18 +61,25 @@ def receive_records() -> tuple[Any, ...]:
 
 
 def note_relay() -> None:
-    """In a worker that has imported nothing yet: see whether log records go to the trainer."""
+    """In a worker: note whether `logging` records are being passed to the trainer.
+
+    Call this before the user's code is imported, since that code may add root handlers of its own.
+    """
     global _relayed
     _relayed = bool(logging.root.handlers)
 
 
 def send_records(lowest: float, levels: dict[str, int], activation: list[tuple[str, bool]]) -> None:
-    """In a worker: replace loguru's sinks with one that leads to the trainer."""
+    """In a worker: replace loguru's sinks with one that leads to the trainer.
+
+    The arguments are the trainer's lowest level, its levels by name, and the modules for which it
+    has enabled or disabled logging.
+    """
     if not _relayed:
         return
     handlers = [{"sink": _send, "level": lowest, "format": "{message}"}]
     _logger().configure(
-        handlers=handlers if isinstance(lowest, int) else [],
+        handlers=handlers if isinstance(lowest, int) else [],  # it is infinite with no sinks
         levels=[
             {"name": name, "no": no} for name, no in levels.items() if name not in _core().levels
         ],
@@ -72,6 +88,7 @@ def send_records(lowest: float, levels: dict[str, int], activation: list[tuple[s
 
 
 def _send(message: Any) -> None:
+    """Wrap a loguru message in a `logging` record for the trainer. This is a worker's only sink."""
     record = message.record
     sent = {name: record[name] for name in (*_FIELDS, "extra")} | {"level": record["level"].name}
     sent |= {name: [getattr(record[name], part) for part in _PARTS[name]] for name in _PARTS}

@@ -46,6 +46,7 @@ def at_epochs_end(undo: Callable[..., object], *arguments: object) -> None:
 
 
 def blank_module(name: str) -> types.ModuleType:
+    """Make an empty module, for a worker to fill from the trainer's globals."""
     made = types.ModuleType(name)
     vars(made)["__builtins__"] = builtins  # native code that imports looks for it there
     return made
@@ -60,7 +61,11 @@ def unimport(name: str) -> None:
 
 
 def attributes_in(obj: Any, is_scope: bool) -> dict[str, Any]:
-    """An object's attributes. A *scope* holds globals, and may be a module or a bare dict."""
+    """Return an object's attributes by name.
+
+    `is_scope` says that the object holds globals. It may then be a bare dict, whose entries count
+    as its attributes.
+    """
     return globals_in(obj) if is_scope and type(obj) is dict else attributes_of(obj)
 
 
@@ -101,7 +106,7 @@ def without_member(name: str, classes: Iterable[type]) -> Iterator[None]:
         for cls in classes
         if name in vars(cls) and written_in_python(cls) and is_user_class(cls)
     }
-    del classes  # the collector may run inside the block
+    del classes  # so that this frame does not keep the other classes alive during the block
     for cls in members:
         type.__delattr__(cls, name)
     try:
@@ -123,7 +128,11 @@ def runs_a_librarys_code(bases: list[type]) -> bool:
 
 
 def is_managed(owner: object, name: str, own: object) -> bool:
-    """Whether this member is what a library's metaclass has built for the worker's own class."""
+    """Whether a library's metaclass built this member of a class, so that a worker keeps its own.
+
+    `own` is the worker's value of the member `name` of the class `owner`. Only special names count,
+    such as pydantic's `__pydantic_validator__`, and only if the value is neither code nor an atom.
+    """
     metaclass = type(owner)
     if not issubclass(metaclass, type) or metaclass in (type, abc.ABCMeta) or own is ABSENT:
         return False
@@ -146,24 +155,31 @@ def replace_in(holder: Any, old: object, new: object) -> None:
 
 
 def apply_settings(obj: object, settings: dict[tuple[str, ...], Any]) -> None:
-    """Set the attributes at these paths, where the worker's own object has other plain values."""
+    """Give a worker's own object the plain attribute values that it has in the trainer.
+
+    This is for a library's object that could not be sent. Each key of `settings` is a path of
+    attributes, so `("pool", "size")` sets `obj.pool.size`. The changes last for the epoch.
+    """
     for (*above, name), value in settings.items():
         owner = functools.reduce(lambda x, step: attributes_of(x).get(step), above, obj)
         before = attributes_of(owner).get(name, ABSENT)
         is_new = before is ABSENT and base_of(type(owner)) is object and type(owner) is not object
         is_plain = is_new or type(before) in ATOMS or type(before) is type(value)
-        with contextlib.suppress(ValueError):  # its own holds arrays, which do not compare
+        with contextlib.suppress(ValueError):  # `!=` fails if the worker's value holds arrays
             if is_plain and before != value:
                 at_epochs_end(set_attribute, owner, name, before)
                 set_attribute(owner, name, value)
 
 
 def restore_in_library(saved: Saved, written: set[Any], new_modules: set[str] | None) -> None:
-    """Put a library's object back, but keep the entries that the library itself has added.
+    """Undo the epoch's changes to a library's object, but keep the entries that the library added.
 
-    A library fills its tables when it is first used, and would not do so again. `written` has the
-    keys that the update has set. If worker code sets this table up, `new_modules` is given, and
-    only the entries from those modules are the library's.
+    A library fills its tables when it is first used, and would not do so again. So a new entry
+    stays, unless its key is in `written`, the keys that were set from the trainer's state.
+
+    If worker code also adds to this table, the caller passes `new_modules`, the modules that were
+    imported during the epoch. A new entry then stays only if its key or its value comes from such a
+    module.
     """
     added = {}
     if is_mapping(saved.obj):
@@ -180,6 +196,7 @@ def restore_in_library(saved: Saved, written: set[Any], new_modules: set[str] | 
 
 
 def _module_of(value: Any) -> object:
+    """The name of the module that defines this class or function, or else the value's class."""
     return (
         value if issubclass(type(value), (type, types.FunctionType)) else type(value)
     ).__module__

@@ -1,4 +1,4 @@
-"""For each module in the trainer: whose it is, and how a worker comes by it."""
+"""Tells whether each module is the user's or a library's, and whether a worker can import it."""
 
 from __future__ import annotations
 
@@ -26,17 +26,21 @@ from safeloader._user_code import is_user_file, is_user_module, namespace_of, us
 
 @dataclass(eq=False)
 class ModuleInfo:
-    """A namespace of globals. In a worker it is a module, imported or blank."""
+    """What the trainer knows about one dict of globals, which is usually a module's.
+
+    A worker either imports the module, or makes a blank module and fills it.
+    """
 
     name: str
     namespace: dict[str, Any]
-    importable: bool | None  # None: to be found out
-    library: bool = False  # a library's globals are the worker's own
+    importable: bool | None  # None leaves it to `imported` to find out
+    library: bool = False  # whether it is a library's, whose globals a worker makes itself
     listed: bool = True  # whether `sys.modules` has it
     source: Source | None = None
 
     @functools.cached_property
     def imported(self) -> bool:
+        """Whether a worker gets this module by importing it."""
         return _importable(self.name) if self.importable is None else self.importable
 
     @property
@@ -65,13 +69,19 @@ class ModuleInfo:
         return [*dict.fromkeys(code.co_filename for code in self.code())]
 
     def compare(self, running: CodeType) -> None:
-        """Check running code against the file, unless an import hook may have rewritten it."""
+        """Note if this running code is not in the module's file, which means the file was edited.
+
+        A module with a loader of its own is skipped, since that may have rewritten the code.
+        """
         if self.source and type(self.namespace.get("__loader__")) is SourceFileLoader:
             self.source.compare(running)
 
 
 class ModuleIndex:
-    """The modules met while one payload is packed."""
+    """Finds and keeps a `ModuleInfo` for each module that is met while one payload is packed.
+
+    `script` is the main script if workers import it, and otherwise None.
+    """
 
     def __init__(self, script: Script | None) -> None:
         self.script = script
@@ -96,6 +106,7 @@ class ModuleIndex:
         ]
 
     def all_users(self) -> list[ModuleInfo]:
+        """List the user's modules, with the main script first."""
         found = [self.main, *(self.of_namespace(namespace_of(m)) for m in user_modules())]
         return [module for module in dict.fromkeys(found) if not module.library]
 
@@ -119,9 +130,9 @@ class ModuleIndex:
         return module is not None and module.library
 
     def finds(self, definition: Any, wrapped: bool = False) -> ModuleInfo | None:
-        """The module in which a worker finds this very class or function by its name.
+        """Return the module in which a worker finds this very class or function by name, or None.
 
-        With `wrapped`, the name may lead to a decorator's result that holds it.
+        With `wrapped`, the name may also lead to a decorator's wrapper around the definition.
         """
         module = self.of_definition(definition)
         qualname = getattr(definition, "__qualname__", None)
@@ -139,7 +150,10 @@ class ModuleIndex:
         return module is not None and module is not self.main
 
     def holds(self, definition: Any, wrapped: bool = True) -> bool:
-        """Whether a definition's name, in its module in this process, leads to it."""
+        """Whether, in this process, looking up the definition's name in its module gives it back.
+
+        With `wrapped`, the name may also lead to a decorator's wrapper around the definition.
+        """
         try:
             module = self.of_definition(definition)
             first, _, rest = definition.__qualname__.partition(".")
@@ -149,7 +163,12 @@ class ModuleIndex:
         return any(layer is definition for layer in (layers(found) if wrapped else [found]))
 
     def library_name(self, obj: Any) -> tuple[str, str] | None:
-        """The module and the path by which a worker finds a library's definition or module."""
+        """Return the module and the path by which a worker finds a library's definition or module.
+
+        For `torch.nn.Linear`, that is `("torch.nn.modules.linear", "Linear")`. A module's own path
+        is empty. The result is None for any other object, such as the user's patch of a library's
+        function.
+        """
         cls = type(obj)
         if issubclass(cls, ModuleType):
             return self._name_of_module(obj)
@@ -165,6 +184,7 @@ class ModuleIndex:
         return None if is_patch or "mock" in namespace_of(obj) else (module.name, obj.__qualname__)
 
     def _name_of_module(self, module: ModuleType) -> tuple[str, str] | None:
+        """Do the work of `library_name` for a module."""
         info = self.of_namespace(namespace_of(module))
         root, _, path = info.name.partition(".")
         if info.listed:
@@ -176,6 +196,7 @@ class ModuleIndex:
         return None
 
     def _find(self, namespace: dict[str, Any]) -> ModuleInfo:
+        """Make the `ModuleInfo` for a dict of globals that has not been met before."""
         name, file = str(namespace.get("__name__")), namespace.get("__file__")
         if namespace is namespace_of(sys.modules["__main__"]):
             return self.main  # `multiprocessing` lists a copy of the script's dict as its module
@@ -193,6 +214,7 @@ class ModuleIndex:
 
 
 def _listed_name(name: str, namespace: dict[str, Any]) -> str | None:
+    """Find the key in `sys.modules` of the module with these globals. It need not be `name`."""
     module = sys.modules.get(name)
     if module is not None and namespace_of(module) is namespace:
         return name
@@ -225,7 +247,7 @@ def find(owner: Any, path: str) -> Any:
 
 
 def layers(wrapper: Any) -> list[Any]:
-    """A decorated function, and each one inside it."""
+    """List a function and, outermost first, the functions that its `__wrapped__` leads to."""
     found = [wrapper]
     while len(found) < 16 and (inner := namespace_of(found[-1]).get("__wrapped__")) is not None:
         found.append(inner)

@@ -22,7 +22,10 @@ Part = Any
 
 
 class Kind(enum.IntEnum):
-    """What sort of object a node is. Each comment lists the node's `info`, and then its `seed`."""
+    """What sort of object a node is.
+
+    Each comment says what the node's `info` holds and, after a semicolon, what its `seed` holds.
+    """
 
     NAMED = enum.auto()  # a module and a path in it, for something that belongs to a library
     MODULE = enum.auto()  # the name of one of the user's modules, which has a section
@@ -44,10 +47,14 @@ class Node(NamedTuple):
     seed: list[Part]
     items: list[Part]
     attributes: dict[str, Part]
-    in_library: bool  # a library has more that the trainer cannot see, so nothing is deleted there
+    # Whether the object is part of a library's state. A worker's library may have entries that the
+    # trainer's lacks, so the worker does not delete those.
+    in_library: bool
 
 
 class ModuleFacts(NamedTuple):
+    """The `info` of a node for a module's globals."""
+
     name: str
     listed: bool  # whether `sys.modules` has it
     importable: bool  # if not, a worker builds the module from its node, and never runs its file
@@ -55,13 +62,17 @@ class ModuleFacts(NamedTuple):
 
 
 class ClassFacts(NamedTuple):
+    """The `info` of a node for a class."""
+
     name: str
     body: dict[str, Part]  # what must be there as the class is made, such as `__slots__`
-    token: int | None  # by which a batch can refer to it, unless its name will do
+    token: int | None  # how a batch refers to the class; None if its name is enough
 
 
 class FunctionFacts(NamedTuple):
-    code: bytes
+    """The `info` of a node for a function."""
+
+    code: bytes  # marshalled
     annotations: Part  # only for a function that a worker has to make
     token: int | None
 
@@ -89,10 +100,12 @@ class Piece(NamedTuple):
 class Unsent(NamedTuple):
     """What a worker needs to know about an object that it is not sent."""
 
-    where: str  # its name, after the line that made it if that is known
-    why: str
+    where: str  # for a message: the line that made it, if that is known, and then its name
+    why: str  # for a message: the reason and the fix
     class_name: str
-    is_large: bool  # if so, the worker's own may be compared with it. If not, it cannot be pickled
+    # If True, it was left out for its size, and a worker may use its own object once that is shown
+    # to be equal. If False, it was left out because it cannot be pickled.
+    is_large: bool
     replaced: bool  # whether the source may have put another object there since the import
     settings: dict[tuple[str, ...], Any]  # its plain public attributes, by their paths
     # Plain attributes that are assigned in the same method, as `self.path` is beside `self.file`.
@@ -101,7 +114,7 @@ class Unsent(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """A warning that a worker gives if it turns out to lack something of a library's."""
+    """A warning that a worker gives if it turns out to lack the trainer's value in a library."""
 
     text: str
     filename: str
@@ -113,8 +126,10 @@ class LibraryRule(NamedTuple):
 
     keep_own: bool = False  # the worker's own value stays, whatever the trainer has
     restore: bool = False  # worker code sets it up, so all changes are undone after the epoch
-    is_set_up: bool = False  # the trainer may have set it up, so its entries are worth an import
-    deletes: bool = False  # the user's code takes entries out, so the worker's further ones go
+    # The trainer may have set it up, so a worker imports whatever the keys of its entries need.
+    is_set_up: bool = False
+    # The user's code removes entries from it, so a worker drops those that the trainer lacks.
+    deletes: bool = False
     notices: tuple[Notice, ...] = ()
 
 
@@ -126,8 +141,10 @@ class State(NamedTuple):
     loose: bytes  # a section for the objects that no module holds, such as a lambda
     pieces: dict[int, Piece | Unsent]
     read: set[int]  # the keys of the nodes that worker code is seen to read
-    imports: list[str]  # the modules that it is seen to use
-    resets: dict[int, dict[str, Any]]  # names that go as they were before their first use
+    imports: list[str]  # the modules that worker code is seen to use
+    # By a node's key: the attributes to reset to their values from before their first use, so that
+    # worker code makes them again. `first_use.py` explains it.
+    resets: dict[int, dict[str, Any]]
     dropped: set[int]  # the keys of the entries of caches that worker code will make again
     held: list[int]  # the keys of the nodes that the dataset's own pickle holds
     calls: list[tuple[str, Part, list[Part]]]  # set-up to repeat: a name, a function, arguments

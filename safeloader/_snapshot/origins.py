@@ -28,7 +28,8 @@ from safeloader._snapshot.spawning import is_shared_ctypes
 from safeloader._transport.backends import PREFIX, descriptor_path
 from safeloader._transport.memory import Mapping, SharedFile
 
-# A private, writable mapping may hold the trainer's edits, so it is copied. So is a batch.
+# Matches the shared and the read-only mappings in /proc/self/maps. A private, writable mapping may
+# hold the trainer's edits, so it is copied.
 _MAY_BE_SHARED = re.compile(r"(?m)^(\w+-\w+) (...s|r--p) (\w+) \S+ (\d+) *(.*)$")
 _COMPARED_PARTS, _COMPARED_BYTES = 8, 4096
 _FROZEN_BY_PYTHON = 2000  # 3.12 starts with a few hundred frozen objects
@@ -36,7 +37,7 @@ _FROZEN_BY_PYTHON = 2000  # 3.12 starts with a few hundred frozen objects
 
 @dataclass(frozen=True)
 class MappedFile:
-    """Unpickles as a mapping of the whole file."""
+    """A file that the trainer maps into memory. It unpickles as a mapping of the whole file."""
 
     path: str
     inode: int
@@ -49,12 +50,15 @@ class MappedFile:
         return _map_again, (self.path, self.inode, self.writable)
 
     def is_there(self) -> bool:
+        """Whether the path still leads to this file."""
         try:
             return _may_be_same(os.stat(self.path).st_ino, self.inode)
         except OSError:
             return False
 
 
+# The answers of `Origins.find`, by the holder's id and the address. Each is kept with a weak
+# reference to the holder, which removes the entry when the holder is freed.
 _known: dict[tuple[int, int], tuple[object, tuple[MappedFile, int] | None]] = {}
 
 
@@ -77,6 +81,8 @@ def _map_sent(file: SharedFile, writable: bool) -> Any:
 
 
 class _Range(NamedTuple):
+    """A range of addresses that is shared or maps a file, with a function that finds its source."""
+
     start: int
     end: int
     offset: int  # of `start` in the source
@@ -97,9 +103,13 @@ class Origins:
         return sorted(self._list_ranges(self), key=lambda found: found.start)
 
     def find(self, holder: object, start: int) -> tuple[object, int] | None:
-        """The source of `holder`'s memory and the offset in it, or None if it is private.
+        """Find where the memory at address `start`, which belongs to `holder`, comes from.
 
-        Memory stays what it is while its holder lives, so later epochs need no snapshot.
+        Return None if the memory is private. Otherwise return its source, such as a `MappedFile`,
+        and the offset in that source. The source is None if no other process can open it.
+
+        The answer for private memory or a file is kept while `holder` lives, so later epochs need
+        not list the mappings again.
         """
         key = id(holder), start
         if key in _known and ((known := _known[key][1]) is None or self._is_there(known[0])):
@@ -125,11 +135,14 @@ class Origins:
         return self._file(path, array.mode != "r") if _seems_to_map(array, path) else None
 
     def _from_proc(self) -> Iterator[_Range]:
+        """Yield the ranges that Linux lists as shared, or as read-only mappings of files."""
         with open(
             "/proc/self/maps", encoding=sys.getfilesystemencoding(), errors="surrogateescape"
         ) as maps:
             lines = _MAY_BE_SHARED.findall(maps.read())
         for span, access, offset, inode, path in lines:
+            # Treat safeloader's own memory, such as a batch's, as private, so that it is copied.
+            # The same goes for a private mapping that has no file.
             if path.startswith(f"/memfd:{PREFIX}") or (access[3], inode) == ("p", "0"):
                 continue
             start, end = (int(bound, 16) for bound in span.split("-"))
@@ -190,9 +203,10 @@ def _seems_to_map(array: Any, path: str) -> bool:
 
 
 def _possible_owners() -> Iterator[Any]:
+    """Find every live object that may own shared memory, such as a memmap or a tensor."""
     classes: list[Any] = [np.memmap, SharedMemory, ctypes.Array, ctypes.Structure]
     classes.append(ctypes.c_int.__base__)
-    for cls in classes:  # grows
+    for cls in classes:  # the list grows, so this reaches every subclass
         classes += type.__subclasses__(cls)
     wanted = {*map(id, classes), id(torch.Tensor), id(torch.nn.Parameter)}
     objects = _all_objects()  # perhaps a million, so no Python code runs for each
@@ -200,7 +214,7 @@ def _possible_owners() -> Iterator[Any]:
 
 
 def _all_objects() -> list[object]:
-    """What the collector tracks, with what `gc.freeze()` has hidden from it."""
+    """List the objects that the garbage collector tracks, even those hidden by `gc.freeze()`."""
     if gc.get_freeze_count() < _FROZEN_BY_PYTHON:
         return gc.get_objects()
     gc.collect()  # or today's garbage would be frozen too

@@ -46,10 +46,12 @@ def is_librarys_own(cls: type, attribute: str) -> bool:
 
 @per_class
 def _own_attributes(cls: type) -> set[str]:
-    """The attributes that a library's class assigns, apart from its constructor's arguments.
+    """Name the attributes that a library's class makes for itself.
 
-    The set is empty wherever the user may have supplied any attribute: for a container, and for a
-    constructor that takes `**kwargs`. It is also empty if the library ships no source.
+    These are the attributes that its methods assign, except any that is named like an argument of
+    its constructor. The set is empty wherever the user may have supplied any attribute: for a
+    container, and for a constructor that takes `**kwargs`. It is also empty if the library ships no
+    source.
     """
     if is_user_class(cls) or class_attribute(cls, "__getitem__"):
         return set()

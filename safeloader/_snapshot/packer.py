@@ -37,7 +37,8 @@ from safeloader._snapshot.spawning import AtStart
 from safeloader._snapshot.training import AttributeFilter, reduce_distributed
 from safeloader._user_code import namespace_of
 
-# These take the packer as an argument: bound to it, they would keep the dataset alive in a cycle.
+# A reducer takes the packer as an argument. A bound method would form a cycle with the packer, and
+# so keep the dataset alive.
 Reducer = Callable[["Packer", Any], Reduction | None]
 
 _NAN_POSITIONS = {id(nan): position for position, nan in enumerate(instances.NANS)}
@@ -52,7 +53,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     Args:
         attributes: Decides which attributes stay behind. With none, all are sent.
-        read: For a check, the ids of the globals and class attributes to follow.
+        read: For the check, the ids of the globals and class attributes to pickle as well.
         copy_devices: Whether to copy device tensors to the host, so that the pickle can be loaded.
         most_instances: How many instances of each class to look at. The others go to `skipped`.
     """
@@ -75,10 +76,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions = definitions.Definitions(modules, read)
         self.handles = handles.Handles()
         self.references: list[object] = []  # the objects that the pickle only refers to
-        self.libraries: dict[str, None] = {}  # the modules that it names
-        self.library_definitions: list[object] = []  # and their classes and functions
+        self.libraries: dict[str, None] = {}  # the library modules that the pickle names
+        self.library_definitions: list[object] = []  # the classes and functions named in them
         self.opens = False  # whether loading it opens a file
-        self.at_start: list[object] = []
+        self.at_start: list[object] = []  # objects that can reach a worker only as it starts
+        # A mark for each kind of thing met that plain pickle may be unable to send. The loader
+        # checks the dataset against plain pickle only when a new mark appears.
         self.carried: set[Hashable] = set()
         self.skipped: list[object] = []
         self._most_instances = most_instances
@@ -87,6 +90,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducers: dict[type, Reducer | None] = {}
 
     def reducer_override(self, obj: Any) -> Any:
+        """Apply the reducer for an object's class. `NotImplemented` leaves it to pickle."""
         cls: Any = type(obj)
         if id(obj) in self._process_objects:
             self.carried.add(cls)
@@ -127,9 +131,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self.definitions.reduce(definition, self.refer(definition), self.sends_captured)
 
     def position_of_nan(self, obj: object) -> int | None:
+        """Return the position of this very object in `instances.NANS`, or None for any other."""
         return _NAN_POSITIONS.get(id(obj)) if type(obj) is float else None
 
     def _choose_reducer(self, cls: type) -> Reducer | None:
+        """Choose the reducer for a class's instances. The first rule that applies wins.
+
+        None leaves the instances to cloudpickle.
+        """
         if cls in self._registered:
             return _alone(self._registered[cls])
         if adapted := adapters.reducer_for(cls):
@@ -152,6 +161,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _filtered(chosen) if self.attributes and self.attributes.applies_to(cls) else chosen
 
     def _handle_reducer(self, cls: type) -> Reducer | None:
+        """Choose the reducer for a handle, a process-bound object or a wrapt proxy, or None."""
         if handles.is_process_bound(cls) and instances.has_default_pickling(cls):
             return _alone(handles.refuse)
         if reopen := handles.reducer_for(cls):
@@ -163,6 +173,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _instance_reducer(self, cls: type) -> Reducer | None:
+        """Choose the reducer for an ordinary class, or return None if pickle's own way is right."""
         is_library = self.modules.is_library(cls)
         is_users = written_in_python(cls) and not is_library
         if instances.forwards_attributes(cls):
@@ -176,6 +187,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return Packer._named_singleton if is_users and not self.modules.finds(cls) else None
 
     def _method(self, method: types.MethodType) -> Reduction | None:
+        """Reduce a library's bound method to a lookup by name. Any other is left to cloudpickle."""
         if self.attributes:
             self.attributes.meet_method(method)
         name = getattr(method, "__name__", "")
@@ -189,6 +201,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self.arrays.tensor(tensor) or self._special_tensor(tensor)
 
     def _special_tensor(self, tensor: torch.Tensor) -> Reduction | None:
+        """Leave a tensor to torch's own pickling, and note a non-leaf that needs gradients."""
         if tensor.requires_grad and not tensor.is_leaf:
             self.carried.add("non-leaf tensor")
         return None
@@ -205,21 +218,30 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return self._at_start(AtStart(obj)) if spawning.is_shared_ctypes(obj) else None
 
     def _at_start(self, marked: AtStart) -> Reduction:
+        """List an object that workers must be given as they start, and reduce it to its id."""
         if not any(known is marked.value for known in self.at_start):
             self.at_start.append(marked.value)
         return spawning.given_at_start, (id(marked.value),)
 
     def _sentinel(self, obj: object) -> Reduction | None:
+        """Reduce a library's object to its name, if it has no attributes and is a sentinel."""
         return None if namespace_of(obj) else instances.reduce_sentinel(obj)
 
     def _named_singleton(self, obj: Any) -> Reduction:
-        """Reduce an object that may pickle as a global of a module that workers do not import."""
+        """Reduce an instance of a class that has pickle hooks, and that workers cannot import.
+
+        A singleton's `__reduce__` may return the name of a global, which a worker could not look
+        up. Such an object is sent by its attributes.
+        """
         reduction = obj.__reduce_ex__(5)
         return instances.reduce_by_attributes(obj) if isinstance(reduction, str) else reduction
 
 
 class NanPacker(Packer):
-    """Also keeps the identity of `np.nan` and `math.nan`, at the cost of a call for each object."""
+    """A packer that also keeps the identity of `np.nan` and `math.nan`.
+
+    That costs a Python call for each object, so it is used only if `has_pickled_nan` finds a need.
+    """
 
     persistent_id = Packer.position_of_nan
 
@@ -230,12 +252,15 @@ def has_pickled_nan(data: bytes) -> bool:
 
 
 def _alone(reduce: Callable[[Any], Reduction | None]) -> Reducer:
-    """A reducer that needs no packer."""
+    """Turn a function that takes only the object into a `Reducer`."""
     return lambda _, obj: reduce(obj)
 
 
 def _noted(reduce: Callable[[Any], Reduction | None], opens: bool = False) -> Reducer:
-    """A reducer that notes its object as something that plain pickle cannot carry."""
+    """Turn a function into a `Reducer` that also adds the object's class to `Packer.carried`.
+
+    Pass `opens` if loading the object opens a file.
+    """
 
     def reducer(packer: Packer, obj: Any) -> Reduction | None:
         packer.carried.add(id(type(obj)))
@@ -246,7 +271,7 @@ def _noted(reduce: Callable[[Any], Reduction | None], opens: bool = False) -> Re
 
 
 def _filtered(inner: Reducer | None) -> Reducer:
-    """A reducer that leaves attributes behind, for the instances of one class."""
+    """Wrap one class's reducer, so that the packer's `AttributeFilter` can leave attributes out."""
     numbers = itertools.count()
 
     def reducer(packer: Packer, obj: Any) -> Any:
@@ -259,7 +284,10 @@ def _filtered(inner: Reducer | None) -> Reducer:
 
 
 def _bounded(inner: Reducer | None, most: int) -> Reducer:
-    """A reducer that skips all but the first instances of one class."""
+    """Wrap one class's reducer, so that only the first `most` instances are pickled.
+
+    Each later instance is listed in `Packer.skipped`, and a 0 takes its place in the pickle.
+    """
     numbers = itertools.count()
 
     def reducer(packer: Packer, obj: Any) -> Any:
