@@ -80,17 +80,17 @@ def find_hazard(tree: ast.Module, namespace: Mapping[str, object]) -> Hazard | N
     it can miss a hazard. `namespace` holds the script's globals, for a call such as
     `model.to(device)`.
     """
-    guarded, aliases = guarded_lines(tree), dict(_aliases(tree))
+    aliases = dict(_aliases(tree))
     definitions = {node.name: node.body for node in tree.body if isinstance(node, ast.FunctionDef)}
     for node in tree.body:
         if isinstance(node, ast.ClassDef):
             methods = [part for part in node.body if isinstance(part, ast.FunctionDef)]
             definitions[node.name] = [s for m in methods if m.name == "__init__" for s in m.body]
-    calls = list(_calls(tree.body, guarded))
+    calls = list(_calls(tree.body))
     for call in calls:  # grows as the script's own functions are found to be called
         root, dot, rest = ast.unparse(call.func).partition(".")
         if not dot and root in definitions:
-            calls += _calls(definitions.pop(root), guarded)
+            calls += _calls(definitions.pop(root))
         elif action := _action(aliases.get(root, root) + dot + rest, call, namespace):
             return Hazard(call.lineno, action)
     return None
@@ -105,19 +105,18 @@ def _aliases(tree: ast.Module) -> Iterator[tuple[str, str]]:
             yield from ((n.asname or n.name, f"{node.module}.{n.name}") for n in node.names)
 
 
-def _calls(nodes: Iterable[ast.AST], guarded: set[int]) -> Iterator[ast.Call]:
+def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
     """Yield the calls in `nodes` that a worker's import would run, without entering functions."""
     for node in nodes:
-        if isinstance(node, ast.stmt) and node.lineno in guarded and not isinstance(node, ast.If):
-            continue
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
             continue
         if isinstance(node, ast.If) and _only_if_missing(node):
-            yield from _calls(node.orelse, guarded)
+            yield from _calls(node.orelse)
             continue
         if isinstance(node, ast.Call):
             yield node
-        yield from _calls(ast.iter_child_nodes(node), guarded)
+        skipped = _main_only(node) if isinstance(node, ast.If) else []
+        yield from _calls(child for child in ast.iter_child_nodes(node) if child not in skipped)
 
 
 def _only_if_missing(node: ast.If) -> bool:

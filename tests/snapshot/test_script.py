@@ -28,6 +28,8 @@ from safeloader._snapshot.hazards import find_hazard, guarded_lines
         ("if not os.path.exists('data'): os.system('make data')", None),
         ("def reset(): shutil.rmtree('out')", None),
         ("if __name__ == '__main__': shutil.rmtree('out')", None),
+        ("if __name__ == '__main__':\n if input('Go?'): pass", None),
+        ("def main(): Net().cuda()\nif __name__ == '__main__':\n if main(): pass", None),
         ("has_gpu = torch.cuda.is_available(); model.to('cpu')", None),
     ],
 )
