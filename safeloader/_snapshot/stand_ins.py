@@ -74,7 +74,8 @@ def _pass_on(use: Callable[..., Any], reflected: bool = False) -> Callable[..., 
 
 _USES: dict[str, Callable[..., Any]] = {
     **{use.__name__: use for use in (len, iter, next, reversed, bool, str, repr, format, hash)},
-    **{use.__name__: use for use in (int, float, abs, bytes, dir, setattr, delattr, math.floor)},
+    **{use.__name__: use for use in (int, float, abs, bytes, dir, setattr, delattr, complex)},
+    **{use.__name__: use for use in (round, divmod, math.floor, math.ceil, math.trunc)},
     "fspath": os.fspath,
     "call": lambda value, /, *args, **kwargs: value(*args, **kwargs),
     "enter": lambda value: value.__enter__(),
@@ -82,10 +83,11 @@ _USES: dict[str, Callable[..., Any]] = {
     "instancecheck": lambda cls, obj: isinstance(obj, cls),
     "subclasscheck": lambda cls, other: issubclass(other, cls),
 }
-for _name in "getitem setitem delitem contains eq ne lt le gt ge neg invert index".split():  # noqa: SIM905
+for _name in "getitem setitem delitem contains eq ne lt le gt ge neg pos invert index".split():  # noqa: SIM905
     _USES[_name] = getattr(operator, _name)
-for _name in "add sub mul matmul truediv floordiv mod pow and or xor".split():  # noqa: SIM905
+for _name in "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
     _USES[_name] = getattr(operator, f"__{_name}__")
+    _USES[f"i{_name}"] = getattr(operator, f"__i{_name}__")  # as in `names += ["cat"]`
     setattr(StandIn, f"__r{_name}__", _pass_on(_USES[_name], reflected=True))
 for _name, _use in _USES.items():
     setattr(StandIn, f"__{_name}__", _pass_on(_use))
@@ -93,6 +95,7 @@ for _name, _use in _USES.items():
 
 def _as_tensor_argument(function: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
     """Call a torch function, with each stand-in among its arguments replaced by the real value."""
+
     def real(value: Any) -> Any:
         if type(value) in (list, tuple):
             return type(value)(map(real, value))

@@ -118,3 +118,16 @@ def test_a_stand_in_passes_each_use_on():
     assert isinstance(numbers, list) and [0] + numbers == [0, 1, 2] and 2 in numbers  # noqa: RUF005
     assert torch.stack([ones, ones]).sum() == 4 and np.asarray(ones).tolist() == [1, 1]
     assert type("Holder", (), {"numbers": numbers})().numbers.__class__ is list
+
+
+def test_an_operator_in_place_changes_the_value_behind_a_stand_in():
+    numbers, ones = [1], np.ones(2)
+    for_numbers, for_ones = StandIn(lambda: numbers), StandIn(lambda: ones)
+    for_numbers += [2]
+    for_ones *= 3
+    assert numbers == [1, 2] and ones.tolist() == [3, 3]
+
+
+def test_a_stand_in_passes_the_rarer_operators_on():
+    six = StandIn(lambda: 6)
+    assert [six << 1, 64 >> six, +six, round(six, -1), divmod(six, 4)] == [12, 1, 6, 10, (1, 2)]
