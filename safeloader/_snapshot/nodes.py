@@ -28,8 +28,8 @@ class Kind(enum.IntEnum):
     """
 
     NAMED = enum.auto()  # a module and a path in it, for something that belongs to a library
-    MODULE = enum.auto()  # the name of one of the user's modules, which has a section
-    GLOBALS = enum.auto()  # no info; the module whose `__dict__` this is
+    MODULE = enum.auto()  # a user's module's name; its namespace, if `sys.modules` lacks the module
+    GLOBALS = enum.auto()  # no info; the module whose `__dict__` this is, or a section's root
     NAMESPACE = enum.auto()  # `ModuleFacts`, for the globals of one of the user's modules
     CLASS = enum.auto()  # `ClassFacts`; the metaclass, then the bases
     FUNCTION = enum.auto()  # `FunctionFacts`; the globals, then the closure's cells

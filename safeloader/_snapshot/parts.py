@@ -72,6 +72,7 @@ def _new(base: Any) -> Callable[[Any, list[Any]], Any]:
 
 def _initialised(base: Any) -> Callable[[Any, list[Any]], Any]:
     """Return a function that makes an instance, and passes its seed to `base.__init__`."""
+
     def make(cls: type, seed: list[Any]) -> Any:
         made = base.__new__(cls)
         base.__init__(made, *seed)

@@ -27,6 +27,7 @@ def local_ranks() -> int:
     for name in (*_LOCAL_RANKS, *_SLURM_RANKS):
         if count := re.match(r"[1-9]\d*", os.environ.get(name, "")):
             return int(count[0])
-    # Lightning and torch.multiprocessing.spawn give only the total.
+    # Lightning and torch.multiprocessing.spawn give only the total, which may span machines.
+    # A machine seldom has more than eight GPUs, so at most eight ranks are taken to be here.
     world = os.environ.get("WORLD_SIZE", "")
     return min(8, max(1, int(world) if world.isdigit() else rank_and_world_size()[1]))

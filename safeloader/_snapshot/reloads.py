@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import sys
 from typing import Any
 
+from safeloader._snapshot.parts import are_same
 from safeloader._user_code import namespace_of
 
 
@@ -24,9 +24,9 @@ class Reloads:
         """Return a counter, which goes up if any module has been reloaded since the last call."""
         listed = sys.modules.copy()
         modules: list[object] = list(listed.values())
-        if not _same(modules, self._modules):
+        if not are_same(modules, self._modules):
             self._modules, self._namespaces = modules, [*map(namespace_of, modules)]
-        elif _same(self._current_specs(), self._specs):
+        elif are_same(self._current_specs(), self._specs):
             return self._count
         self._specs = self._current_specs()
         specs = dict(zip(listed, self._specs, strict=True))
@@ -36,8 +36,3 @@ class Reloads:
 
     def _current_specs(self) -> list[object]:
         return [*map(dict.get, self._namespaces, itertools.repeat("__spec__"))]
-
-
-def _same(these: list[object], those: list[object]) -> bool:
-    """Whether the lists hold the same objects, with no Python code run for each."""
-    return len(these) == len(those) and all(map(operator.is_, these, those))

@@ -113,7 +113,7 @@ class Resolver:
     """Resolves the nodes of one state, and records what `Update` needs to undo that.
 
     With `only_add`, the worker already has an earlier state, and may have changed it. Then nothing
-    is overwritten, and only missing names are added.
+    is overwritten, and only missing names are added. Only `lru_cache` functions start afresh.
     """
 
     def __init__(

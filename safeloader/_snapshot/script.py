@@ -30,11 +30,6 @@ class Script:
     source: Source
     package: str | None
 
-    @property
-    def guarded(self) -> set[int]:
-        """The numbers of the lines under the script's `__main__` guard."""
-        return _parse(self.source)[1]
-
     def defines(self, name: str) -> bool:
         """Whether an import of the script binds `name` just as the trainer's run of it did."""
         return name in _bound_once(self.source)

@@ -528,6 +528,7 @@ def reads(code: CodeType) -> Reads:
 
 def _dotted(nodes: list[ast.AST], roots: set[str]) -> frozenset[str]:
     """The attributes in dotted names that start from a root: "b" and "c" for `root.b.c`."""
+
     def starts_at_a_root(node: ast.AST) -> bool:
         while isinstance(node, ast.Attribute):
             node = node.value
