@@ -34,6 +34,8 @@ _COMPILED = (".pyx", ".pxd", ".pxi", ".c", "stringsource", "<stringsource>")
 
 
 class Line(NamedTuple):
+    """A line of source code. It prints as "train.py:12"."""
+
     filename: str
     lineno: int
     scope: str  # the name of the function
@@ -59,10 +61,12 @@ def is_user_file(filename: str) -> bool:
 
 
 def _is_among_libraries(path: str) -> bool:
+    """Whether the path is under `site-packages` or one of the `_library_folders`."""
     return not _SITES.isdisjoint(path.split(os.sep)) or path.startswith(_library_folders())
 
 
 def _real(path: str) -> str:
+    """Resolve a path's links and normalise its case, so that two paths can be compared."""
     with contextlib.suppress(OSError):  # the working directory was deleted
         path = os.path.realpath(path)
     return os.path.normcase(path)
@@ -70,7 +74,10 @@ def _real(path: str) -> str:
 
 @functools.cache
 def _library_folders() -> tuple[str, ...]:
-    """The standard library, and the packages that may be run from their source."""
+    """Return the folders of the standard library, safeloader, torch and NumPy.
+
+    The three packages are listed because they may be run from source, outside `site-packages`.
+    """
     compiled = os.path.join(sys.base_exec_prefix, "DLLs")  # where Windows has `_socket` and others
     folders = [os.path.dirname(os.__file__), compiled, os.path.dirname(__file__)]
     for name in ("torch", "numpy"):
@@ -80,7 +87,10 @@ def _library_folders() -> tuple[str, ...]:
 
 
 def _is_installed(path: str) -> bool:
-    """Whether a distribution has put this file there, as `pip install --target` does."""
+    """Whether a `RECORD` in a folder above this file lists the file or its package.
+
+    That finds libraries outside `site-packages`, such as those from `pip install --target`.
+    """
     folder, name = os.path.split(path)
     return bool(name) and (name in _installed_in(folder) or _is_installed(folder))
 
@@ -111,7 +121,10 @@ def project_record() -> str | None:
 
 
 def set_project_record(record: str | None) -> None:
-    """In a worker, whose own entry point is safeloader's, take the trainer's answer."""
+    """Give a worker the `RECORD` that `project_record` found in the trainer.
+
+    A worker cannot find it for itself, because its own entry point is safeloader's.
+    """
     if _given_record != [record]:
         _given_record[:] = [record]
         for cached in (_project_files, is_user_file, _user_module_names):
@@ -132,6 +145,7 @@ def _entry_point() -> str | None:
 
 @functools.cache
 def _find_project_record() -> str | None:
+    """Search `sys.path` for the `RECORD` that lists the entry point, skipping the `_RUNNERS`."""
     if (main := _entry_point()) is None:
         return None
     path = _real(main.removesuffix(f"{os.sep}__main__.py") if ".exe" in main else main)
@@ -151,6 +165,7 @@ def _find_project_record() -> str | None:
 
 @functools.cache
 def _project_files() -> frozenset[str]:
+    """Return the files of the distribution that holds the entry point, which are the user's."""
     if (record := project_record()) is None:
         return frozenset()
     site = os.path.dirname(os.path.dirname(record))
@@ -160,7 +175,11 @@ def _project_files() -> frozenset[str]:
 
 
 def frames(origin: FrameType | BaseException | None = None) -> list[tuple[FrameType, int]]:
-    """Each frame with its line, innermost first: of an error, or of the stack that is running."""
+    """List frames with their line numbers, innermost first.
+
+    If `origin` is an error, they are the frames of its traceback. Otherwise they are the running
+    stack, from the frame `origin` outwards, or by default from the caller.
+    """
     if isinstance(origin, BaseException):
         found = [*traceback.walk_tb(origin.__traceback__)][::-1]
     else:
@@ -175,7 +194,11 @@ def _is_spawn_command(frame: FrameType) -> bool:
 
 
 def is_user_frame(frame: FrameType) -> bool:
-    """Whether it runs the user's code. A library's generated code has the library's globals."""
+    """Whether the frame runs the user's code.
+
+    The frame's module is checked as well as its file name. Code that a library generates has a name
+    such as "<string>", which looks like the user's, but it has the library's globals.
+    """
     file = frame.f_globals.get("__file__")
     return is_user_file(frame.f_code.co_filename) and (type(file) is not str or is_user_file(file))
 
@@ -188,14 +211,20 @@ def user_frame() -> FrameType | None:
 def user_line(
     origin: FrameType | BaseException | None = None, *, or_innermost: bool = False
 ) -> Line | None:
-    """The user's innermost line among `frames(origin)`, or if asked, failing that, anyone's."""
+    """Return the innermost line of the user's code among `frames(origin)`, or None.
+
+    With `or_innermost`, if no frame is the user's, return the innermost line of any code.
+    """
     found = frames(origin)
     own = [each for each in found if is_user_frame(each[0])] or (found if or_innermost else [])
     return next((Line(f.f_code.co_filename, n, f.f_code.co_name) for f, n in own), None)
 
 
 def namespace_of(obj: object) -> dict[Any, Any]:
-    """Its own `__dict__`, read without running its `__getattr__` or waking a lazy module."""
+    """Return an object's own `__dict__`, or an empty dict if it has none.
+
+    This does not run the object's `__getattr__`, and does not make a lazy module load.
+    """
     try:
         namespace = object.__getattribute__(obj, "__dict__")
     except Exception:
@@ -211,6 +240,10 @@ def user_modules() -> list[ModuleType]:
 
 @functools.lru_cache(maxsize=1)
 def _user_module_names(_count: int, _newest: str) -> list[str]:
+    """List the names of the user's imported modules.
+
+    The arguments serve only as the cache's key, so that an import makes the list be made again.
+    """
     modules = sys.modules.copy()
     return [
         name

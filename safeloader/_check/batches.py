@@ -38,7 +38,7 @@ _TENSOR_TYPES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 
 class BatchRules(Rules):
-    """How a batch is pickled: by cloudpickle, which here takes any tensor and no open file."""
+    """The rules by which a batch is pickled: cloudpickle's, with any tensor and no open file."""
 
     def new_pickler(self) -> pickle.Pickler:
         pickler: pickle.Pickler = _BatchPickler(Sink(), PROTOCOL)
@@ -46,6 +46,8 @@ class BatchRules(Rules):
 
 
 class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Imitates the pickler that encodes a batch, but copies no tensor and no array."""
+
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
         # A class or a function that came from the trainer goes back as a token.
@@ -102,7 +104,11 @@ def explain_batch(
 
 
 def _find_causes(batch: object, samples: Sequence[Any], indices: list[Any] | None) -> list[Cause]:
-    """Find the batch's causes, each with its path through a sample if it came from a sample."""
+    """Find the causes in a batch, and trace each offender back to the sample that it came from.
+
+    An offender that is in a sample gets a path such as `dataset[17]['year']`. Any other offender
+    keeps its path in the batch.
+    """
     from safeloader._check.causes import Causes, FaultFinder, find_causes
     from safeloader._check.kinds import TOO_DEEP
 

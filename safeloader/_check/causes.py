@@ -52,10 +52,10 @@ _MOST_EXAMPLES = 3
 # A container that a reduction makes to wrap its parts is small, and near the top of the reduction.
 _LONGEST_WRAPPER = 64
 _DEEPEST_WRAPPER = 3
-# The user makes these even where a library holds them, as with a lambda among a module's hooks.
+# Kinds that the user makes even where a library holds them, like a lambda among a module's hooks.
 _MADE_BY_USER = (*kinds.DEFINITIONS, kinds.NON_LEAF, kinds.CUDA_TENSOR, kinds.GETATTR)
 _FUNCTIONS = (kinds.LAMBDA, kinds.LOCAL_FUNCTION)
-# These only lead to other objects, so they are never named in place of what they lead to.
+# These kinds only refer to other objects, so a report never names them in place of their contents.
 _MERE_LINKS = (kinds.MODULE, kinds.DICT_VIEW, kinds.WEAK_REFERENCE)
 
 
@@ -81,7 +81,10 @@ class Cause:
 
     @property
     def is_in_library(self) -> bool:
-        """Whether it stands for a library's own lambdas or local functions, inside its object."""
+        """Whether the offender is a library's lambda or local function, in that library's object.
+
+        The report then names the object, since the user cannot edit the function.
+        """
         return self.kind in _FUNCTIONS and self.named is not self.offender
 
     @property
@@ -118,7 +121,11 @@ def _find_causes(roots: Mapping[str, object], rules: Rules, done: list[object]) 
 
 
 def _start_of_nesting(deepest: Node) -> Node:
-    """The node at which the pattern begins that repeats all the way down to `deepest`."""
+    """Find the node at which the nesting begins, such as the head of a long linked list.
+
+    The types in the lower half of the path to `deepest` are taken to be the ones that repeat, and
+    the result is the first node of such a type. A short path gives the root.
+    """
     chain = deepest.chain()
     tail = {type(node.obj) for node in chain[len(chain) // 2 :]}
     return next(node for node in chain if type(node.obj) in tail) if len(chain) > 20 else chain[0]
@@ -138,7 +145,7 @@ def plain_causes(survey: Survey) -> list[Cause]:
 
 
 def unexplained(name: str, obj: object, error: Refusal) -> Cause:
-    """Blame a whole root. This is for a dump that failed although the walk met nothing wrong."""
+    """Make a cause that blames a whole root, for a failed dump in which the walk found no fault."""
     root = Node.root(name, obj)
     kind = kinds.TOO_DEEP if error.cls is RecursionError else kinds.OTHER
     return Cause((kind.name, name), kind, root, root, error)
@@ -152,7 +159,7 @@ class FaultFinder:
 
     def __init__(self, rules: Rules, skipped: Iterable[object] = ()) -> None:
         self._rules = rules
-        # The next four are keyed by the id of an object.
+        # The next four tables are keyed by the id of an object.
         self._seen: dict[int, object] = {id(obj): obj for obj in skipped}
         self._errors: dict[int, Refusal] = {}
         self._reductions: dict[int, Reduction] = {}  # those whose parts are still to be followed
@@ -267,7 +274,7 @@ class _PartNames:
         self._by_id: dict[int, Edge] | None = None  # made on first use: most objects need none
 
     def edges_to_state(self, state: Any) -> Iterator[Edge]:
-        """Name what is in the state, which for most objects is just their `__dict__`."""
+        """Yield a named edge to each value in a reduction's state, usually a `__dict__`."""
         if type(state) is not dict:
             yield from self.edges_to(state, ".__reduce_ex__(5)[2]")
             return
@@ -283,9 +290,11 @@ class _PartNames:
                 yield from self.edges_to(value, f".__reduce_ex__(5)[2][{name!r}]")
 
     def edges_to(self, part: Any, suffix: str, depth: int = 0) -> Iterator[Edge]:
-        """Name a part, or each item of a container that the reduction made to wrap its parts.
+        """Yield an edge to one part of a reduction, named by the attribute or item that holds it.
 
-        `suffix` digs the part out of the reduction. It is the name if there is no better one.
+        If the part is only a container that the reduction made, yield an edge to each of its items
+        instead. `suffix` is the expression that takes the part out of the reduction, such as
+        `.__reduce_ex__(5)[1][0]`. It names a part that no attribute or item holds.
         """
         if type(part) in ATOMS:
             return
@@ -305,6 +314,7 @@ class _PartNames:
             yield Step.INTERNAL, suffix, part
 
     def _is_wrapper(self, container: Any) -> bool:
+        """Whether this container probably exists only to wrap the parts of the reduction."""
         # A `Counter` and its like reduce to a plain copy of themselves, of any length.
         return len(container) < _LONGEST_WRAPPER or issubclass(type(self._obj), tuple(CONTAINERS))
 
@@ -319,14 +329,21 @@ def _is_copy(original: Any, value: Any) -> bool:
 
 
 class Causes:
-    """Folds faults into causes. An object counts once, by the first path that is added for it."""
+    """Groups faults into causes, so that the faults that one edit would fix are reported once.
+
+    An object that is reached by several paths counts once, under the first path that is added.
+    """
 
     def __init__(self) -> None:
         self._found: dict[Hashable, Cause] = {}
         self._counted: set[int] = set()
 
     def add(self, fault: Fault, kind: Kind | None = None) -> None:
-        """Count a fault. With `kind`, its own node is reported, and not an object above it."""
+        """Add a fault to the cause that it repeats, or else start a new cause.
+
+        The object to report is usually found by `_object_to_name`. If `kind` is given, the fault's
+        own node is reported, with that kind.
+        """
         offender = named = fault.node
         if kind is None:
             named, kind = _object_to_name(offender, kinds.of_offender(offender.obj, fault.error))
@@ -344,16 +361,21 @@ class Causes:
             cause.others.append(named)
 
     def in_order(self) -> list[Cause]:
-        """The causes as they stand in the object, from its first attribute to its last."""
+        """Return the causes in the order of the attributes and items that lead to them."""
         return sorted(self._found.values(), key=lambda c: [x.order for x in c.named.chain()])
 
 
 def _object_to_name(offender: Node, kind: Kind) -> tuple[Node, Kind]:
-    """Climb from a refused object to the object that the user made, and give that and its kind.
+    """Choose the object to report for a refused object, and return its node and its kind.
 
-    An object of a known kind is named in place of its parts, as a `Thread` is for its lock. So is
-    any library's object whose private part was refused, but the kind then stays that of the part.
-    A library's own lambdas are named by that library's object, as a client is for its callbacks.
+    The refused object is often an inner part that the user has never seen. So this climbs towards
+    the root, and reports a holder in three cases:
+
+    - The holder is of a known kind. A `Thread` is reported in place of its lock, as a thread.
+    - The holder is a library's object, and the refused part is private to it. The kind stays that
+      of the part.
+    - The refused object is a library's lambda or local function, and the holder is an object of the
+      same library, such as a client that holds callbacks.
     """
     named = offender.parent if offender.step is Step.CLASS and offender.parent else offender
     made_by_user = kind in _MADE_BY_USER
@@ -375,9 +397,10 @@ def _object_to_name(offender: Node, kind: Kind) -> tuple[Node, Kind]:
 
 
 def _librarys_holder(function: Node) -> Node | None:
-    """For a library's function, the outermost object of that library that holds it, if any.
+    """Find the outermost object that holds this function and comes from the same library.
 
-    The search ends at an object of the user's, which is where the user could change something.
+    Return None if there is no such object, or if the function is the user's. The search ends at an
+    object of the user's, which is where the user could change something.
     """
     if is_users(function.obj):
         return None
@@ -390,11 +413,12 @@ def _librarys_holder(function: Node) -> Node | None:
 
 
 def _package(definition: object) -> str:
+    """Return the top-level package of a function or a class, such as "torch"."""
     return str(getattr(definition, "__module__", None)).partition(".")[0]
 
 
 def _is_private(node: Node) -> bool:
-    """Whether the parent keeps this object for itself, so that the user would not know it."""
+    """Whether the object is a private part of its parent, as an attribute like `_lock` is."""
     if node.step is Step.ATTRIBUTE and node.parent is not None:
         underscored = node.key.startswith("_") and not node.key.endswith("__")
         return underscored or is_librarys_own(type(node.parent.obj), node.key)

@@ -53,7 +53,8 @@ _DEEPEST_DATASET = 8
 _MOST_DATASETS = 20  # in one `ConcatDataset`
 _COMMAND_MODULE = "safeloader._tools.cli"  # the module whose function runs the `safeloader` command
 _SAMPLE_METHODS = ("__getitems__", "__getitem__", "__iter__", "__call__")
-# The usual fixes are written for a dataset's attributes. Only these also suit a part of a sample.
+# The usual fixes are written for a dataset's attributes. Only the fixes of these kinds also suit
+# an object in a sample.
 _FIX_SUITS_SAMPLES = (kinds.MATCH, kinds.DICT_VIEW, kinds.TOO_DEEP, *kinds.DEFINITIONS)
 _SAMPLE_FIX = "return plain data, such as a tensor, an array, a string or a list, in its place."
 
@@ -76,9 +77,10 @@ def report_of(causes: Sequence[Cause], checked: Iterable[str], title: str | None
 
 
 def carried_text(causes: Sequence[Cause], title: str) -> str:
-    """Word a warning about objects that safeloader sends, and that therefore need no fix.
+    """Write the warning about objects that safeloader can send and torch's spawn loader cannot.
 
-    What would be the fix is given as advice for torch's loader. A library's object gets one line.
+    The objects need no fix, so each fix is worded as advice for torch's loader. A library's object
+    that holds the library's own lambdas gets one line, and no advice.
     """
     own = [cause for cause in causes if not cause.is_in_library]
     paragraphs = [title, *report_of(own, ())._findings_text("To suit torch's spawn loader too")]
@@ -92,6 +94,11 @@ def carried_text(causes: Sequence[Cause], title: str) -> str:
 
 
 def _fix(cause: Cause) -> str:
+    """Choose the advice for a cause.
+
+    If the usual advice is to make the object on first use, and its class does so already, the
+    advice is to drop the object in `__getstate__` instead.
+    """
     fix = kinds.OTHER.fix if cause.is_in_library else cause.kind.fix
     return ("on first use" in fix and _advice_for_first_use(cause.named, cause.is_plain)) or fix
 
@@ -122,6 +129,7 @@ def _shortened(place: Place) -> Place:
 
 
 def _describe(cause: Cause, fix: str, producer: object = None) -> Finding:
+    """Make the finding for a cause: fill in the texts of its kind, and find the line to show."""
     kind = cause.kind._replace(
         headline=_headline(cause) + _in_which_variable(cause.named),
         reason=_reason(cause) + _bound_method_remark(cause.named),
@@ -135,9 +143,10 @@ def _describe(cause: Cause, fix: str, producer: object = None) -> Finding:
 
 
 def _advice_for_first_use(named: Node, safeloader_can: bool) -> str | None:
-    """The fix for an object in an attribute that its class makes on first use, or else None.
+    """Return the fix for an attribute that its class already makes on first use, or else None.
 
-    The usual fix is to do just that, so this user needs to hear something else.
+    The usual advice, to make the object on first use, is no help here: the trainer has used the
+    attribute, so the object exists. `safeloader_can` says that only plain pickle refused it.
     """
     for node in named.upwards():
         if node.step is not Step.ATTRIBUTE or node.parent is None:
@@ -177,6 +186,7 @@ def _headline(cause: Cause) -> str:
 
 
 def _phrase(kind: Kind, obj: Any) -> str:
+    """Fill in a kind's headline for this object, as in "a tensor on cuda:0" or "the module os"."""
     if kind is kinds.CUDA_TENSOR:
         name = str(obj.device)
     elif kind is kinds.MODULE:
@@ -187,7 +197,10 @@ def _phrase(kind: Kind, obj: Any) -> str:
 
 
 def _in_which_variable(named: Node) -> str:
-    """Name the variable that holds the object, directly or in a container, if there is one."""
+    """Return words such as ", in the global `CACHE`" if a variable holds the object, or else "".
+
+    The variable may hold the object directly or in a container, but not through an attribute.
+    """
     for node in named.upwards():
         if node.step is Step.BINDING and node.key.role == "default":
             return ", in a default argument"
@@ -199,6 +212,7 @@ def _in_which_variable(named: Node) -> str:
 
 
 def _reason(cause: Cause) -> str:
+    """Return the reason of the cause's kind, with the pickler's error where that tells more."""
     if cause.kind in kinds.HANDLES and cause.error.cls is pickle.PicklingError:
         # safeloader carries most handles, and its error says what is wrong with this one.
         return f"{cause.kind.reason} Here, {cause.error.text.partition(': ')[2].rstrip('.')}."
@@ -206,7 +220,10 @@ def _reason(cause: Cause) -> str:
 
 
 def _bound_method_remark(named: Node) -> str:
-    """Explain the path if it leads through a bound method, which few expect to carry its object."""
+    """Return a remark if the path leads through a bound method's `__self__`, or else "".
+
+    Few users expect that pickling `model.predict` pickles the whole of `model`.
+    """
     for node in named.chain()[:-1]:
         if node.step is Step.ATTRIBUTE and node.key == "__self__" and node.parent is not None:
             owner = type(node.obj).__name__
@@ -218,21 +235,23 @@ def _bound_method_remark(named: Node) -> str:
 
 
 def place_at(filename: str, lineno: int, scope: str | None = None) -> Place | None:
-    """This line with its text, or None if there is no such line."""
+    """Return the `Place` for a line of a file, or None if the line is missing or blank."""
     lines = source.lines_of(filename)
     text = lines[lineno - 1].strip() if lineno and 0 < lineno <= len(lines) else ""
     return Place(filename, lineno, text, scope) if text else None
 
 
 def place_of_caller() -> Place | None:
-    """The innermost line of the user's that is running, which is what asked for the check."""
+    """Return the user's innermost running line, which is the line that asked for the check."""
     return _first(place_at(*line) for line in _running_lines())
 
 
 def place_of_sample(producer: Any, key: str | None = None) -> Place | None:
-    """The line that puts `key` into a sample or a batch, or else the function that makes them.
+    """Find the line that puts `key` into a sample or a batch, such as `return {"year": year}`.
 
-    `producer` is a dataset or a `collate_fn`. The result is None if the user did not write it.
+    `producer` is a dataset or a `collate_fn`. Without such a line, the result is the `def` line of
+    the function that makes the samples, such as `__getitem__`. It is None if the user did not write
+    that function.
     """
     while type(producer) is functools.partial:
         producer = producer.func
@@ -254,6 +273,7 @@ def _first(places: Iterable[Place | None]) -> Place | None:
 
 
 def _locate(cause: Cause, producer: object) -> Place | None:
+    """Choose the line to show for a cause, in the order that the top of this file gives."""
     fallback = None
     for place in filter(None, _candidates(cause, producer)):
         if is_user_file(place.filename):
@@ -284,7 +304,10 @@ def _candidates(cause: Cause, producer: object) -> Iterator[Place | None]:
 
 
 def _place_of_definition(definition: Any) -> Place | None:
-    """The line that defines a class, a function or a method, inside a library's decorator too."""
+    """Find the line that defines a class, a function or a method.
+
+    If a library's decorator has wrapped the function, the line is that of the wrapped function.
+    """
     if issubclass(type(definition), type):
         return _place_of_class(definition)
     if type(definition) is types.MethodType:
@@ -311,7 +334,7 @@ def _place_of_function(function: types.FunctionType) -> Place | None:
 
 
 def _place_of_class(cls: type) -> Place | None:
-    """The `class` line. A class, unlike a function, does not record it."""
+    """Find a class's `class` line by searching the source, since a class does not record it."""
 
     def named(filename: str, name: str) -> list[Any]:
         definitions = ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
@@ -351,7 +374,7 @@ def _place_of_key(function: types.FunctionType, key: str) -> Place | None:
 
 
 def _set_by_method(cls: type, name: str) -> Place | None:
-    """The line in the user's methods of a class that most likely gave an attribute its object."""
+    """Find the line in the user's methods of `cls` that most likely assigned attribute `name`."""
     cached = class_attribute(cls, name)
     if type(cached) is functools.cached_property:
         return _place_of_definition(cached.func)
@@ -369,7 +392,10 @@ def _set_by_method(cls: type, name: str) -> Place | None:
 
 
 def _set_from_outside(cls: type, name: str) -> Place | None:
-    """The line outside a class that sets an attribute, as `dataset.lock = Lock()` does."""
+    """Find a line outside the class that sets attribute `name`, as `dataset.lock = Lock()` does.
+
+    A line that a running frame has already passed is preferred, innermost frame first.
+    """
     running = _running_lines()
     searched = [*running]
     if is_user_class(cls) and (definition := _place_of_class(cls)):
@@ -386,9 +412,10 @@ def _set_from_outside(cls: type, name: str) -> Place | None:
 
 
 def _places_of_variable(variable: Variable) -> Iterator[Place | None]:
-    """Yield the lines that may have set a variable, and last the definition that has it.
+    """Yield the lines that may have set a variable, best first.
 
     A line such as `settings.HANDLE = ...` goes first, since it runs after the defining module has.
+    The last line is the definition of the function or class that the variable belongs to.
     """
     owner, name = _place_of_definition(variable.owner), variable.name
     if owner is not None and variable.role == "class attribute":
@@ -432,10 +459,11 @@ def _set_on_any_object(filename: str, name: str, reached: int = 0) -> Place | No
 def _best_assignment(
     filename: str, name: str, wanted: Callable[[Assignment], bool], reached: int = 0
 ) -> Place | None:
-    """The line in a file that most likely gave `name` its object, among the wanted assignments.
+    """Find the assignment to `name` in a file that most likely gave the name its present value.
 
-    If the file is running and has `reached` some line, the last assignment up to there wins.
-    Otherwise a call's result beats any other value, and a later line beats an earlier line.
+    Only assignments for which `wanted` is true count. `reached` is the line that the file has run
+    up to, or 0 if it is not running. The last assignment up to that line wins. Otherwise a call's
+    result beats any other value, and a later line beats an earlier line.
     """
     ranked = [
         (each.line if each.line <= reached else 0, each.given, each.line)
@@ -462,7 +490,10 @@ def _user_files() -> list[str]:
 
 
 def _datasets_in(dataset: object) -> list[object]:
-    """A dataset and all that it wraps as `Subset` and `ConcatDataset` do, each wrapper last."""
+    """List a dataset and the datasets that it wraps, as a `Subset` or a `ConcatDataset` does.
+
+    Each wrapper comes after the datasets inside it.
+    """
 
     def edges(node: Node) -> list[Edge]:
         inner = inspect.getattr_static(node.obj, "datasets", None)

@@ -185,7 +185,7 @@ OTHER = Kind(
     "create it on first use in the worker, or leave it out in __getstate__.",
 )
 
-# Only a probe finds the next three.
+# Only a probe finds the next three kinds.
 WORKER_ERROR = Kind(
     "worker-error",
     "it can be pickled, but fails in a worker",
@@ -243,7 +243,10 @@ _BY_TYPE_NAME = {name: kind for kind, names in _TYPE_NAMES.items() for name in n
 
 @per_class
 def of_type(cls: type) -> Kind | None:
-    """The kind of this class's instances, if users know them as a whole, as they do a `Thread`."""
+    """Return the kind that `_TYPE_NAMES` gives this class or one of its bases, or else None.
+
+    Users know such an object as a whole, so a report names a `Thread` and not the lock inside it.
+    """
     for base in cls.__mro__:
         name = f"{str(base.__module__).partition('.')[0]}.{base.__name__}"
         if name == "multiprocessing.Barrier":  # it derives from threading's

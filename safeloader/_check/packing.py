@@ -62,7 +62,7 @@ class Packed(NamedTuple):
 
 
 class Packing:
-    """Packs one loader's objects, and remembers what makes doing so quicker the next time."""
+    """Packs one loader's objects, and keeps hints from each packing that speed up the next."""
 
     def __init__(self) -> None:
         self._hints = Hints()
@@ -106,10 +106,10 @@ def present(parts: Mapping[str, object]) -> dict[str, object]:
 
 
 def packing_causes(roots: Mapping[str, object], import_script: bool | None) -> list[Cause]:
-    """Find what safeloader could not send if no attribute were left behind.
+    """Find what safeloader's pickler could not send if it had to send every attribute.
 
-    That includes each global and class attribute that worker code reads, and that workers would
-    have only a stand-in for.
+    The result includes each global and class attribute that worker code reads but that cannot be
+    pickled, for which workers would get only a stand-in.
     """
     result = Packing().attempt(dict(roots), import_script)
     if not isinstance(result, Packed):
@@ -124,7 +124,10 @@ def packing_causes(roots: Mapping[str, object], import_script: bool | None) -> l
 
 
 def device_causes(roots: Mapping[str, object], import_script: bool | None) -> list[Cause]:
-    """Find tensors on a device, also in closures and globals, where plain pickle does not look."""
+    """Find the tensors on a device among all that safeloader would send.
+
+    That includes tensors in closures and globals, where plain pickle does not look.
+    """
     from safeloader._check.causes import find_causes
 
     attributes = _settled_filter(roots, import_script)
@@ -137,7 +140,7 @@ def device_causes(roots: Mapping[str, object], import_script: bool | None) -> li
 
 
 def script_defines() -> Callable[[str], bool] | None:
-    """Make a test of whether importing the main script defines a name.
+    """Return a function that tells whether importing the main script defines a given name.
 
     The result is None if there is no script to import: in a notebook, or without a main guard.
     """
@@ -150,6 +153,7 @@ def script_defines() -> Callable[[str], bool] | None:
 def _explain(
     roots: Mapping[str, object], import_script: bool | None, leave_attributes: bool, error: Refusal
 ) -> list[Cause]:
+    """Find the causes of a failed packing. If the walk finds none, blame the first root."""
     from safeloader._check.causes import find_causes, unexplained
 
     attributes = _settled_filter(roots, import_script) if leave_attributes else None
@@ -158,10 +162,11 @@ def _explain(
 
 
 def _settled_filter(roots: Mapping[str, object], import_script: bool | None) -> AttributeFilter:
-    """Make a filter of attributes that has met all of the code that workers would run.
+    """Make the filter that decides which attributes stay behind, from all the code that is sent.
 
     A filter learns which attributes are read from the code that a dump meets. A failed dump has not
-    met the code beyond its failure, so dumps that go on are repeated until nothing more is learnt.
+    met the code beyond its failure. So this dumps the roots with each refused object left out, and
+    repeats that until the filter learns nothing more.
     """
     attributes = attribute_filter(roots, choose_script(import_script)[0], AttributeHints())
     attributes.thorough = True

@@ -81,7 +81,7 @@ class Sink:
 
 
 class Rules:
-    """How one pickler treats objects, asked about one object at a time."""
+    """Tells what a pickler would do with a single object. There is a subclass for each pickler."""
 
     def __init__(self) -> None:
         self._pickler: Any = None
@@ -96,10 +96,14 @@ class Rules:
         return type(self)()
 
     def veto(self, obj: object, reduction: Reduction) -> None:
-        """Raise if `obj` cannot travel although it was reduced, as when its load must fail."""
+        """Raise if `obj` cannot be sent although it was reduced, as when loading it would fail."""
 
     def variables(self, obj: object, state: Any) -> list[Edge] | None:
-        """If the state of a reduction lists the variables that code reads, give an edge to each."""
+        """Return an edge to each variable that is sent along with `obj`, or None if there are none.
+
+        safeloader's pickler sends a function with the globals and captured variables that it reads,
+        and lists them in the `state` of the function's reduction. Plain pickle sends no variables.
+        """
         return None
 
     def reduce(self, obj: object) -> Reduction | None:
@@ -144,6 +148,8 @@ def dump_past_refusals(obj: object, rules: Rules, skipped: Iterable[object] = ()
 
 
 class _TolerantPickler(pickle.Pickler):
+    """A pickler that follows `rules`, and writes a dummy in place of each object they refuse."""
+
     def __init__(self, rules: Rules) -> None:
         super().__init__(Sink(), PROTOCOL, buffer_callback=lambda buffer: None)
         self._rules = rules
@@ -163,7 +169,10 @@ def _skip(pickler: pickle.Pickler, objects: Iterable[object]) -> None:
 
 
 def as_if_spawning(work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call a function that may pickle locks and queues, which only a new process can be given."""
+    """Call `work` as if a process were being started, so that it can pickle locks and queues.
+
+    multiprocessing refuses to pickle them at any other time.
+    """
     return as_if_starting(_NoProcess(), work, *arguments)
 
 
@@ -178,7 +187,7 @@ class _NoProcess:
 
 
 class PlainRules(Rules):
-    """How torch's spawn loader treats objects, including those that dump and then fail to load."""
+    """The rules of torch's spawn loader. They also refuse objects that dump but fail to load."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -199,10 +208,11 @@ class PlainRules(Rules):
 
 
 class PlainPickler(pickle.Pickler):
-    """Pickles into nothing as torch's spawn loader would, and takes stock of what it meets.
+    """Imitates the pickler of torch's spawn loader, and keeps none of its output.
 
-    It is stricter than torch in two things. It refuses a socket, which all workers would share, and
-    a tensor on a device, which would start CUDA in each worker.
+    It counts the bytes, and lists the random generators and the main script's definitions that it
+    meets. It is stricter than torch in two things. It refuses a socket, which all workers would
+    share, and a tensor on a device, which would start CUDA in each worker.
     """
 
     def __init__(self) -> None:
@@ -234,6 +244,7 @@ class PlainPickler(pickle.Pickler):
         return NotImplemented if handler is None else handler(self, obj)
 
     def _choose_handler(self, cls: type) -> _Handler | None:
+        """Return the method that handles instances of a class, or None to leave them to pickle."""
         if issubclass(cls, torch.Tensor) and cls in self.dispatch_table:
             return PlainPickler._tensor
         for bases, handler in _HANDLERS:
@@ -242,6 +253,7 @@ class PlainPickler(pickle.Pickler):
         return PlainPickler._doubt if _lookup_fails(cls) else None
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
+        """Refuse a tensor that cannot be sent, or else count its storage without sharing it."""
         self._require_host(tensor)
         if tensor.requires_grad and not tensor.is_leaf:
             raise pickle.PicklingError("the tensor is not a leaf")
@@ -254,6 +266,7 @@ class PlainPickler(pickle.Pickler):
         return NotImplemented
 
     def _storage(self, storage: Any) -> Any:
+        """Count a storage's bytes once, however many tensors share the storage."""
         if type(storage) is not torch.UntypedStorage:
             return NotImplemented  # torch's reducer only unwraps it
         if storage.device.type != "cpu":
@@ -295,6 +308,7 @@ class PlainPickler(pickle.Pickler):
         return self._doubt(method) if _is_misnamed(method) else NotImplemented
 
     def _doubt(self, obj: object) -> Any:
+        """Note that an object may fail to load, so that the check goes on to walk the roots."""
         self.doubtful = True
         return NotImplemented
 
@@ -322,7 +336,7 @@ def refuse_device(tensor: Any) -> None:
 
 
 def pickles_itself(array: np.ndarray[Any, Any]) -> bool:
-    """Whether a class from outside NumPy has a say in how this array is pickled."""
+    """Whether the array's class, or a base from outside NumPy, has a hook like `__reduce__`."""
     own = (base for base in type(array).__mro__[:-1] if not base.__module__.startswith("numpy"))
     return any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
 
@@ -340,9 +354,10 @@ def reduce_array(array: np.ndarray[Any, Any]) -> Reduction:
 
 
 def _is_misnamed(method: types.MethodType) -> bool:
-    """Whether `getattr(self, name)`, by which pickle loads a method, would miss this one.
+    """Whether a bound method would fail to load because its object has no attribute of that name.
 
-    That happens to a lambda, and to a method with a name such as `__private`.
+    pickle loads a method as `getattr(obj, method.__name__)`. That misses a lambda, and a method
+    such as `__private`, whose attribute has a mangled name.
     """
     owner = method.__self__
     if class_attribute(type(owner), "__getattr__") is not None:
@@ -354,7 +369,8 @@ def _lookup_fails(cls: Any) -> bool:
     """Whether loading an instance of this class would go wrong in its `__getattr__`.
 
     pickle looks up `__setstate__` on an empty instance. A `__getattr__` that forwards to
-    `self.inner` then recurses without end, since there is no `inner` yet. This tries just that.
+    `self.inner` then recurses without end, since there is no `inner` yet. This function makes an
+    empty instance and tries the same look-up.
     """
     if class_attribute(cls, "__getattr__") is None:
         return False
@@ -441,7 +457,11 @@ class Survey:
 
 
 def _split(obj: Any) -> list[Edge]:
-    """The parts of an object, if pickle is sure to take them all without asking the object."""
+    """List the items or attributes of an object that can be dumped and measured separately.
+
+    The list is empty for a long container, and for an object that controls its own pickling, since
+    that object might leave some of its attributes out.
+    """
     cls = type(obj)
     if cls in (list, tuple, dict):
         return [*contents(obj)] if len(obj) <= _LONGEST_SPLIT else []
@@ -454,6 +474,7 @@ def _split(obj: Any) -> list[Edge]:
 
 
 def _has_default_pickling(cls: type) -> bool:
+    """Whether the class leaves pickling to `object`, so that all of its `__dict__` is pickled."""
     if cls.__module__ == "builtins" or class_attribute(cls, "__getattr__"):
         return False
     return all(class_attribute(cls, hook) is vars(object).get(hook) for hook in _PICKLE_HOOKS)

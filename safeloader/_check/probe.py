@@ -11,7 +11,8 @@ or quietly give other samples because a new process lacks some state. `Trial.com
 A difference is no finding if it has an innocent explanation: a `worker_init_fn`, which runs only in
 the worker, or samples that also differ between two readings here. It is then only a note.
 
-`add_probe` is the `probe=` of `check_picklable`, which adds two more checks to that comparison.
+`add_probe` carries out the `probe=` of `check_picklable`. It makes that comparison, and also checks
+that plain pickle can send the samples back, and that two workers do not repeat each other's stream.
 The loader's `verify=` makes the comparison alone.
 The class of the loader is an argument, because the loader is built on this package.
 """
@@ -66,7 +67,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)|^\s*(\S+):(\d+), in (\S+
 
 
 def add_probe(report: Report, trial: Trial, pickler: str) -> Report:
-    """Add to the report of `check_picklable` what real workers show."""
+    """Try the dataset in real workers, and add their findings and notes to the report."""
     if report.findings and not trial.can_be_sent():
         return replace(report, notes=(*report.notes, "No worker was tried: fix the above first."))
     theirs = trial.read_in_worker()
@@ -134,6 +135,7 @@ class Trial:
 
     @functools.cached_property
     def _count(self) -> int:
+        """How many samples to read: as many as were asked for, or fewer if the dataset is short."""
         sized = not self.is_stream and class_attribute(type(self.dataset), "__len__") is not None
         return min(self._asked_count, len(self.dataset)) if sized else self._asked_count
 
@@ -145,6 +147,7 @@ class Trial:
         return not packing_causes(self._sent, self._import_script)
 
     def read_in_worker(self) -> Reading:
+        """Read the samples in one new worker, under the fixed seed."""
         tagged = self._from_workers(1, self._count, seeded=True)
         return Reading.of(sample for _, sample in tagged)
 
@@ -154,7 +157,10 @@ class Trial:
             return contextvars.copy_context().run(Reading.of, self._from_trainer())
 
     def compare(self, theirs: Reading) -> tuple[list[Finding], list[str]]:
-        """Compare the result of `read_in_worker` with a reading here. Give findings and notes."""
+        """Read the samples in this process, and compare them with the worker's reading, `theirs`.
+
+        Returns the findings and the notes.
+        """
         if isinstance(theirs.error, PicklabilityError) and hasattr(theirs.error, "report"):
             return [*theirs.error.report.findings], []
         ours = self.read_here()
@@ -197,6 +203,7 @@ class Trial:
             yield from itertools.islice(loader, count)
 
     def _from_trainer(self) -> Iterator[Any]:
+        """Yield a copy of each sample as this process reads it, under the fixed seed."""
         keep_writes_private()
         _seed_all()
         indexed = (self.dataset[index] for index in range(self._count))
@@ -226,7 +233,12 @@ class Trial:
     def _explain_error(
         self, error: Exception, position: int, ours: Reading
     ) -> tuple[list[Finding], list[str]]:
-        """Give the finding or the note for an error that the worker raised at this position."""
+        """Return the findings and notes for an error that the worker raised at this position.
+
+        If this process got the same type of error at the same sample, the dataset is at fault and
+        not the worker. But under a custom sampler that is only a note, because the trial reads the
+        keys 0, 1, 2 and so on, which the dataset may not have.
+        """
         here_too = type(ours.error) is type(error) and len(ours.samples) == position
         from_zero = data.RandomSampler, data.SequentialSampler  # other samplers may give any keys
         if here_too and not all(type(sampler) in from_zero for sampler in self._kept.values()):
@@ -272,7 +284,10 @@ def _seed_all() -> None:
 
 @dataclass
 class _InitWorker:
-    """The trial's `worker_init_fn`. It calls the user's, and then sets the trainer's seed."""
+    """The trial's `worker_init_fn`, which calls the user's function first.
+
+    If `seeded`, it then sets the same fixed seed under which the trainer reads its samples.
+    """
 
     users: Callable[[int], object] | None
     seeded: bool
@@ -289,7 +304,8 @@ class _InitWorker:
 class _TagSample:
     """The trial's `collate_fn`. It pairs a sample with the id of the worker that read it.
 
-    The user's function is called only for a sample that cannot travel, which it may put right.
+    The user's `collate_fn` is called only for a sample that cannot be pickled, since it may turn
+    that sample into something that can be.
     """
 
     users: Any
@@ -340,7 +356,10 @@ def _differ_wholly(left: object, right: object) -> Difference:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """The items of a container, or what pickle takes from another object, each by its suffix."""
+    """Return the parts of a value to compare, each under its suffix, such as `[0]` or `.label`.
+
+    For a container these are its items. For any other object they are what pickle would save.
+    """
     if isinstance(value, Mapping):
         return {f"[{key!r}]": item for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -360,6 +379,10 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _numeric_difference(left: Any, right: Any, depth: int) -> Difference | None:
+    """Compare two tensors, arrays or numbers: first their dtypes and shapes, then their elements.
+
+    Floating-point elements count as equal within `_TOLERANCE`.
+    """
     if isinstance(left, torch.Tensor) and left.is_nested:
         return first_difference([*left.unbind()], [*right.unbind()], depth + 1)
     layouts = [f"{getattr(x, 'dtype', '')} of shape {(*np.shape(x),)}" for x in (left, right)]
@@ -382,6 +405,7 @@ def _numeric_difference(left: Any, right: Any, depth: int) -> Difference | None:
 
 
 def _as_array(value: Any) -> np.ndarray[Any, Any]:
+    """Convert a tensor of any kind, or a number, to a NumPy array that can be compared."""
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     if value.is_meta:

@@ -17,7 +17,7 @@ _MOST_SHOWN = 20
 
 
 class Layout:
-    """Older pickles name this class, and keep a finding's private fields in an instance of it."""
+    """Exists so that older pickles load. They keep a finding's private fields in a `Layout`."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ class Finding:
     source: str | None
     reason: str
     fix: str
-    # Only the text shows the rest: what the object is, the function that the line is in, the
-    # characters of the source to underline, and the paths of the first few repeats.
+    # The remaining fields appear only in the printed text: what the object is, the function that
+    # the line is in, the characters of the source to underline, and the first few repeats' paths.
     _headline: str = field(repr=False, compare=False)
     _scope: str | None = field(repr=False, compare=False)
     _columns: tuple[int, int] | None = field(repr=False, compare=False)
@@ -102,7 +102,7 @@ class Report:
 
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
-    # Only the text shows these: the names of the roots without a finding, and the first line.
+    # These appear only in the printed text: the roots that have no finding, and the first line.
     _fine: tuple[str, ...] = field(default=(), repr=False, compare=False)
     _title: str | None = field(default=None, repr=False, compare=False)
 

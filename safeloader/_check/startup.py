@@ -40,15 +40,19 @@ _LEFT_BEHIND = (
 )
 _MOST_INSTANCES = 1000
 
-# The owners of the left attributes that have been warned of, by their id and the attribute's name.
+# The attributes that stay in the trainer and that a warning has already named. The key is the id of
+# the attribute's owner and the attribute's name, and the value is the owner.
 # All loaders share this, because a framework may build a new loader for each epoch.
 _announced: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
-# The hashes of the `Cause.key`s that have been warned of. The keys would keep classes alive.
+# The hash of each `Cause.key` that has been warned of. The keys would keep classes alive.
 _warned_causes: set[int] = set()
 
 
 def sampler_parts(loader: data.DataLoader[Any]) -> dict[str, object]:
-    """The loader's sampler, under the name of the argument that gave it. A stream has none."""
+    """Return the loader's sampler as `{"sampler": ...}` or `{"batch_sampler": ...}`.
+
+    The key is the argument by which the user gave it. For an iterable dataset the dict is empty.
+    """
     if issubclass(type(loader.dataset), data.IterableDataset):
         return {}
     if loader.batch_size is None and loader.batch_sampler is not None:
@@ -121,7 +125,10 @@ class Inspector:
         kept: dict[str, object],
         import_script: bool | None,
     ) -> None:
-        """Warn or raise for what only safeloader can carry, if anything is new since last time."""
+        """Warn of what safeloader can send and plain pickle cannot, or under "strict" raise.
+
+        The check is skipped if packing met no new sort of object and there is no new sampler.
+        """
         strict = self._pickling == "strict"
         new = {name: part for name, part in kept.items() if id(part) not in self._checked_kept}
         marks = packed.carried
@@ -162,7 +169,11 @@ class Inspector:
 
 @without_collector
 def _carried_causes(packed: Packed, roots: dict[str, object], strict: bool) -> list[Cause]:
-    """Find what plain pickle refuses, without looking again at what packing has settled."""
+    """Find the objects in a payload that plain pickle would refuse.
+
+    It skips what packing has shown to be fine, such as plain arrays. It also skips the instances
+    that packing did not look at, unless they are needed to count the repeats of a cause.
+    """
     settled = [*packed.plain_arrays]
     if not strict:  # these get a warning of their own
         settled += [each.value for each in packed.left_behind]
@@ -183,7 +194,7 @@ def _plain_causes(roots: dict[str, object], skipped: list[object]) -> list[Cause
 
 
 def _merged(first: list[Cause], second: list[Cause]) -> list[Cause]:
-    """Join the causes that two picklers met. A cause that both met is kept as the first saw it."""
+    """Join the causes that two picklers found. A cause that is in both is taken from `first`."""
     known = {cause.key for cause in first}
     return [*first, *(cause for cause in second if cause.key not in known)]
 

@@ -36,11 +36,12 @@ _ASSUMED_SPARE = 2 << 30  # bytes, where the system does not tell
 
 @contextlib.contextmanager
 def unchanged(dataset: object, *, thorough: bool = False) -> Iterator[None]:
-    """On leaving, restore the global random generators and what the dataset holds.
+    """Restore the global random generators and the dataset's contents when the block ends.
 
-    That is its attributes, containers, random generators and file positions. With `thorough`, it is
-    also the globals and class attributes that the user's code names, and the contents of arrays.
-    Those are copied for the time of the block, as far as they fit in a quarter of the free memory.
+    The contents are the dataset's attributes, containers, random generators and file positions.
+    With `thorough`, they also include the globals and class attributes that the user's code names,
+    and the elements of arrays. Arrays are copied for the time of the block, as far as they fit in a
+    quarter of the free memory.
     """
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
@@ -102,20 +103,25 @@ def _all_parts(node: Node) -> Iterator[Edge]:
 
 
 def _names_in(function: types.FunctionType) -> Iterator[_Name]:
-    """The globals that a function may use, in its own module and in the user's that it names."""
+    """Yield the globals that a function may read or set, with their present values.
+
+    They are sought in the function's own module, and in each user module that the function names.
+    So `settings.LIMIT` yields `LIMIT` from the module `settings`.
+    """
     names: set[str] = set()
     codes = [function.__code__]
     while codes:
         names.update((code := codes.pop()).co_names)
         codes += [each for each in code.co_consts if type(each) is types.CodeType]
     namespaces = [function.__globals__]
-    for namespace in namespaces:  # which grows
+    for namespace in namespaces:  # the loop appends to this list
         for name in names:
             value = namespace.get(name, _MISSING)
             if type(value) is types.ModuleType:
                 if is_user_module(value) and not any(vars(value) is x for x in namespaces):
                     namespaces.append(vars(value))
-            elif value is not _MISSING or "__path__" not in namespace:  # it may gain a submodule
+            # A name that a package lacks may be a submodule that is imported later, and must stay.
+            elif value is not _MISSING or "__path__" not in namespace:
                 yield _Name(namespace, name, value)
 
 
@@ -149,6 +155,7 @@ def _refill_array(array: Any, before: Any) -> None:
 
 
 def _restorable_parts(node: Node) -> Iterator[Edge]:
+    """Yield edges to an object's items, and to its attributes if those may be restored."""
     yield from contents(node.obj)
     if type(node.obj) is types.MethodType:
         yield Step.ATTRIBUTE, "__self__", node.obj.__self__
@@ -157,7 +164,11 @@ def _restorable_parts(node: Node) -> Iterator[Edge]:
 
 
 def _may_restore_attributes(cls: type) -> bool:
-    """Whether instances are part of a dataset. A library's other objects may be used elsewhere."""
+    """Whether the attributes of this class's instances count as part of the dataset.
+
+    They do for the user's classes, datasets, `nn.Module`s, namespaces and transforms. A library's
+    other objects are left alone, because other code may be using them.
+    """
     if issubclass(cls, (type, types.ModuleType)):
         return False
     parts = data.Dataset, torch.nn.Module, types.SimpleNamespace
@@ -188,6 +199,7 @@ def _restorer(obj: Any) -> Callable[[], object] | None:
 
 
 def _refill_dict(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
+    """Give a dict its earlier items in their earlier order, if it has changed."""
     if [(id(k), id(v)) for k, v in mapping.items()] != [(id(k), id(v)) for k, v in items]:
         mapping.clear()
         for key, value in items:

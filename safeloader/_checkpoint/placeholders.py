@@ -75,7 +75,10 @@ class PlaceholderUnpickler(RestrictedUnpickler):
 
     @functools.cached_property
     def _by_name(self) -> dict[str, Placeholder]:
-        """One placeholder for each class or function, which may be a key of several dicts."""
+        """The placeholder for each refused class or function, by its full name.
+
+        A name must always give the same placeholder, since a class may be a key of several dicts.
+        """
         return {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -92,9 +95,10 @@ class PlaceholderUnpickler(RestrictedUnpickler):
         self.call(2, lambda _: RestrictedUnpickler.instantiate(self, *self._pop(2)))
 
     def call(self, operands: int, usual: _Handler) -> None:
-        """Make the call whose `operands` are on the stack with `usual`, or push a placeholder.
+        """Handle an opcode that calls something, or push a placeholder if the call is not allowed.
 
-        The operands are the callable, its arguments, and perhaps its keywords.
+        The top `operands` items of the stack are the callable, its arguments, and perhaps its
+        keywords. `usual` is the restricted unpickler's handler, which makes the real call.
         """
         below = len(self.stack) - operands
         function, args, kwargs, *_ = *self.stack[-operands:], {}
@@ -116,6 +120,7 @@ class PlaceholderUnpickler(RestrictedUnpickler):
         self.nesting.add_instance(self.stack[-1])
 
     def set_state(self) -> None:
+        """Set an object's state. If that is refused, a placeholder holds the object and state."""
         target, state = self.stack[-2:]
         if type(target) is Placeholder:
             target.state = self.stack.pop()
@@ -130,9 +135,10 @@ class PlaceholderUnpickler(RestrictedUnpickler):
             self.replace_below_state(made)
 
     def fill(self, operands: int | None, as_dict: bool, usual: _Handler) -> None:
-        """Add to a container with `usual`, or else to the placeholder that stands for it.
+        """Handle an opcode that adds items to a container, or to a placeholder for a container.
 
-        What is added is the top `operands` of the stack, or with None, all since the last MARK.
+        The items are the top `operands` of the stack, or if that is None, everything since the last
+        MARK. `usual` is the restricted unpickler's handler, which fills a real container.
         """
         target = self.metastack[-1][-1] if operands is None else self.stack[-operands - 1]
         if type(target) is not Placeholder:

@@ -354,8 +354,8 @@ class _Reader:
     def _nested_tensor(self, values: torch.Tensor, *shapes: torch.Tensor) -> torch.Tensor:
         """Build a nested tensor, whose sizes and offsets are themselves tensors.
 
-        In a legacy stream those tensors are not filled yet. Then this returns a placeholder, and
-        `_legacy` builds the whole object again once the data has been read.
+        In a legacy stream those tensors are not filled yet. Then this returns `values` for the time
+        being, and `_legacy` builds the whole object again once the data has been read.
         """
         if self._data_is_late:
             self._build_again = True
@@ -386,7 +386,8 @@ def _is_number(value: object, number: int) -> bool:
 def _part(block: _Block, view: tuple[str, int, int] | None) -> torch.UntypedStorage:
     """Return the block's storage, or the part of it that `view` gives.
 
-    Only files from before torch 0.4 have such views. One is a key, a start and a count of elements.
+    Only files from before torch 0.4 have such views. A view is a key, a start and a count of
+    elements.
     """
     if view is None:
         return block.storage

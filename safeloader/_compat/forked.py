@@ -39,13 +39,14 @@ from typing import Any, NamedTuple
 from safeloader._compat import processes
 
 NUMBER = struct.Struct("<q")  # a pid or a count, as it travels on the socket
-# Of another size, so that the exit code of a child that died at once cannot be taken for its pid.
+# An exit code differs in size from a pid, so that if a child dies before it has sent its pid, its
+# exit code cannot be taken for one.
 EXIT_CODE = struct.Struct("<h")
-LOST_EXIT_CODE = 256  # of a child that outlived its server. No real exit code is so high.
+LOST_EXIT_CODE = 256  # given to a child that outlived its server. No real exit code is so high.
 _MOST_FILES = 200  # descriptors in one call. Linux takes at most 253.
-_REPORT_SECONDS = 0.5  # that the server has to report the exit code of a child that has ended
+_REPORT_SECONDS = 0.5  # how long to wait for the server to report an ended child's exit code
 
-# Has a child forked, and returns its socket and its pid, or None if that cannot be done.
+# A function that asks the server to fork. It returns the child's socket and pid, or else None.
 Fork = Callable[[], tuple[socket.socket, int] | None]
 
 _received: list[int] = []  # in a child: the descriptors that it was given as it started
@@ -76,6 +77,7 @@ if sys.platform == "linux":
 
         @classmethod
         def capture(cls, environment: Mapping[str, str]) -> _Inheritance:
+            """Record this process's present settings, with the environment that a child gets."""
             kinds = {x for name, x in vars(resource).items() if name.startswith("RLIMIT_")}
             with open("/proc/self/status", "rb") as status:  # `os.umask` would have to change it
                 masks = [int(line.split()[1], 8) for line in status if line.startswith(b"Umask")]
@@ -88,6 +90,7 @@ if sys.platform == "linux":
             )
 
         def apply(self) -> None:
+            """Give the calling process these settings, as far as the system allows."""
             set_environment(self.environment)
             tempfile.tempdir = None  # it was worked out from the server's environment
             if self.umask >= 0:
@@ -101,7 +104,7 @@ if sys.platform == "linux":
                     resource.setrlimit(kind, limit)
 
     class _Received(NamedTuple):
-        """Unpickles as one of the descriptors that the child was given."""
+        """Stands in a pickle for a descriptor, by its position among those sent to the child."""
 
         position: int
 
@@ -122,11 +125,15 @@ if sys.platform == "linux":
             self.finalizer = util.Finalize(self, _close, (link, self._ours))
 
         def duplicate_for_child(self, fd: int) -> int:
+            """Add a descriptor to those that `instruct` sends, and return its position."""
             self._descriptors.append(fd)
             return len(self._descriptors) - 1
 
         def instruct(self, process: BaseProcess, environment: Mapping[str, str]) -> None:
-            """Send the child all that `become_child` reads."""
+            """Send the child its descriptors, its inherited settings and the process to run.
+
+            The child reads them in `become_child`.
+            """
             message = processes.as_if_starting(self, processes.first_message, process)
             streams = {n: self.duplicate_for_child(n) for n in range(3) if _is_inherited(n)}
             self.duplicate_for_child(resource_tracker.getfd() or 0)
@@ -154,6 +161,11 @@ if sys.platform == "linux":
                 return not connection.wait([self._link], 0)
 
         def poll(self, flag: int = os.WNOHANG) -> int | None:
+            """Return the child's exit code, or None while it runs or the code has yet to come.
+
+            Only the server can reap the child, so the code is read from the socket. If the server
+            does not report it within `_REPORT_SECONDS`, the result is `LOST_EXIT_CODE`.
+            """
             if self.returncode is None and not self._is_running():
                 self._gone_since = self._gone_since or time.monotonic()
                 try:
@@ -181,7 +193,10 @@ if sys.platform == "linux":
         terminate = kill
 
     def start(process: Any, environment: Mapping[str, str], fork: Fork) -> bool:
-        """Do what `process.start()` does, in a child from `fork`. Returns whether there was one."""
+        """Start `process` as `process.start()` would, but in a child that the server forks.
+
+        Returns False, and leaves the process unstarted, if `fork` could not make a child.
+        """
         if (forked := fork()) is None:
             return False
         child = _Forked(*forked)
@@ -195,7 +210,10 @@ if sys.platform == "linux":
         return True
 
     def become_child(link: socket.socket) -> int:
-        """In a process that has just been forked: run what is sent on `link`, to its exit code."""
+        """Run the process object that the requester sends on `link`, and return its exit code.
+
+        Call this in the child, just after the server has forked it.
+        """
         # The server's exit handlers stay its own: one may remove a folder that other children use.
         atexit._clear()
         to_come = 1
@@ -237,6 +255,7 @@ def _close(link: socket.socket, descriptors: list[int]) -> None:
 
 
 def _is_inherited(descriptor: int) -> bool:
+    """Whether the descriptor is open, and a spawned child would inherit it."""
     try:
         return os.get_inheritable(descriptor)
     except OSError:

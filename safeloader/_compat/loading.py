@@ -16,7 +16,8 @@ from torch.utils.data.datapipes import datapipe
 
 from safeloader._interrupts import with_setting
 
-# Its __init__ and _reset make the random draws that start an epoch, and warn about pinning.
+# The base class of torch's iterators. Its __init__ and _reset make the random draws that start an
+# epoch, and warn about pinning.
 BaseIterator = dataloader._BaseDataLoaderIter
 collate_fn_map: dict[Any, Callable[..., Any]] = collate.default_collate_fn_map
 collate_tensors: Callable[..., Any] = collate.collate_tensor_fn
@@ -26,6 +27,8 @@ sharding_init_fn: Callable[..., None] = dataloader._sharding_worker_init_fn
 
 
 class _WithoutSampler:
+    """Shows a loader with an empty sampler, so that torch's set-up does not start the real one."""
+
     _index_sampler = ()
 
     def __init__(self, loader: Any) -> None:
@@ -36,7 +39,10 @@ class _WithoutSampler:
 
 
 def set_up_iterator(iterator: Any, loader: Any, start_sampler: bool = True) -> None:
-    """Copy a loader's settings to its iterator, and make the random draws that start an epoch."""
+    """Copy a loader's settings to its iterator, and make the random draws that start an epoch.
+
+    With `start_sampler=False`, `iter()` is not called on the loader's sampler.
+    """
     BaseIterator.__init__(iterator, loader if start_sampler else _WithoutSampler(loader))  # type: ignore[arg-type]
     iterator._index_sampler = loader._index_sampler
 
@@ -61,7 +67,7 @@ def set_worker_info(**fields: Any) -> None:
 
 
 def roots(dataset: Any, collate_fn: object, worker_init_fn: object) -> dict[str, object]:
-    """What workers need."""
+    """Return the three objects that a loader sends to workers, by the names that reports use."""
     return {
         "dataset": unwrapped(dataset),
         "collate_fn": collate_fn,
@@ -70,13 +76,17 @@ def roots(dataset: Any, collate_fn: object, worker_init_fn: object) -> dict[str,
 
 
 def unwrapped(dataset: Any) -> Any:
-    """The dataset without the wrapper, insisting on plain pickle, that a DataPipe is given."""
+    """Take a DataPipe out of the wrapper that torch's loader puts around it.
+
+    The wrapper pickles the DataPipe in torch's own way, and so would bypass safeloader's pickler.
+    Any other dataset is returned as it is.
+    """
     is_wrapper = issubclass(type(dataset), datapipe._DataPipeSerializationWrapper)
     return dataset._datapipe if is_wrapper else dataset
 
 
 def wrapped(dataset: Any) -> Any:
-    """The dataset as a loader holds it."""
+    """Put a DataPipe into the wrapper that torch's loader uses. Other datasets need no wrapper."""
     if issubclass(type(dataset), datapipe.IterDataPipe):
         return datapipe._IterDataPipeSerializationWrapper(dataset)
     if issubclass(type(dataset), datapipe.MapDataPipe):
@@ -85,6 +95,7 @@ def wrapped(dataset: Any) -> Any:
 
 
 def index_sampler(loader: Any) -> Any:
+    """Return the loader's batch sampler if it makes batches, and otherwise its sampler."""
     return loader._index_sampler
 
 
@@ -94,10 +105,12 @@ def was_measured(loader: Any) -> bool:
 
 
 def is_profiling() -> bool:
+    """Whether torch's profiler is recording."""
     return bool(torch.autograd.profiler._is_profiler_enabled)
 
 
 def untyped_storage(storage: Any) -> Any:
+    """Return the bytes behind a `TypedStorage`, without the warning that it is deprecated."""
     return storage._untyped_storage
 
 
@@ -107,7 +120,11 @@ def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
 
 
 def reduce_tensor_subclass(tensor: Any) -> tuple[Any, ...] | None:
-    """Reduce a subclass to a plain tensor and its attributes, unless it is more than that."""
+    """Reduce an instance of a tensor subclass to a plain tensor, its class and its attributes.
+
+    Return None if the subclass has its own `__reduce_ex__` or `__torch_dispatch__`, since those
+    three parts may then not describe the instance.
+    """
     cls: Any = type(tensor)
     base = torch.Tensor
     if cls.__reduce_ex__ is not base.__reduce_ex__:
@@ -121,6 +138,7 @@ def reduce_tensor_subclass(tensor: Any) -> tuple[Any, ...] | None:
 
 
 def _rebuild_subclass(plain: torch.Tensor, cls: Any, needs_grad: bool, state: object) -> Any:
+    """Unpickle the tensor that `reduce_tensor_subclass` took apart."""
     tensor = torch.Tensor._make_subclass(cls, plain, needs_grad)
     return torch._tensor._rebuild_from_type_v2(lambda: tensor, cls, (), state)
 
@@ -134,10 +152,13 @@ SUBMODULES = "_modules"  # the key, in a module's `__dict__`, of its submodules 
 
 
 _BOXED = "dataset_holder"  # since torch 2.14 the dataset comes in a list, which the worker empties
+# The parameters by which torch's worker loop is recognised, besides the dataset.
 _ALWAYS = {"dataset_kind", "collate_fn", "init_fn", "data_queue"}
 
 
 class WorkerCall(NamedTuple):
+    """The arguments with which torch's loader starts the loop of one of its worker processes."""
+
     dataset: Any
     collate_fn: Any
     worker_init_fn: Any
@@ -148,7 +169,10 @@ class WorkerCall(NamedTuple):
 def read_worker_call(
     target: Callable[..., object] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> WorkerCall | None:
-    """None if this is some other call."""
+    """Take apart a process's target and arguments, if they are those of torch's worker loop.
+
+    The loop is recognised by the names of its parameters. Any other call gives None.
+    """
     if not inspect.isfunction(target):
         return None
     try:
@@ -169,6 +193,7 @@ def worker_arguments(
     worker_init_fn: object,
     rest: dict[str, Any],
 ) -> dict[str, Any]:
+    """Put the parts of a `WorkerCall` together again, as keyword arguments for `target`."""
     boxed = _BOXED in inspect.signature(target).parameters
     held = {_BOXED: [dataset]} if boxed else {"dataset": dataset}
     return {**rest, **held, "collate_fn": collate_fn, "init_fn": worker_init_fn}
@@ -178,9 +203,11 @@ _SMALL_STATE = np.random.SFC64(0)
 
 
 def holds_a_normal() -> bool:
-    """Whether the global generator has a normal deviate in store, from the last pair that it made.
+    """Whether NumPy's global generator has a cached value for its next normal draw.
 
-    `get_state` tells, but takes 80 microseconds to copy a Mersenne Twister's state as well.
+    NumPy makes normal deviates in pairs, and keeps the second for the next call. `get_state` tells
+    whether it has one, but takes 80 microseconds to copy the Mersenne Twister's state as well. So a
+    bit generator with a small state is swapped in for that call.
     """
     own: Any = np.random.mtrand._rand
     swap = functools.partial(setattr, own, "_bit_generator")

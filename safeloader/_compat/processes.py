@@ -51,16 +51,18 @@ def register(process: Any, child: Any) -> None:
 
 
 def as_if_starting(child: Any, work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call `work` while this thread seems to be starting `child`, or with None, no process.
+    """Call `work` while multiprocessing believes that this thread is starting `child`.
 
-    Locks, queues and descriptors can be pickled only then. They ask `child` to duplicate them.
+    Locks, queues and descriptors can be pickled only while a process is being started, and they ask
+    `child` to duplicate their handles. If `child` is None, `work` runs as if no process were being
+    started.
     """
     before = context.get_spawning_popen()
     return with_setting(context.set_spawning_popen, before, child, work, *arguments)
 
 
 def first_message(process: BaseProcess) -> bytes:
-    """The two pickles that a child reads as it starts."""
+    """Return the two pickles that a child reads as it starts: its settings, and `process`."""
     try:
         directory = os.getcwd()
     except OSError:
@@ -163,7 +165,10 @@ else:
 
 
 def run_python(program: str, environment: Mapping[str, str], descriptors: list[int]) -> int:
-    """Start an interpreter as spawn would, but with this program. The caller must reap its pid."""
+    """Start an interpreter with spawn's flags, run the source `program` in it, and return its pid.
+
+    The child inherits `descriptors`. The caller must reap it.
+    """
     command = spawn.get_command_line()
     command[command.index("-c") + 1] = program
     child = subprocess.Popen(command, env=environment, pass_fds=descriptors)
@@ -185,7 +190,10 @@ def birth_of(pid: int) -> int | None:
 
 
 def disown(process: BaseProcess) -> None:
-    """Keep multiprocessing from ending this process at exit: a forked child does not own it."""
+    """Remove `process` from `active_children()`, so that multiprocessing does not end it at exit.
+
+    A forked child does this with its parent's workers, which it does not own.
+    """
     _children._children.discard(process)
 
 
@@ -195,7 +203,10 @@ def is_importing_main() -> bool:
 
 
 def is_importing(caller: FrameType) -> bool:
-    """Whether the caller of an import hook is importing, and not only asking `find_spec`."""
+    """Whether an import hook was called for a real import, and not only by `find_spec`.
+
+    `caller` is the frame that called the hook.
+    """
     return bool(caller.f_back and caller.f_back.f_code.co_name == "_find_and_load_unlocked")
 
 
@@ -205,7 +216,10 @@ def running_frames() -> dict[int, Any]:
 
 
 def spawn_index() -> int | None:
-    """This process's number, if `torch.multiprocessing.spawn` is running the current code."""
+    """Return the rank that `torch.multiprocessing.spawn` gave this process, or else None.
+
+    The rank is read from the stack, so it is found only in code that `spawn` is running.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         name = frame.f_globals.get("__name__"), frame.f_code.co_name
         if name == ("torch.multiprocessing.spawn", "_wrap"):
@@ -214,7 +228,10 @@ def spawn_index() -> int | None:
 
 
 def at_exit(function: Callable[[], None]) -> None:
-    """Call it as this process ends. Unlike `atexit`, that holds in a forked child too."""
+    """Call `function` when this process ends.
+
+    Unlike `atexit`, this also works in a child that multiprocessing has forked.
+    """
     util.Finalize(None, function, exitpriority=100)
 
 
@@ -230,6 +247,10 @@ def semaphore_of(lock: object) -> Any:
 
 
 def replace_semaphore(lock: Any, donor: Any, holder: Any) -> None:
-    """Give a lock the semaphore of `donor`. `holder` is the lock, or the `Value` that it guards."""
+    """Make `lock` use the semaphore of another lock, `donor`.
+
+    `holder` is the `Value` that the lock guards, or else the lock itself. It keeps bound `acquire`
+    and `release` methods of its own, so those are replaced too.
+    """
     vars(lock).update(vars(donor), _donor=donor)  # the name is deleted when the donor goes
     holder.acquire, holder.release = lock.acquire, lock.release

@@ -242,9 +242,9 @@ class Registry:
         return reader
 
     def release_spent(self) -> None:
-        """Unregister each segment that its worker has left and in which no batch remains.
+        """Unregister each segment that its worker no longer uses and in which no batch remains.
 
-        This is the release for mid-epoch: a remaining batch may still be waiting for its turn.
+        Use this in mid-epoch, when a batch that remains in a segment may have yet to be copied.
         """
         for segment in list(self._segments):
             if segment.closed and not segment.borrowed:
@@ -277,7 +277,7 @@ class Registry:
         return sealed
 
     def _cover(self, sealed: _SealedSegment, slot: SlotRef) -> None:
-        """See that the used bytes of a slot lie within one registration, or raise `NotDirect`."""
+        """Make sure that one registration covers the slot's used bytes, or raise `NotDirect`."""
         start = slot.slot_offset - slot.slot_offset % BLOCK
         needed, present = slot.offset + slot.size - start, sealed.sizes.get(start, 0)
         if needed <= present:

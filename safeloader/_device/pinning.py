@@ -99,7 +99,10 @@ def pin_as_torch_does(batch: Any) -> Any:
 
 
 class _ThreadedPinning(TorchFunctionMode):
-    """Replaces `Tensor.pin_memory` by `pinned_copy` for a large tensor, where the two agree."""
+    """Replaces `Tensor.pin_memory` by `pinned_copy` for a large tensor that is one run of bytes.
+
+    For such a tensor the two give the same result, and `pinned_copy` may use several threads.
+    """
 
     def __torch_function__(
         self,
@@ -181,7 +184,8 @@ class _Job:
     def cancel(self) -> None:
         """Keep the call from beginning, or wait for its end if it has begun.
 
-        This is safe on a job that was never started, which Ctrl-C may leave unknown.
+        This is safe on a job that was never started. After Ctrl-C, the caller cannot know which of
+        its jobs were.
         """
         # The flag comes first, so that a thread which takes the lock after us is sure to see it.
         self._cancelled = True

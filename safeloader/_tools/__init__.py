@@ -16,6 +16,8 @@ The benchmark is `safeloader.benchmark`, which `safeloader bench` calls:
     profiling.py            finds which lines and transforms a sample's time goes to
     results.py              the rows, the advice drawn from them, the table and the plot
 
+`lint.py` holds `safeloader.check_picklable`, which `safeloader check` calls.
+
 Two rules on imports hold here. The first five files above must not import torch as they are
 imported, and so this file imports nothing. Otherwise `safeloader run` would spend seconds on an
 import that it throws away, and a script could no longer set variables such as OMP_NUM_THREADS

@@ -349,7 +349,7 @@ class Settings:
 
     @property
     def could_share(self) -> bool:
-        """Whether the rows spawn their workers, on a system where `share_imports` would work."""
+        """Whether `share_imports` is off for these rows, on a system where it would work."""
         return not (state_of(self._model).options.shares_imports() or shared_imports.obstacle())
 
     def arguments(self, workers: int) -> dict[str, Any]:
@@ -439,7 +439,7 @@ def _arguments_of(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> di
     They are read from its attributes, since a subclass may have any constructor.
     """
     names = [*_PLAIN, *_NEED_WORKERS, *(ARGUMENTS if isinstance(loader, DataLoader) else ())]
-    names = [name for name in names if name != "verify"]  # which would count as start-up
+    names = [name for name in names if name != "verify"]  # its time would count as start-up
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         names.append("collate_fn")
     if "batch_sampler" not in overrides:
@@ -448,7 +448,7 @@ def _arguments_of(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> di
 
 
 def _batching_names(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> list[str]:
-    """Return the names of the loader's arguments on batching that can go with the overrides.
+    """Name the batching arguments to copy from the loader, without any that clash with overrides.
 
     torch refuses some pairs, such as `shuffle` with `sampler`, or `batch_size` with
     `batch_sampler`.

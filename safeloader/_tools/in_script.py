@@ -57,9 +57,10 @@ class _Capture(interception.Listener):
         self._folder = folder
         self._loaders: list[tuple[str, Any]] = []
         self._options = pickle.loads((folder / "options").read_bytes())
-        # A loader that a framework has rebuilt counts as its original. Both tables go by the state.
+        # A loader that a framework has rebuilt counts as its original. The next two tables are
+        # keyed by a loader's `LoaderState`.
         self._originals: dict[LoaderState, LoaderState] = {}
-        self._order: dict[LoaderState, str] = {}  # the description of each that has been iterated
+        self._order: dict[LoaderState, str] = {}  # a description of each iterated loader
         self._pid: int | None = None  # the process in which the exit handler was registered
         self._runner: int | None = None  # the thread that runs the command
 
@@ -78,8 +79,8 @@ class _Capture(interception.Listener):
     def starting(self, loader: Any, iterator: Any) -> None:
         """Run the command and end the script, which is about to iterate this loader.
 
-        This returns only for a loader before the chosen one, for a loader that the command itself
-        iterates, and for one inside a worker.
+        The script goes on only in three cases: the loader comes before the one that `--loader`
+        chose, the command itself is iterating it, or it is being iterated inside a worker.
         """
         if self._runner == threading.get_ident() or data.get_worker_info():
             return
@@ -114,7 +115,10 @@ class _Capture(interception.Listener):
                 self._report("unused", Captured(self._loaders, None, refusal, order))
 
     def _claim(self, name: str) -> bool:
-        """Create the report's file, and return whether this thread was the first of any process."""
+        """Try to win the right to run the command, by creating the report's file.
+
+        Returns True only for the first thread, of all the script's processes, that tries this name.
+        """
         try:
             (self._folder / name).touch(exist_ok=False)
         except OSError:

@@ -47,7 +47,7 @@ RUNNING = "running"
 _BOOT = Path(__file__).parent / "boot"
 _PACKAGE = Path(__file__).parent.parent
 _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc")
-_LARGEST_SCRIPT = 1 << 22  # bytes, for a file whose name does not say that it is one
+_LARGEST_SCRIPT = 1 << 22  # bytes to read of a file, to tell whether it is Python
 _SECONDS_TO_END = 5  # after RUNNING is removed, before the script is killed
 
 
@@ -84,7 +84,7 @@ def _python_can_run(path: Path) -> bool:
     if os.path.isdir(path):
         return any(os.path.exists(path / name) for name in mains)
     if not os.path.isfile(path) or path.suffix.lower() in _PYTHON_SUFFIXES:
-        return os.path.exists(path)  # a pipe, which reading would empty
+        return os.path.exists(path)  # not read, since it may be a pipe, which reading would empty
     with contextlib.suppress(OSError, ValueError, SyntaxError, MemoryError, RecursionError):
         with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
             return any(name in mains for name in archive.namelist())

@@ -61,6 +61,7 @@ def check_picklable(
 
 
 def _check(obj: Any, pickler: str, probe: int) -> Report:
+    """Make the report for `check_picklable`, whose arguments have been validated."""
     from torch.utils import data
 
     from safeloader._check import causes, findings, packing, picklers, startup
@@ -118,7 +119,10 @@ def _root_name(cls: type) -> str:
 
 
 def _size_note(survey: Survey, pickler: str) -> Iterator[str]:
-    """Say how many bytes each worker copies and how many all share, unless there are few."""
+    """Yield a note on how many bytes each worker copies and how many the workers share.
+
+    There is no note if the total is small.
+    """
     counts, total = survey.pickler, survey.pickler.total_bytes
     if total < _BYTES_WORTH_A_NOTE:
         return

@@ -148,8 +148,8 @@ def settle(stream: OurStream, step: float = 0.0) -> int:
 def _warm_up(stream: Stream, workers: int, prefetch: int, seconds: float) -> None:
     """Take a batch from every worker, and then the batches that the workers have prefetched.
 
-    Workers that started early made those while the last worker was still starting. This stops if
-    the first epoch ends.
+    Workers that started early filled their queues while the last worker was still starting, so
+    those batches must not be timed. The warm-up stops early if the first epoch ends.
     """
     for _ in range(workers - 1):
         if stream.epochs == 1:

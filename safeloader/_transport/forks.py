@@ -1,7 +1,8 @@
 """The one place that reacts when this process is forked.
 
-safeloader never forks, but the user's program may, for example through `multiprocessing.Pool` or
-torch's own loader. The child then has a copy of all that the trainer holds. That makes two jobs.
+safeloader never forks the trainer, but the user's program may, for example through
+`multiprocessing.Pool` or torch's own loader. The child then has a copy of all that the trainer
+holds. That makes two jobs.
 
 **The child lets go of what is its parent's.** A module asks for that with `in_child`. A child lets
 go of these:
@@ -161,7 +162,7 @@ def _keep_lock() -> None:
     """In the child, after a fork: keep the lock for good, and close the parent's probes."""
     _inherited.extend(fork.lock for fork in _under_way.values())
     # Without its probe, a fork never counts as ended. So this process never discards a slot that
-    # its parent was keeping for one.
+    # its parent was keeping for another child.
     for fork in _running:
         if fork.probe is not None:
             fork.probe.close()

@@ -76,6 +76,7 @@ _is_locking = False  # whether the thread that holds `_turn` is inside `exclusiv
 
 @forks.in_child
 def _forget_turn() -> None:
+    """Give a forked child a new lock, since the thread that held the old lock is not there."""
     global _turn, _is_locking
     _turn, _is_locking = threading.RLock(), False
 
@@ -167,9 +168,9 @@ class SharedFile:
             system.reserve(self.handle, offset, size)
 
     def exclusively(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `work(*arguments)` while no other thread or process is in this call for the file.
+        """Call `work(*arguments)` while holding the file's lock against all threads and processes.
 
-        A process that dies in here lets the next one in.
+        If a process dies while it holds the lock, the system frees the lock.
         """
 
         def locked() -> _T:
@@ -207,7 +208,8 @@ class SharedFile:
         """Return the file that `reference` stood for, or None if it can no longer be reached.
 
         A file that was sent along with the pickle is always returned. If it failed to arrive, it
-        raises that error when it is used. For any other, the caller must check its contents.
+        raises that error when it is used. A file that was not sent along may be a different file
+        with the same key, so the caller must check its contents.
         """
         if isinstance(reference, SharedFile):
             return reference
@@ -445,9 +447,9 @@ def free_memory() -> int:
 
 
 def memory_status() -> tuple[int, int]:
-    """The bytes of memory that are installed, and the bytes that are free.
+    """Return the bytes of memory that are installed, and the bytes that are free.
 
-    On macOS, half count as free.
+    Where the free amount cannot be read, as on macOS, half of the installed memory counts as free.
     """
     if sys.platform == "win32":
         return system.memory_status()

@@ -67,7 +67,9 @@ _FIRST_SEGMENT = 1 << 24
 _IS_SPARSE = sys.platform != "win32"  # whether a segment costs only the pages that are used
 _SPARE_AFTER = 32  # for this many batches, a free slot keeps its pages
 _RETIRE_AFTER = 128  # for this many batches, a free slot keeps its segment from being retired
-_SPARE_BATCHES = 6  # the trainer discards what is returned at once beyond this many batches
+# If more than this many batches' worth of slots come back at once, the trainer discards the pages
+# of the excess itself.
+_SPARE_BATCHES = 6
 
 
 class NewSegment(NamedTuple):
@@ -139,7 +141,9 @@ class Arena:
     def __init__(self, announce: Callable[[object], None]) -> None:
         self._announce = announce
         self._lock = threading.RLock()
-        self._count = 0  # numbers slots and segments. No slot is 0, since its sign has a meaning.
+        # The last number given to a slot or a segment. No slot is number 0, because the trainer
+        # negates the number of a slot whose pages it has discarded.
+        self._count = 0
         self._batches = 0
         self.filled = 0  # how many bytes of all the slots have pages behind them
         self.leased: dict[int, Slot] = {}  # the slots in which the worker has an array, by address
@@ -408,7 +412,10 @@ class Inbox:
         return array
 
     def note_batch(self, size: int) -> None:
-        """Record a batch's size in bytes, by which to judge how much returned memory is spare."""
+        """Record a batch's size in bytes.
+
+        The largest size decides when so much memory has come back that its pages are discarded.
+        """
         if size > self._largest_batch:
             self._largest_batch = size
 

@@ -1,6 +1,7 @@
-"""A table from bytes to bytes in shared memory, which any process reads and fills, and may die in.
+"""A hash table in shared memory that any process can read and fill, and that survives their deaths.
 
-This is the storage behind `SharedCache`. It is one shared file, which is used from the front:
+This is the storage behind `SharedCache`. Its keys and values are bytes. It is one shared file,
+which is used from the front:
 
     | header | slots | record | record | larger slots | record | ... END      (no pages yet)      |
        |                 ^                ^   |
@@ -21,8 +22,8 @@ entries and of used slots take a second word to update. So a writer sets `BUSY` 
 a writer that finds `BUSY` set counts the slots again.
 
 **Readers take no lock**, so they never wait, for a writer or for each other. Only `clear` can take
-memory from under a reader. It first raises `CLEARS`, and a reader that finds that word changed
-after it has read throws away what it got, and reads again.
+memory from under a reader. It adds one to `CLEARS` before it does so. A reader that finds that word
+changed after it has read throws away what it got, and reads again.
 
 **Running out is no error.** Records and slots are appended with a system call, which fails where a
 write through the mapping would kill the process. The table is then full, and keeps what it has.
@@ -73,7 +74,11 @@ _LEAVE_FREE = 256 << 20
 
 
 class Value(NamedTuple):
-    """A value's bytes and, if the table has them too, what identifies their record."""
+    """A copy of a value's bytes, and where in the table they are stored.
+
+    `origin` is the table's count of clears and the record's offset, which together identify the
+    record. It is None if the table had no room for the value.
+    """
 
     data: bytes
     origin: tuple[int, int] | None = None
@@ -141,7 +146,8 @@ class Table:
     def get(self, key: bytes, earlier: Value | None = None) -> Value | None:
         """Return a copy of the key's value, or None if the table lacks the key.
 
-        If `earlier` is a copy of the very record that holds it, return that, and copy nothing.
+        `earlier` is a result that the caller has kept. If the key still has the same record,
+        `earlier` is returned and nothing is copied.
         """
         return self._read(self._value_of, key, earlier)
 
@@ -150,7 +156,7 @@ class Table:
         return self._read(lambda: [self._key_at(at) for at in np.sort(self._records()).tolist()])
 
     def _read(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Return `work(*arguments)`, from a run during which nobody cleared the table."""
+        """Return `work(*arguments)`, calling it again if the table was cleared while it ran."""
         words = self._words
         while True:
             clears = words[_CLEARS]
@@ -202,6 +208,7 @@ class Table:
         return 0, 0
 
     def _slots(self) -> np.ndarray[Any, Any]:
+        """Return the current slots as an array over the table's own memory."""
         if not (offset := self._words[_SLOTS]):
             return np.zeros(0, np.int64)
         size = min(self._words[offset // 8], max(0, self._words[_END] - offset) // 8)
@@ -237,6 +244,7 @@ class Table:
         return result
 
     def _as_writer(self, work: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
+        """Call `work` with `BUSY` set, first repairing the counts if a writer was cut off."""
         words = self._words
         if words[_BUSY]:  # the last writer was killed or interrupted
             if words[_SLOTS]:
@@ -249,10 +257,12 @@ class Table:
         return result
 
     def _put(self, key: bytes, record: bytes) -> tuple[int, int] | None:
+        """Append a record and point the key's slot at it. Return its origin, or None if no room."""
         words = self._words
         slot, old = self._find(key)
         if old and self._bytes[old : min(old + len(record), words[_END])].tobytes() == record:
             return words[_CLEARS], old  # as when two workers have made the same sample at once
+        # A new key needs new slots if the table has none, or if two thirds of them are used.
         if not old and (not slot or 3 * words[_USED] >= 2 * words[words[_SLOTS] // 8]):
             slot = self._find(key)[0] if self._grow(len(record)) else 0
         if slot and (offset := self._append(record)):
@@ -284,9 +294,10 @@ class Table:
         self._mapping.discard(mmap.PAGESIZE, self.file.size - mmap.PAGESIZE)
 
     def _grow(self, then: int) -> bool:
-        """Move to a new set of slots, if those and `then` more bytes fit. Return whether they did.
+        """Append a new set of slots and switch to it. Return whether there was room.
 
-        At most half of the new slots are in use, and the deleted keys are left behind.
+        `then` is the size of the record that is about to be appended, which must fit too. At most
+        half of the new slots are in use, and the deleted keys are left behind.
         """
         size = max(_FEWEST_SLOTS, 1 << (2 * self._words[_COUNT]).bit_length())
         if not self._fits(8 * (1 + size) + then):
@@ -329,8 +340,10 @@ def _new_slots(
 ) -> memoryview:
     """Return the bytes of a set of `size` slots that holds these records, which have these hashes.
 
-    In the order of their first choices, each record takes that slot or, if the record before it has
-    got that far, the next one. Those that run off the end take the first empty slots.
+    This is linear probing, done for all records at once. The records are sorted by the slot that
+    their hash chooses. Each takes that slot, or the slot after the previous record's if that is
+    further on. So the choices 2, 2, 3, 7 give the slots 2, 3, 4, 7. Records that run off the end
+    take the first empty slots.
     """
     records = records[np.argsort(hashes)]
     places, steps = np.sort(hashes).astype(np.int64) * size >> 32, np.arange(len(records))
@@ -350,6 +363,7 @@ def _new_slots(
 
 
 def _require_spare_memory(size: int) -> None:
+    """Raise ENOMEM if taking `size` more bytes would leave less than `_LEAVE_FREE` of memory."""
     spare = cgroups.spare_memory(with_swap=False) if uses_memfd() else None
     if spare is not None and spare < size + _LEAVE_FREE:
         raise OSError(errno.ENOMEM, "little memory is left")
