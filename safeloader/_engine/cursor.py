@@ -9,8 +9,8 @@ differ in when they draw:
 - "at_first", just before the first index, since a generator function runs only then;
 - "now", when the state is saved.
 
-Resuming puts back the first two at the same moments, draws as many batches as had been drawn, and
-then puts back the third. A checksum of the last batch shows whether the order really was the same.
+Resuming restores "at_start" and "at_first" at the same moments, draws as many batches as had been
+drawn, and then restores "now". A checksum of the last batch shows whether the order was the same.
 A sampler with a `state_dict` is put back to a later checkpoint instead, so less is drawn again.
 """
 
@@ -51,7 +51,9 @@ class Refused(NamedTuple):
 
 
 class SamplerCursor:
-    """A place in the sampler's order. Make it just before the sampler's `__iter__` is called.
+    """Draws batches of indices from a loader's sampler, and records how to draw them again.
+
+    Make the cursor just before the sampler's `__iter__` is called.
 
     Args:
         loader: The loader whose sampler it is.
@@ -66,7 +68,9 @@ class SamplerCursor:
     ) -> None:
         self.drawn = 0
         self.exhausted = False
-        self.uses_global_generators = False  # after its first batch; `catching_up` finds out
+        # Whether the sampler draws from the global generators after its first batch. Only
+        # `catching_up` finds this out.
+        self.uses_global_generators = False
         self.seed = saved.get("seed") if saved else seed
         self._saved = saved or {}
         self._streaming = isinstance(loader.dataset, IterableDataset)
@@ -95,7 +99,11 @@ class SamplerCursor:
         self.is_stateful = any(map(is_stateful, holders.values()))
 
     def attach(self, iterator: Iterator[Any] | None = None) -> None:
-        """Take the sampler's iterator that torch has made, or with None, make it."""
+        """Set the sampler's iterator from which batches are drawn.
+
+        `iterator` is the iterator that torch has made. The cursor makes its own if that is None, if
+        the sampler is a plain `BatchSampler`, or with `seeding="batch"`.
+        """
         sampler, whole = self._sampler, self.seed is not None
         if type(sampler) is BatchSampler:  # it would hide its sampler's own iterator
             inner = _Watched(sampler.sampler, self.checkpoints, self._states, whole)
@@ -106,7 +114,10 @@ class SamplerCursor:
         self._restore({"iterator": iterator})
 
     def _on_own_globals(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `work` with the global generators in the sampler's own states, if it has any."""
+        """Call `work` with the sampler's private copy of the global generators swapped in.
+
+        The sampler has such a copy only with `seeding="batch"`. Otherwise `work` is simply called.
+        """
         if (states := self._own_globals) is None:
             return work(*arguments)
 
@@ -137,7 +148,7 @@ class SamplerCursor:
             self._set_random(before)
 
     def draw(self) -> Any:
-        """The indices of the next batch, or `Refused`, or END."""
+        """Return the next batch's indices, `Refused` if the sampler raised, or END at its end."""
         return self._ahead.popleft() if self._ahead else self._draw()
 
     def draw_ahead(self) -> None:
@@ -155,7 +166,9 @@ class SamplerCursor:
             indices = self._next_in_isolation() if self._isolating else next(self._iterator)
             self._last = self.drawn + 1, indices
         except StopIteration:
-            if self._states and not self.drawn:  # that state was the end of the epoch before
+            # A restored sampler that gives nothing was saved at the end of the previous epoch, so
+            # start it over.
+            if self._states and not self.drawn:
                 self._states = {}
                 self.attach()
                 return self._draw()
@@ -186,7 +199,8 @@ class SamplerCursor:
     def close(self) -> None:
         """Let go of the sampler's iterator.
 
-        This must not wait, as its end may reset the sampler.
+        This cannot be left to the garbage collector: ending the iterator may reset the sampler,
+        perhaps in the middle of a later epoch.
         """
         self._iterator = iter(())
         self.checkpoints.holders.clear()
@@ -238,7 +252,8 @@ class SamplerCursor:
         """Draw once more after catching up with a finished epoch, so that the sampler ends."""
         saved = self._saved
         if self.draw() is not END and saved["mark"][0] == saved["drawn"]:
-            # It had started over before its last index, and has now been drawn from too early.
+            # The sampler's saved state already belonged to the next epoch, so this draw has taken
+            # that epoch's first batch. Undo the draw.
             self.close()
             self._restore(samplers.nested(self._sampler))
             self._set_random(saved["now"])
@@ -251,6 +266,7 @@ class SamplerCursor:
         return dict(zip(generators, states, strict=True), globals=shared)
 
     def _set_random(self, states: dict[str, Any] | None) -> None:
+        """Restore the generators' states that `_get_random` returned. None changes nothing."""
         generators = samplers.held_generators(self._generator, self._sampler) if states else {}
         for name, state in (states or {}).items():
             if name in generators:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def preparation(payload: Payload) -> Prepare:
-    """The message that has a new worker import, ahead of time, what this payload will need."""
+    """Make the `Prepare` message, which has a new worker import early what this payload needs."""
     return Prepare(Settings.capture(), _script_code(payload), payload.libraries)
 
 
@@ -63,8 +63,9 @@ class PayloadSender:
 class _References:
     """Says how to pickle a class or function so that a worker finds its own copy of it.
 
-    A definition of the user's that neither the dataset nor the state has is sent when it is first
-    needed.
+    A call returns the reduction for a definition, or None if a worker can simply import it. A class
+    or function of the user's that did not go with the payload is put into shared memory when it is
+    first needed.
     """
 
     def __init__(self, payload: Payload, shared: list[SharedPayload]) -> None:

@@ -47,6 +47,7 @@ def prepare(loader: DataLoader[Any]) -> None:
         raise
     if count and not is_worker():
         tuned = options.is_tuned(loader)
+        # Loaders of one kind can share workers. A loader with persistent workers shares with none.
         kind = id(state) if loader.persistent_workers and not tuned else needs.inits
         share_libraries(payload, needs)
         room = limits.room_for_workers(limits.usual_worker_bytes(needs.shared))
@@ -91,15 +92,18 @@ def _verify_if_sendable(loader: DataLoader[Any], state: LoaderState) -> None:
 
 
 def _may_do_without_workers(loader: DataLoader[Any], state: LoaderState) -> bool:
-    """Whether the user has left the count to us, and has asked for nothing that needs a worker."""
+    """Whether the loader may fall back to no workers if its dataset cannot be sent.
+
+    It may with `num_workers="auto"`, unless the user has asked for something that needs a worker.
+    """
     needs_worker = loader.worker_init_fn or loader.timeout or state.options.pickling == "strict"
     return state.options.is_tuned(loader) and not needs_worker
 
 
 def _try_workers(loader: DataLoader[Any], state: LoaderState) -> Iterator | None:
-    """Begin an epoch with workers.
+    """Begin an epoch with workers, and return its iterator.
 
-    If the dataset cannot be sent, undo that, warn, and return None.
+    If the dataset cannot be sent, undo the attempt's random draws, warn, and return None.
     """
     generators = [*seeding.global_generators(), *generators_of(loader).values()]
     before, seed = seeding.get_states(generators), state.epoch_seed
@@ -149,7 +153,7 @@ def stats(loader: DataLoader[Any]) -> Stats:
 
 
 def state_dict(loader: DataLoader[Any]) -> dict[str, Any] | None:
-    """Where the loader stands, or None if it has neither begun an epoch nor been given a state."""
+    """Return the loader's state, or None if it has neither begun an epoch nor loaded a state."""
     state = state_of(loader)
     if state.resumption:
         return copy.deepcopy(state.resumption.given)

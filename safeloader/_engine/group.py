@@ -108,7 +108,10 @@ class WorkerGroup:
         return not self.closed and any(worker.ended_at_exit for worker in self._workers.values())
 
     def was_waiting(self) -> bool:
-        """Whether the exception that is being handled came where it could lose nothing."""
+        """Whether the exception being handled was raised while the group was waiting or warning.
+
+        No message is half handled at such a time, so the epoch can go on. The call resets the flag.
+        """
         waiting, self._waiting = self._waiting, False
         return waiting
 
@@ -170,9 +173,10 @@ class WorkerGroup:
         self.scheduler.on_started(at, warm)
 
     def _check_room(self, missing: int) -> None:
-        """Raise if this many more workers plainly cannot fit into memory.
+        """Raise OSError if `missing` more workers plainly cannot fit into memory.
 
-        If that is in doubt, the first worker shows what a worker costs, once it has the dataset.
+        The check is made once, after the group's first worker has started. If the answer is in
+        doubt, it waits until that worker has loaded the dataset, and measures the worker's memory.
         """
         state = self._state
         if self._has_room or not self._workers:
@@ -194,9 +198,10 @@ class WorkerGroup:
         return worker
 
     def listen(self, timeout: float) -> bool:
-        """Wait up to `timeout` for messages, and pass them to the scheduler.
+        """Wait up to `timeout` seconds for messages, and pass them to the scheduler.
 
-        Returns whether any of them was progress, which a log record is not.
+        Returns whether any message showed progress. A batch does, for example, and a log record
+        does not.
         """
         self._waiting = True
         ready = self._waiter.wait(timeout) if timeout else self._waiter.selector.select(0)
@@ -257,7 +262,7 @@ class WorkerGroup:
         return True
 
     def _note_ready(self, worker: Worker, clock_time: float) -> None:
-        """Count a worker's start-up. If this is its first dataset, note what it has cost."""
+        """Count a worker's start-up time. For its first dataset, also measure its memory."""
         counters = self.counters
         before = max(counters.ready, counters.began + counters.pickling)
         counters.note_ready(clock_time)
@@ -269,9 +274,9 @@ class WorkerGroup:
         counters.spawned_bytes = shared_pool().spawned_bytes()
 
     def announce(self) -> None:
-        """Give the user the `notices`.
+        """Issue the warnings and log records that are waiting in `notices`.
 
-        A warning that is raised as an error does not end the epoch.
+        If a filter turns such a warning into an error, that error does not end the epoch.
         """
         self._waiting = True
         while self.notices:
@@ -331,12 +336,15 @@ class WorkerGroup:
         if self.cursor:
             self.cursor.close()
         dead = {at for at, x in self.scheduler.workers.items() if x.state is WorkerState.DEAD}
-        reuse = keep_warm and not self._waiting  # or another thread might still read from them
+        # If another thread is waiting on these workers' sockets, it might read messages that are
+        # meant for their next user. So they are not reused.
+        reuse = keep_warm and not self._waiting
         close_all([worker for at, worker in self._workers.items() if at in dead or not reuse])
         self._give_back(list(self._workers.values()))
         self.sender = self._needs = None
 
     def _give_back(self, workers: list[Worker]) -> None:
+        """Return workers to the pool, or end them if the loader has `reuse_workers=False`."""
         if self._needs is None or self.sender is None:
             return
         if self._needs.fresh:
@@ -371,7 +379,8 @@ def _death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Ta
     cause: object = None
     fatal = None
     if stage >= FETCHING and batch != REPLAY:
-        # Fetch threads hide which sample was fatal. The retry has none, so a second death tells.
+        # With fetch threads, the fatal sample is unknown. The batch is retried without threads, so
+        # a second death will name the sample.
         cause, fatal = (stage, batch, position if batching.threads == 1 else None), batch
     elif stage != IDLE and code not in (-_SIGKILL, LOST_EXIT_CODE):
         cause = stage, worker_id
@@ -379,6 +388,7 @@ def _death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Ta
 
 
 def _ending(code: int | None) -> str:
+    """Put an exit code into words, as in "it ended with exit code 1"."""
     if code is None:
         return "it closed its connection"
     if code == LOST_EXIT_CODE and os.name != "nt":
@@ -405,6 +415,7 @@ def _stacks_of(stuck: Sequence[tuple[int, Worker, list[Task]]], batching: Batchi
 
 
 def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
+    """Say what a worker is doing, from its status page. `tasks` are its unfinished tasks."""
     words = worker.status.words
     stage, batch = words[STAGE], words[BATCH]
     if stage >= FETCHING and batch == REPLAY:
@@ -414,9 +425,10 @@ def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
 
 
 def _stack(dumped: str) -> list[str]:
-    """Pick the frames to show from a dump, outermost first.
+    """Pick the frames to show from a faulthandler dump, and return them outermost first.
 
-    They are from the thread that was in the user's code.
+    A dump may hold the stacks of several threads. A thread that was in the user's code is
+    preferred.
     """
     stacks = [
         [[*map(_unescaped, frame)] for frame in _FRAME.findall(text) if frame[0] != "<string>"]

@@ -39,7 +39,10 @@ _specs_as_of = 0, 0  # the counts of reloads and of modules, when `_specs` was l
 
 
 class _Follower:
-    """An import hook that finds nothing, and only watches."""
+    """An import hook that tells the importer of each library that the trainer imports.
+
+    It never finds a module itself, so every import goes on as usual.
+    """
 
     def __init__(self) -> None:
         self.is_active = False
@@ -56,8 +59,9 @@ class _Follower:
                 self._inside.is_set = False
 
     def _notice(self, name: str, path: Any, caller: FrameType) -> None:
+        """Pass an import on to the importer, or keep it for later if torch is not imported yet."""
         # `importlib.util.find_spec` comes here too, and only asks whether a library is installed.
-        # This is `processes.is_importing`, whose module is too slow to import in every process.
+        # This test copies `processes.is_importing`, whose module is too slow to import everywhere.
         if not caller.f_back or caller.f_back.f_code.co_name != "_find_and_load_unlocked":
             return
         if name == "torch" and self.waiting is not None:
@@ -115,7 +119,10 @@ def stop_following() -> None:
 
 
 def _is_inside_library(frame: FrameType | None) -> bool:
-    """Whether this import is part of a library's own, which the importer makes by itself."""
+    """Whether this import comes from a library's own top-level code.
+
+    Such an import need not be passed on: the importer makes it too as it imports that library.
+    """
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     if frame is None or frame.f_globals.get("__name__") == "__main__":
@@ -151,7 +158,11 @@ def share_needs(named: Iterable[str], script: CodeType | None) -> None:
 
 
 def note_reloads(count: int) -> None:
-    """Take the trainer's count of reloads, and replace the importer if a library was reloaded."""
+    """Replace the importer if the trainer has reloaded a library since the last call.
+
+    `count` is the trainer's count of reloads. The modules are searched only if that count or the
+    number of modules has changed.
+    """
     from safeloader._engine.shared_imports import shared_imports
 
     global _specs_as_of
@@ -164,10 +175,11 @@ def note_reloads(count: int) -> None:
 
 
 def _imported_by(module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
-    """The modules that a user's module has probably imported, given the names in its top level.
+    """Yield the names of the modules that one of the user's modules has probably imported.
 
-    A name such as `torch.nn` is there if a statement imports it. `from torch import nn` and lazy
-    packages, such as transformers, show in what the module's variables hold.
+    `names` are the names that its top-level code uses, which include `torch.nn` after `import
+    torch.nn`. Other imports are found from the values of the module's variables: those by `from
+    torch import nn`, and those from lazy packages such as transformers.
     """
     yield from (name for name in names if name in sys.modules)
     for value in list(namespace_of(module).values()):

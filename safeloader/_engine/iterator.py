@@ -54,7 +54,8 @@ _ENDED_THE_STREAM = (
 class Iterator(loading.BaseIterator):
     """The base of safeloader's iterators.
 
-    A subclass calls `_record`, and gives results in `_take`.
+    A subclass must call `_record` as each epoch begins, and implement `_take` to supply the
+    results.
     """
 
     progress: Progress
@@ -148,9 +149,10 @@ class Iterator(loading.BaseIterator):
         self._close_transfer()
 
     def _open(self, done: Done, indices: Any) -> tuple[Any, Exception | None]:
-        """Return a result's batch, on its device.
+        """Unpack a result: warn of its skipped samples, and copy its batch to the device.
 
-        Otherwise return NO_BATCH, and the error to raise if any.
+        Returns `(batch, None)`, or `(NO_BATCH, error)` if the batch has failed. An empty result,
+        such as one whose samples were all skipped, gives `(NO_BATCH, None)`.
         """
         for position, failure in done.skipped:
             if self._skipped >= self._batching.max_skipped:
@@ -221,7 +223,8 @@ class Iterator(loading.BaseIterator):
     def _fail(self, error: BaseException | None) -> None:
         """Make every later `next()` raise because of `error`.
 
-        None stands for an interrupt that was not seen.
+        None means that an interrupt is known only by its effect, such as a batch that was taken and
+        never handed out.
         """
         if isinstance(error, Exception) and not raised_by_handler(error):
             self._failure = self._failure or detached(error)
@@ -309,7 +312,9 @@ class LocalIterator(Iterator):
             position = Position()
             self._maker.start(int(self._base_seed))
             if self._batching.seeded and resumption is None:
-                cursor.draw_ahead()  # now, as with workers: other loaders may share its generator
+                # Draw at `iter()`, as a loader with workers does. The moment matters, since other
+                # loaders may share the sampler's generator.
+                cursor.draw_ahead()
         self._record(cursor, position, saved, workers=0)
         self._log.committed = weakref.ref(self.progress)
         self.progress.local_log = self._log.state
@@ -319,6 +324,7 @@ class LocalIterator(Iterator):
     def _start_sampler(
         self, loader: DataLoader[Any], saved: dict[str, Any] | None
     ) -> SamplerCursor:
+        """Draw the epoch's seeds, start the sampler, and return its cursor."""
         if self._batching.seeded:
             self._draw_seeds(loader, saved)
             return self._seeded_cursor(loader, saved)
@@ -340,7 +346,8 @@ class LocalIterator(Iterator):
     def _take(self) -> Taken | None:
         position = self.progress.handed[0]
         number = min(position.missing) if position.missing else position.number
-        if self._log.begun > number:  # what was read of the stream for that batch is gone
+        # An interrupt came after the stream was read for this batch, so its samples are lost.
+        if self._log.begun > number:
             self._fail(None)
             self._raise_if_failed()
         try:
@@ -352,7 +359,8 @@ class LocalIterator(Iterator):
         indices = self._drawn[1]
         if indices is END:
             return None
-        take_usage()  # what the training loop has looked up is not this batch's doing
+        # Discard the `SharedCache` look-ups of the training loop, which are not this batch's.
+        take_usage()
         if type(indices) is Refused:
             done = Done(number, NO_BATCH, indices.failure)
         elif self._batching.iterable:
@@ -391,7 +399,8 @@ class _LocalLog:
 
     def __init__(self, maker: BatchMaker) -> None:
         self.begun = 0  # one more than the number of the stream's last batch that was begun
-        self.earlier: tuple[int, dict[str, Any] | None] = 0, None  # a snapshot, and when
+        # The number of batches that had been read at the last snapshot, and that snapshot.
+        self.earlier: tuple[int, dict[str, Any] | None] = 0, None
         self.committed: Any = lambda: None  # a weak reference to the epoch's `Progress`
         self._maker = maker
         self._pace: Pace | None = None
@@ -417,6 +426,11 @@ class _LocalLog:
             self.earlier = number, snapshot
 
     def _snapshot(self) -> dict[str, Any] | None:
+        """Copy the dataset's state, or return None if it has none.
+
+        If `state_dict` raises, the error is recorded in place of the state, so that only saving
+        fails.
+        """
         if not self._maker.stateful:
             return None
         try:

@@ -16,9 +16,9 @@ from safeloader._transport import cgroups
 from safeloader._transport.memory import format_bytes, free_memory, memory_status
 
 MOST_WORKERS = 32  # each is an interpreter with torch in it
-WORKER_BYTES = 400 << 20  # of one that holds a small dataset
+WORKER_BYTES = 400 << 20  # the memory of a spawned worker that holds a small dataset
 FORKED_WORKER_BYTES = 32 << 20  # of such a worker with `share_imports`
-LEAST_WORKER_BYTES = 128 << 20  # taken for a worker where the system does not say
+LEAST_WORKER_BYTES = 128 << 20  # assumed if the system cannot measure a worker's memory
 
 
 def default_workers(cpus: int) -> list[int]:
@@ -41,7 +41,8 @@ def share_of_cpus() -> int:
     """
     cpus = usable_cpus()
     if str(cpus) != os.environ.get("SLURM_CPUS_PER_TASK") or "LOCAL_WORLD_SIZE" in os.environ:
-        cpus //= local_ranks()  # or else Slurm has shared them out already
+        # Divide the CPUs among the ranks, unless Slurm has given each rank its own already.
+        cpus //= local_ranks()
     by_memory = memory_status()[0] // (2 * local_ranks() * WORKER_BYTES)
     return max(1, min(cpus, MOST_WORKERS, by_memory))
 
@@ -62,7 +63,7 @@ def room_for_workers(each: int) -> int:
 
 
 def private_bytes(pid: int) -> int | None:
-    """The memory that a process has to itself, not counting files. Only Linux tells."""
+    """The memory that a process has to itself, not counting files. None except on Linux."""
     with contextlib.suppress(OSError):
         text = Path(f"/proc/{pid}/smaps_rollup").read_text()
         if sizes := re.findall(r"^(?:Pss_Anon|Private_Dirty):\s*(\d+)", text, re.MULTILINE):
@@ -78,7 +79,8 @@ def surely_fit(count: int) -> bool:
 def require_room(missing: int, wanted: int, each: int, shared: bool = False) -> None:
     """Raise OSError unless `missing` more workers of `each` bytes fit.
 
-    `wanted` is the whole count, and `shared` says whether the workers share their imports already.
+    The other arguments are for the message: `wanted` is the total number of workers, and `shared`
+    says whether `share_imports` is on already.
     """
     free = free_memory()
     if missing * each > free:

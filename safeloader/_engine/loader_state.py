@@ -46,7 +46,7 @@ class LoaderState:
         self.options = Options()  # set again before each epoch, since they may have changed
 
         # How safeloader has come by the loader. `_loader.adoption` keeps these up to date.
-        self.place = place  # the line that built it, if anyone has asked for that
+        self.place = place  # the line that built it, which is recorded only for the summary
         self.is_built = False  # whether its constructor has finished
         self.is_adopted = False  # whether it is of torch's class, and has run on our engine
         self.is_foreign = False  # whether it has an engine of its own, neither torch's nor ours
@@ -70,7 +70,7 @@ class LoaderState:
         self.worker_bytes: int | None = None  # the memory of one worker, if it has been measured
         self.verification = ""  # what `verify=` has shown, in words
         self.largest: tuple[Part, ...] = ()  # the largest things sent, if sending has been slow
-        self._largest_of = 0  # the size of the pickle of which those were parts
+        self._largest_of = 0  # the size of the pickle when `largest` was last measured
         self._to_measure: list[object] | None = None  # see `measure_parts`
         self._large_globals: list[tuple[str, int]] = []
         self._inspector = Inspector()
@@ -86,7 +86,7 @@ class LoaderState:
             warn(text)
 
     def pack(self, loader: DataLoader[Any], sending: bool) -> tuple[Payload, Needs]:
-        """Check and pickle what workers need, and say which workers could load it.
+        """Check and pickle what workers need. Returns the payload, and the `Needs` for the pool.
 
         Unless `sending`, this is only a quick check, and the payload cannot be loaded.
         """
@@ -127,10 +127,11 @@ class LoaderState:
         return sender, needs
 
     def measure_parts(self, loader: DataLoader[Any]) -> None:
-        """Find the `largest` things sent, if `share` has asked for that.
+        """Find the largest parts of the pickled dataset, if `share` has asked, and set `largest`.
 
-        This costs another pickling, so `share` asks only if it was slow, and asks again only if the
-        pickle's size has changed by a quarter. It leaves the objects that it did not pickle.
+        This costs another pickling. So `share` asks only if pickling was slow, and asks again only
+        if the pickle's size has changed by a quarter. It asks by setting `_to_measure` to the
+        objects that were not pickled, which must not be counted.
         """
         not_pickled, self._to_measure = self._to_measure, None
         if not_pickled is not None:

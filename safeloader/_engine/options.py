@@ -94,7 +94,10 @@ class Options:
         return int(loader.num_workers if self.num_workers is None else self.num_workers)
 
     def shares_imports(self) -> bool:
-        """Whether workers come from the importer. For tests, a variable turns that on for all."""
+        """Whether workers are forked from the importer.
+
+        For tests, SAFELOADER_SHARE_IMPORTS=1 turns this on for every loader.
+        """
         return bool(self.share_imports) or os.environ.get("SAFELOADER_SHARE_IMPORTS") == "1"
 
     def is_tuned(self, loader: DataLoader[Any]) -> bool:
@@ -103,7 +106,7 @@ class Options:
         return isinstance(self.num_workers, AutoWorkers) and not iterable
 
     def is_seeded_by_batch(self, loader: DataLoader[Any]) -> bool:
-        """Whether each batch has a seed of its own, which a changing number of workers needs."""
+        """Whether each batch has a seed of its own. Tuning the number of workers implies that."""
         return self.seeding == "batch" or self.is_tuned(loader)
 
 
@@ -191,9 +194,10 @@ def non_default(options: Mapping[str, Any]) -> dict[str, Any]:
 def combine(
     loader: Any, own: Mapping[str, Any], installed: Mapping[str, Any], warn: Callable[[str], None]
 ) -> Options:
-    """Make a loader's options from its own, and from installed ones where it has the default.
+    """Merge a loader's `own` options with the `installed` options, which `install` was given.
 
-    An installed option that cannot apply to this loader is left out, with a warning.
+    The loader's own value wins unless it is the default. An installed option that cannot apply to
+    this loader is left out, with a warning.
     """
     shared = dict(installed)
     if isinstance(getattr(loader, "dataset", None), IterableDataset):

@@ -144,7 +144,7 @@ class Rotation(Policy):
         return _FROM_STATE if scheduler.rules.streaming and log.snapshot else ""
 
     def _replay(self, scheduler: Scheduler, worker: int, log: ReplayLog) -> None:
-        """Have a new process make all that the worker has made since its snapshot, in order.
+        """Have a new process repeat every batch that the dead worker made since its snapshot.
 
         First come the batches that were handed out, and then the open tasks. Only the open tasks
         that have no result yet are sent back to the trainer.
@@ -260,6 +260,11 @@ class Balancing(Policy):
         self.on_state_changed(scheduler)
 
     def _give_out(self, scheduler: Scheduler) -> None:
+        """Send each task in the backlog to the worker that holds the fewest tasks.
+
+        Once a worker has failed for good, the backlog's tasks get its error as their result
+        instead.
+        """
         backlog, held = self._backlog, self._held
         while backlog and scheduler.lost:
             scheduler.queue.finish(backlog.popleft().number, scheduler.lost)

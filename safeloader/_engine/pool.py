@@ -47,16 +47,17 @@ from safeloader._worker.messages import Prepare
 
 IDLE_SECONDS = 300.0
 KEEP_SECONDS = 30.0  # for which the last dataset's shared copy outlives its loader
-_SETTLE_SECONDS = 3.0  # to let go of a dataset: about what a new worker would take
+_SETTLE_SECONDS = 3.0  # for a worker to drop its dataset; starting a new one takes as long
 _MOST_KINDS = 2  # the pool holds at most this many times the most workers in use at once
 
 _MOST_BYTES = 1 << 16  # of a worker_init_fn's arguments, beyond which they are not compared
 
 
 class Needs(NamedTuple):
-    """What a loader asks of a worker.
+    """The conditions that a worker must meet to serve a loader.
 
-    Some of what a process is given, or has done, cannot be undone.
+    Not every idle worker will do, because some things cannot be undone in a process, such as
+    importing the main script or running a `worker_init_fn`.
     """
 
     script: object  # the main script that the worker must have imported, or None
@@ -83,12 +84,12 @@ class History(NamedTuple):
 
 
 class InitFunction:
-    """Describes what one loader's `worker_init_fn` does to a worker, which cannot be undone.
+    """Identifies one loader's `worker_init_fn`, so that the pool knows which workers have run it.
 
-    A mark stands for a function's code together with its arguments. A worker may serve a loader
-    only if that loader has all the marks that the worker has run. A loader keeps its earlier marks
-    for as long as it keeps the function, so `lambda worker: seed(epoch + worker)` does not cost new
-    workers in each epoch.
+    The function's effects cannot be undone. A "mark" is a hash of its code and its arguments, and a
+    worker may serve a loader only if that loader has every mark that the worker has run. A loader
+    keeps its earlier marks for as long as it keeps the function, so `lambda worker: seed(epoch +
+    worker)` does not cost new workers in each epoch.
     """
 
     def __init__(self) -> None:
@@ -97,7 +98,7 @@ class InitFunction:
         self._unique = object()  # the mark of a function that cannot be compared with another
 
     def marks(self, function: object) -> frozenset[Hashable]:
-        """The marks of the loader whose `worker_init_fn` is now `function`."""
+        """Record `function` as the loader's current `worker_init_fn`, and return all its marks."""
         if function is not self._function:
             self._function, self._marks, self._unique = function, frozenset(), object()
         if function is not None:
@@ -116,7 +117,7 @@ def _digest(function: object) -> bytes | None:
 
 
 class _Hasher:
-    """A file that hashes what is written to it, and refuses to take much."""
+    """A file-like object that hashes what is written to it, and raises beyond `_MOST_BYTES`."""
 
     def __init__(self) -> None:
         self.hash, self._size = hashlib.blake2b(), 0
@@ -165,7 +166,8 @@ class _Record:
     shared: bool  # see `Needs`
     history: History | None = None
     idle_since: float = 0.0
-    users: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)  # in their last epoch
+    # The loaders that used this worker in their last epoch. Closing such a loader ends the worker.
+    users: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
 
 class Pool:
@@ -225,6 +227,7 @@ class Pool:
     def _start_ahead(
         self, loan: Loan, count: int, needs: Needs, prepare: Callable[[], Prepare]
     ) -> None:
+        """Start up to `count` workers, tell them what to import, and leave them idle."""
         started: list[Worker] = []
         with contextlib.suppress(OSError):  # `acquire` will say what is short
             while len(started) < count:
@@ -238,9 +241,11 @@ class Pool:
         self._make_idle(started)
 
     def begin_epoch(self, user: object, keeps_workers: bool) -> None:
-        """Note that a loader starts an epoch, and gives up its share in the workers of others.
+        """Note that the loader `user` starts an epoch.
 
-        Unless it `keeps_workers` to itself, no more workers are started ahead of time for its sake.
+        The loader stops counting as a user of the workers that other loaders have used too, so its
+        `close` will not end them unless it borrows them again. Unless it `keeps_workers` between
+        epochs, it also stops counting when `expect` decides how many workers to start.
         """
         with self._lock:
             for record in self._current().values():
@@ -283,7 +288,8 @@ class Pool:
     def release(self, loan: Loan, workers: list[Worker], in_use: object) -> None:
         """Have workers drop their dataset, and make them idle. Any that is not clean is replaced.
 
-        `in_use` is kept alive for a worker that is still to read its last messages.
+        `in_use` is the payload's shared memory. It is kept alive until each worker has dropped its
+        dataset, since a worker may still have an unread message that refers to it.
         """
         living = [worker for worker in workers if not worker.closed]
         for worker in living:
@@ -339,12 +345,12 @@ class Pool:
             self._kept = None if shared is None else (shared, time.monotonic() + KEEP_SECONDS)
 
     def spawned_bytes(self) -> int:
-        """The memory that the spawned workers had to themselves with their first datasets."""
+        """The total private memory of the spawned workers, as measured at their first datasets."""
         with self._lock:
             return sum(x.private_bytes for x in self._current() if not x.is_forked)
 
     def _current(self) -> dict[Worker, _Record]:
-        """A copy of the table, from which this drops the workers that have ended."""
+        """Remove the workers that have ended from the table, and return a copy of the table."""
         records = self._records.copy()
         for worker in [worker for worker in records if worker.closed]:
             del records[worker]
@@ -360,6 +366,12 @@ class Pool:
     def _start(
         self, loan: Loan, at_start: Iterable[object], still_wanted: int, shared: bool
     ) -> Worker:
+        """Start a worker and put it on the loan, in one step that Ctrl-C cannot interrupt.
+
+        `still_wanted` is the number of workers yet to start. It only serves the error message,
+        should file descriptors run out.
+        """
+
         def start() -> Worker:
             worker = Worker(list(at_start), DESCRIPTORS * (still_wanted + 2), shared)
             self._records[worker] = _Record(backends.in_use(), weakref.ref(loan), shared)
@@ -408,7 +420,11 @@ class Pool:
             self.end_idle(outdated)
 
     def _trim(self) -> None:
-        """End the workers that have been idle longest, if there are too many of other kinds."""
+        """End the workers that have been idle longest, if the pool has grown too large.
+
+        The limit is `_MOST_KINDS` times the most workers that were in use at once, or that one
+        loader is expected to need.
+        """
         with self._lock:
             records = self._current()
             most = max([self._peak, *(count for _, count in list(self._expected.values()))])

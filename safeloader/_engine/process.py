@@ -43,7 +43,7 @@ _exit_hook: multiprocessing.util.Finalize[None] | None = None
 
 
 class Died(NamedTuple):
-    """The event that follows a worker's last message."""
+    """The event by which `Worker.receive` reports that the worker has died."""
 
 
 class Worker:
@@ -64,8 +64,9 @@ class Worker:
         self.has_served = False
         self.ended_at_exit = False
         self.private_bytes = 0  # its own memory with its first dataset, once that is known
-        self.at_start = at_start  # their ids stay theirs for as long as this worker lives
-        self._dropping: list[object] = []  # for each Drop on its way, what the worker may open
+        self.at_start = at_start  # kept alive, so that no other object can get one of their ids
+        # For each `Drop` that is still unanswered, the shared memory that the worker may yet open.
+        self._dropping: list[object] = []
         self._tasks_sent = 0
         self._taken_back: set[int] = set()  # the serials of revoked tasks that surely will not run
         with explaining_shortage(descriptors=needed_descriptors), contextlib.ExitStack() as undo:
@@ -105,10 +106,11 @@ class Worker:
         self.send((number, indices, self.inbox.take_returned()))
 
     def revoke(self) -> int:
-        """Take back the tasks that the worker has not begun.
+        """Take back the tasks that the worker has not begun, and return how many there are.
 
-        These are its latest, and their number is returned. A task that the worker was just coming
-        to is not counted, but may be left unmade too. The worker then answers it with `Returned`.
+        They are always the last tasks that it was sent. A task that the worker is just about to
+        begin is not counted, but may be left unmade too. The worker then answers that task with
+        `Returned`.
         """
         words = self.status.words
         earlier, words[TASKS_REVOKED] = words[TASKS_REVOKED], self._tasks_sent
@@ -165,6 +167,7 @@ class Worker:
         return events
 
     def _decode(self, number: int, encoded: Any, failure: Any, *rest: Any) -> messages.Done:
+        """Turn a worker's tuple into `Done`. An error in decoding becomes the batch's failure."""
         try:
             batch = NO_BATCH if encoded is None else decode(encoded, self.inbox)
         except Exception as error:
@@ -198,9 +201,9 @@ class Worker:
             selector.select(seconds)
 
     def notice_death(self) -> None:
-        """End the socket if the process has ended.
+        """Shut the socket down if the process has ended, so that `receive` reports the death.
 
-        A child that the worker forked would keep it open.
+        The socket does not end by itself while a child that the worker forked holds it open.
         """
         if not self.closed and not self.process.is_alive():
             self.channel.hang_up()

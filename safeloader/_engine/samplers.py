@@ -32,7 +32,7 @@ _DRAW_AT_START = (
 
 
 def nested(outermost: object) -> dict[str, Any]:
-    """A sampler and the samplers inside it, by path."""
+    """Return a sampler and the samplers that it wraps, by paths such as "sampler.sampler"."""
     found: dict[str, Any] = {}
     name, sampler = "sampler", outermost
     while sampler is not None and len(found) < 8:
@@ -42,9 +42,9 @@ def nested(outermost: object) -> dict[str, Any]:
 
 
 def epochs_of(outermost: object) -> dict[str, int]:
-    """What `set_epoch` last gave each sampler.
+    """Return the epoch that `set_epoch` last gave each sampler, by the sampler's path.
 
-    It is saved because Lightning resumes before it calls that.
+    A saved state includes these epochs, because Lightning resumes before it calls `set_epoch`.
     """
     return {
         path: epoch
@@ -55,7 +55,7 @@ def epochs_of(outermost: object) -> dict[str, int]:
 
 
 def set_epochs(outermost: object, epochs: dict[str, int]) -> None:
-    """Call `set_epoch` on each sampler whose epoch is not the one that `epochs_of` gave."""
+    """Restore the `epochs` that `epochs_of` returned, calling `set_epoch` where they differ."""
     for path, epoch in epochs_of(outermost).items():
         if epochs.get(path, epoch) != epoch:
             nested(outermost)[path].set_epoch(epochs[path])
@@ -124,9 +124,10 @@ class SamplerCheckpoints:
         self._later: deque[Checkpoint] = deque()
 
     def watching(self, indices: Iterator[Any]) -> Iterator[Any]:
-        """Pass on the indices, and see whether the state changes with each of the first two.
+        """Yield a sampler's indices, and check that each of the first two changes its state.
 
-        Looking only after whole batches would miss a state that is one index behind.
+        If either does not, `active` becomes false. Checking only after whole batches would miss a
+        state that is one index behind.
         """
         self._watched, before = True, self._capture(0)
         for count, index in enumerate(indices, 1):

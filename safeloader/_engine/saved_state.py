@@ -38,9 +38,13 @@ from safeloader._worker.batches import load_dataset_state
 
 
 class ReplayLog(NamedTuple):
-    """What brings a new process to where a worker stands: a snapshot, and the batches since."""
+    """A worker's last snapshot, and the batches that it has made since and that were handed out.
 
-    snapshot: bytes | None = None  # None: as the worker was seeded
+    A new process loads the snapshot and makes those batches again. It is then in the worker's
+    state.
+    """
+
+    snapshot: bytes | None = None  # None means the worker's state just after it was seeded
     since: tuple[tuple[int, bytes], ...] = ()  # of a map-style dataset: numbers, pickled indices
     streamed: int = 0  # of an iterable dataset: only the number of batches
     ended: bool = False
@@ -164,7 +168,10 @@ def _len(obj: Any) -> int | None:
 
 
 def _outline(loader: DataLoader[Any]) -> dict[str, Any]:
-    """Describe the things about a loader that must be the same for a position to mean the same."""
+    """Describe the settings that must not change between saving a state and loading it.
+
+    With another `batch_size`, for example, "batch 10" would stand for other samples.
+    """
     streaming = isinstance(loader.dataset, IterableDataset)
     own_batches = loader.batch_size is None and loader.batch_sampler is not None
     batcher: Any = loader.batch_sampler if own_batches else loader
@@ -271,9 +278,10 @@ def _check_format(state: object) -> None:
 
 
 def _fits(state: dict[str, Any], loader: DataLoader[Any], workers: int) -> bool:
-    """Whether the state is from a loader like this one.
+    """Return whether the state was saved by a loader with the same settings as this loader.
 
-    If not, raise, or for a finished epoch, warn.
+    A mismatch raises ValueError if the state is from mid-epoch. If its epoch was finished, a
+    mismatch gives only a warning, and the result is False.
     """
     theirs, ours = dict(state["loader"]), _outline(loader)
     if isinstance(loader.dataset, IterableDataset):  # each worker has a stream of its own
@@ -297,7 +305,12 @@ def _fits(state: dict[str, Any], loader: DataLoader[Any], workers: int) -> bool:
 
 
 def _adapt(state: dict[str, Any], loader: DataLoader[Any], workers: int, seeded: bool) -> None:
-    """Take out of the state what belongs to another rank, number of workers or kind of seeding."""
+    """Adapt a state in place if it was saved with another rank, number of workers or seeding.
+
+    The parts that no longer apply are removed, such as another rank's random states. It warns if
+    the number of workers or the seeding changes the random draws, and if a stream must be read
+    again from its start.
+    """
     rank, was_seeded = rank_and_world_size()[0], state.get("seeding") == "batch"
     if state["rank"] != rank:  # or every rank would make the same random draws
         for key in ("at_start", "at_first", "now", "checksum"):
@@ -332,6 +345,9 @@ def _is_replayed(lane: dict[str, Any]) -> bool:
 
 
 def _reseed(state: dict[str, Any], rank: int) -> None:
-    """Replace the saved seed, which would repeat the draws with which the epoch began."""
+    """Give the state a new base seed, derived from its old seed, its position and the rank.
+
+    Workers that start afresh from the old seed would repeat the draws of the epoch's first batches.
+    """
     words = np.random.SeedSequence([state["base_seed"], state["position"], rank])
     state["base_seed"] = int(words.generate_state(1, np.uint64)[0]) >> 2

@@ -301,7 +301,11 @@ class Scheduler:
         return self.policy.has_room(self)
 
     def submit(self, task: Task) -> None:
-        """Take on a task. A task that has a result already, an error, only keeps its place."""
+        """Add a task to the queue, and have the policy find it a worker.
+
+        A task whose result is already an error is sent to no worker. It only holds the error's
+        place in the epoch.
+        """
         self.queue.add(task)
         self.policy.assign(self, task)
 
@@ -377,12 +381,12 @@ class Scheduler:
     # Waiting.
 
     def on_activity(self, now: float) -> None:
-        """A wait begins, or a worker has taken a step. Silence is counted from here."""
+        """Restart the clocks for `timeout` and for stalls, as a wait begins or a worker answers."""
         self._heard = self._timeout_from = now
         self._has_warned = False
 
     def patience(self) -> float:
-        """For how long to wait for a message before calling `on_silence`."""
+        """Return the seconds to wait for a message before calling `on_silence`."""
         if self.policy.overloaded(self) is not None:
             return _REBALANCE_SECONDS
         return min(_TICK, self.rules.timeout / 4 or _TICK)
@@ -394,7 +398,8 @@ class Scheduler:
         count towards `timeout`, which users have chosen for workers that are forked at once.
         """
         if (worker := self.policy.overloaded(self)) is not None:
-            if self.workers[worker].state is WorkerState.LOADING:  # it is slow, so give it no more
+            # A worker that is slow to load is treated as still starting, so it gets no more tasks.
+            if self.workers[worker].state is WorkerState.LOADING:
                 self.workers[worker].state = WorkerState.STARTING
             self.commands.append(Revoke(worker))
         silent, timeout = now - self._heard, self.rules.timeout

@@ -45,7 +45,7 @@ from safeloader._worker.importer import CATCH_UP, FIRST, FORK, Note, Step, is_wi
 STALL_SECONDS = 30.0  # for which the importer may stay on one module while the trainer waits
 _POLL_SECONDS = 0.1
 _ENDING_SECONDS = 1.0
-_MOST_LEFT_OUT = 3  # libraries. Each costs a new importer, so after these no more are tried.
+_MOST_LEFT_OUT = 3  # faulty libraries, each costing a new importer, before giving up on the rest
 _PROGRAM = (
     "import sys; sys.path[:] = {path!r}; from safeloader._worker.importer import main; "
     "main({descriptors!r}, {trainer}, {left_out!r})"
@@ -71,7 +71,11 @@ def current_step(libraries: Iterable[str], users: Iterable[str] = ()) -> Step:
 
 
 def _identity() -> object:
-    """What a worker must have in common with the trainer, and cannot take on after its fork."""
+    """Return this process's user, group, session and process group ids.
+
+    A worker must share these with the trainer, and cannot take them on after its fork. So the
+    importer is replaced if they change.
+    """
     if sys.platform != "linux":
         return None
     return os.getresuid(), os.getresgid(), os.getgroups(), os.getsid(0), os.getpgrp()
@@ -230,7 +234,10 @@ class SharedImports:
         return process.note.done == os.fstat(journal).st_size
 
     def wait(self) -> None:
-        """Wait until the importer has caught up. Unlike the start of a worker, Ctrl-C ends this."""
+        """Wait until the importer has imported all that is in the journal.
+
+        Ctrl-C can interrupt this wait, whereas it cannot interrupt the start of a worker.
+        """
         if not self.is_ready() and (answer := self._ask(CATCH_UP)):
             answer[0].close()
 
@@ -242,7 +249,11 @@ class SharedImports:
         return answer
 
     def _ask(self, request: bytes) -> tuple[socket.socket, int] | None:
-        """Make a request of one importer after another, until one answers or none is possible."""
+        """Send a request to the importer, and return the answer's socket and the answer.
+
+        An importer that fails is replaced, and its successor is asked. Returns None once there can
+        be no importer.
+        """
         while process := self._running():
             ours, theirs = packet_pair()
             with contextlib.ExitStack() as undo:
@@ -257,7 +268,10 @@ class SharedImports:
     def _converse(
         self, process: _Process, request: bytes, ours: socket.socket, theirs: socket.socket
     ) -> int | None:
-        """Return this importer's answer, or else replace the importer and return None."""
+        """Send a request to this importer, and wait for its answer.
+
+        If the importer dies, breaks its rule or stalls, replace it and return None.
+        """
         # Time is counted in rounds, and not by the clock, which runs on while a job is suspended.
         is_sent, note, rounds = False, process.note, 0
         while process is self._process and not process.has_ended() and not note.fault:

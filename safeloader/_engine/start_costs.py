@@ -45,7 +45,11 @@ def advice(is_shared: bool, spawned_bytes: int) -> str:
 
 
 def memory_finding(size: int) -> str:
-    """A sentence if workers of this size, on each rank, take much of the machine's memory."""
+    """Return a sentence if workers take much of the machine's memory, and otherwise "".
+
+    `size` is the bytes that one rank's workers hold. Every rank on the machine is taken to hold as
+    much.
+    """
     total, installed = size * local_ranks(), limits.total_memory()
     if total <= _MUCH_MEMORY * installed:
         return ""
@@ -53,7 +57,7 @@ def memory_finding(size: int) -> str:
 
 
 def with_fix(findings: list[str]) -> str:
-    """The findings that are not empty, followed by the fix. It is "" if there are none."""
+    """Join the findings and add the advice to use `share_imports`. With no finding, return ""."""
     fix = (
         "Each worker imports every library for itself. Fix: pass share_imports=True, or use "
         "`safeloader run --share-imports`."

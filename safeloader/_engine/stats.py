@@ -122,6 +122,7 @@ class Stats:
         return min(1.0, self.wait_seconds / self._seconds) if self._seconds > 0 else 0.0
 
     def _verdict(self) -> str:
+        """Say whether loading is the bottleneck, and if so, what to change."""
         if self._waiting < _BOTTLENECK:
             return "Loading is not the bottleneck."
         if self.workers_reason:
@@ -151,7 +152,7 @@ class EpochCounters:
         self.worker_bytes: dict[int, int] = {}
         self.shares_imports = False
         self.private_bytes = 0  # the memory that the largest worker has to itself
-        self.spawned_bytes = 0  # and that all the spawned workers of the pool have
+        self.spawned_bytes = 0  # the private memory of all the pool's spawned workers together
         self.skipped: list[Any] = []
         self.transfer = "", ""  # the route, and its reason
         self.largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
@@ -164,7 +165,7 @@ class EpochCounters:
         for name, hits, misses, size, is_full in usage:
             self.cache_hits += hits
             self.cache_misses += misses
-            # Workers' reports come in any order, so the largest is taken for the latest.
+            # Workers' reports come in any order, so the largest size is taken to be the latest.
             self.caches[name] = max((size, is_full), self.caches.get(name, (0, False)))
 
     @property
@@ -180,9 +181,10 @@ class EpochCounters:
         return counters
 
     def note_ready(self, clock_time: float) -> None:
-        """Note that a worker had loaded the dataset at this `time.time()`.
+        """Extend the epoch's start-up to `clock_time`, when a worker had loaded the dataset.
 
-        Start-up lasts until then.
+        `clock_time` is by the worker's `time.time()`. Nothing changes after a restart, or once
+        `is_ready` is set.
         """
         if not (self.restarts or self.is_ready):
             now = time.perf_counter()

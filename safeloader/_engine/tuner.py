@@ -26,13 +26,15 @@ from safeloader._engine.stats import EpochCounters
 
 _WAITING = 0.05  # the loop counts as waiting above this share of its time; a move must gain as much
 _STARVED = 0.3  # above this share, one window is proof enough
-_SURE, _RECENT = 3, 8  # the windows that justify an ordinary move, and a small move down
-_NEGLIGIBLE = 0.03  # a batch that costs less than this share of a step needs only one worker
+# The number of windows needed to justify an ordinary move, and to justify a small move down.
+_SURE, _RECENT = 3, 8
+_NEGLIGIBLE = 0.03  # a batch that costs less than this share of a period needs one worker
 _BUSY = 0.6  # if workers are busy for less of their time, more of them cannot help
 _GROWTH = 4  # the first count, and the factor by which one move may raise the count
-_MOSTLY_ASLEEP = 0.35  # a worker that needs a CPU for less of its time waits for storage
-_MOST_FOR_A_CPU = 4  # of such workers
-_MANY = 16  # workers, among which one more or less cannot be measured
+# A worker that needs a CPU for less than this share of its time is taken to wait for storage.
+_MOSTLY_ASLEEP = 0.35
+_MOST_FOR_A_CPU = 4  # the most workers for each CPU, if they mostly wait for storage
+_MANY = 16  # from this many workers on, the effect of one more or less cannot be measured
 _FIRST_RETRY = 40  # windows, after which bounds are first tried again
 _OBJECTS_FOR_A_PICKLE = 5  # bytes that a worker's objects take, for each byte of their pickle
 
@@ -95,8 +97,10 @@ class Tuner:
         self.window = Window()
         self._cpus = self._most_by_cpu = cpus
         self._floor, self._ceiling = 1, math.inf
-        self._move: tuple[int, Window] | None = None  # the count and window before it
-        self._recent: deque[Window] = deque(maxlen=_RECENT)  # under this count, step and cost
+        # The count and the timings from before the last move, until that move has been judged.
+        self._move: tuple[int, Window] | None = None
+        # The latest windows, since the count or the workload last changed.
+        self._recent: deque[Window] = deque(maxlen=_RECENT)
         self._was_odd = self._doubted = False
         self._retry_after = self._until_retry = _FIRST_RETRY
 
@@ -106,12 +110,13 @@ class Tuner:
         return window.seconds > 0.25 and window.batches >= 4 * self.count and window.made > 0
 
     def decide(self, room: int) -> None:
-        """End the window, and perhaps change `count`.
+        """End the current window, and change `count` if the timings call for that.
 
-        Memory has `room` for that many more workers.
+        `room` is the number of further workers that fit into memory.
         """
         window, self.window = self.window, Window()
-        if self.count <= self._cpus:  # more would be waiting for each other's CPUs
+        # With more workers than CPUs, they queue for the CPUs, and their share cannot be measured.
+        if self.count <= self._cpus:
             share = max(window.cpu / max(window.busy, 1e-9), 1 / _MOST_FOR_A_CPU)
             self._most_by_cpu = int(self._cpus / share) if share < _MOSTLY_ASLEEP else self._cpus
         if self._move and self._undo_if_in_vain(window, *self._move):
@@ -140,9 +145,11 @@ class Tuner:
         return Window(*sums)
 
     def _undo_if_in_vain(self, window: Window, count: int, before: Window) -> bool:
-        """Judge the move from `count` workers, and return whether this window is used up by that.
+        """Judge the last move by this `window`, and undo the move if it did not help.
 
-        If one window speaks against the move, a second is awaited. If both do, the move is undone.
+        `count` and `before` are the number of workers and the timings before the move. One bad
+        window only raises a doubt, and a second undoes the move. Returns True in both cases, and
+        the caller must then decide nothing else from this window.
         """
         doubted, self._doubted, self._move = self._doubted, False, None
         if self.count > count:
@@ -201,7 +208,10 @@ class Tuner:
 
 
 def _with_margin(at_work: float) -> int:
-    """How many workers to have if `at_work` of them are busy. At most one is spare."""
+    """Return how many workers to have if on average `at_work` are busy.
+
+    A margin of 30% is added, but no more than 0.7 of a worker, and the sum is rounded up.
+    """
     return math.ceil(at_work + min(0.3 * at_work, 0.7))
 
 

@@ -63,10 +63,10 @@ class TrialLoader(DataLoader[Any]):
 
 
 def verify(loader: DataLoader[Any], state: LoaderState, shares_objects: bool) -> None:
-    """Compare samples, and put the outcome into `state.verification`.
+    """Compare a worker's first samples with the trainer's, and set `state.verification`.
 
-    Raises `PicklabilityError` for a difference, and warns if there is no telling. `shares_objects`
-    says that the dataset holds something of `multiprocessing`, such as a queue.
+    Raises `PicklabilityError` if they differ, and warns if they cannot be compared.
+    `shares_objects` says that the dataset holds an object of `multiprocessing`, such as a queue.
     """
     from safeloader._check import kinds
     from safeloader._check.probe import Trial

@@ -106,6 +106,7 @@ class WorkerIterator(Iterator):
         self._fill()
 
     def _new_cursor(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> SamplerCursor:
+        """Start the sampler for an epoch, and return its cursor."""
         if self._batching.seeded:
             return self._seeded_cursor(loader, saved)
         cursor = SamplerCursor(loader, saved and saved["order"])
@@ -243,7 +244,8 @@ class WorkerIterator(Iterator):
     def _after_batch(self, began: float) -> None:
         if self._tuning:
             self._guarded(self._tune, began)
-        # Frameworks start the next epoch without asking this one for its end.
+        # Release the workers with the last batch, since frameworks may start the next epoch without
+        # calling `next()` again.
         if not (self._scheduler.queue.open or self._persistent_workers):
             self._release()
 
@@ -275,10 +277,10 @@ class WorkerIterator(Iterator):
                 group.note_silence()
 
     def _guarded(self, step: Callable[..., Any], *arguments: Any, ends_epoch: bool = False) -> Any:
-        """Call `step`.
+        """Call `step`, and end the epoch if it raises at a point where a batch may have been lost.
 
-        If it raises, end the epoch, unless the error came while the group was waiting. With
-        `ends_epoch`, any error ends the epoch, because the step cannot be taken up again.
+        An error that comes while the group is waiting loses nothing, so the epoch can go on. With
+        `ends_epoch`, every error ends the epoch, because the step cannot be taken up again.
         """
         try:
             return step(*arguments)
@@ -299,7 +301,7 @@ class WorkerIterator(Iterator):
         self._raise_if_failed()
 
     def _abort(self, error: BaseException | None) -> None:
-        """End the epoch because of `error`. None stands for an interrupt that was not seen."""
+        """End the epoch because of `error`, and release its workers. `_fail` explains None."""
         self._fail(error)
         self._release(keep_warm=error is None)
 

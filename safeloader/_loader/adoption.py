@@ -35,8 +35,9 @@ class OwnLoader:
 
 
 class Adoption(interception.Listener):
-    """Listens to torch's loaders, for as long as there is a reason to.
+    """Listens to torch's loaders, and moves those that safeloader is responsible for to its engine.
 
+    It listens while options are installed, and for good once a `safeloader.DataLoader` exists.
     `adoption` is the one instance.
     """
 
@@ -79,9 +80,10 @@ class Adoption(interception.Listener):
                 self._prepare(loader)
 
     def _prepare(self, loader: Any) -> None:
-        """Start the loader's workers.
+        """Adopt a loader that has just been built, and start its workers.
 
-        A dataset that cannot be sent is left to `iter()`, which may never come.
+        If the dataset cannot be sent, the error is left for `iter()`, since the loader may never be
+        iterated. Only `pickling="strict"` raises it here.
         """
         options = self._adopt(loader)
         try:
@@ -183,9 +185,9 @@ def always_spawns(method: str) -> str:
 
 
 def _options_on(loader: Any) -> dict[str, Any] | None:
-    """The options of a `safeloader.DataLoader`, or of a loader that was rebuilt from one.
+    """Return the options of a `safeloader.DataLoader`, or of a loader that was rebuilt from one.
 
-    Otherwise None.
+    For any other loader, return None.
     """
     if isinstance(loader, OwnLoader):
         return own_options(loader)
@@ -204,7 +206,7 @@ def _carried(loader: Any) -> dict[str, Any] | None:
 def _uses_threads(loader: Any) -> bool:
     """Whether the loader's workers are threads, as MONAI offers.
 
-    Those are meant to share this process.
+    Such workers are meant to share this process, so the loader is left alone.
     """
     process = getattr(interception.given_context(loader), "Process", None)
     return isinstance(process, type) and issubclass(process, threading.Thread)
@@ -230,7 +232,10 @@ def original_of(loader: Any) -> LoaderState | None:
 
 
 def building_line() -> str:
-    """The line of the user's that is building a loader, or failing that, the nearest library's."""
+    """Return the user's line that is building a loader, as in "train.py:12".
+
+    If none of the user's code is on the stack, it is the nearest line of a library.
+    """
     lines = [
         (frame.f_code.co_filename, lineno)
         for frame, lineno in frames()

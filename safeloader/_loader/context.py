@@ -98,7 +98,8 @@ class _Starting(FreshProcess):
     """Stands for the process in the child, until its real class can be loaded."""
 
     _handles: tuple[list[Any], bytes]
-    _survived: frozenset[int] | None  # by the trainer, if this is a loader's worker
+    # The signals that the trainer survives, or None unless this is a loader's worker.
+    _survived: frozenset[int] | None
 
     def run(self) -> None:
         gc.disable()  # importing torch makes a million objects and no garbage
@@ -129,9 +130,10 @@ _BASE_ATTRIBUTES = frozenset(vars(FreshProcess()))
 
 
 class Context(SpawnContext):
-    """The context.
+    """The multiprocessing context that `get_context` returns.
 
-    Its queues hold `options`, which is how those reach the start of a loader's workers.
+    Its queues carry its `options`. A loader passes its result queue to each worker, so the options
+    can be read from that queue as the worker is started.
     """
 
     Process = Process

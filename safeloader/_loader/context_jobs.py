@@ -85,6 +85,7 @@ def _worker_job(loader: DatasetLoader, delivery: Delivery, part: WorkerPart) -> 
 
 
 def _fail(error: Exception, script_is_sound: bool, _worker_id: int) -> NoReturn:
+    """Raise the error from loading the dataset. This runs as the worker's `worker_init_fn`."""
     if script_is_sound:
         raise error
     raise RuntimeError(_SCRIPT_FAILED) from error
@@ -129,9 +130,10 @@ class _SharedPickle:
 
 
 class SpawnPayload:
-    """A job in shared memory.
+    """Keeps a job in shared memory until its process has ended.
 
-    The child loads it by `handles`, which `free_memory` makes invalid.
+    `handles` holds the arguments with which the child calls `receive`. They are invalid after
+    `free_memory`.
     """
 
     def __init__(
@@ -160,15 +162,19 @@ def store_job(job: Job) -> SpawnPayload:
 
 
 def _for_any_target(job: Job) -> SpawnPayload:
+    """Store a job that is not a loader's worker loop. Its target and arguments make one pickle."""
     target, args, kwargs = job.call
     keys = process.AuthenticationString  # type: ignore[attr-defined]
-    args = tuple(AtStart(arg) if type(arg) is keys else arg for arg in args)  # a manager has one
+    # A manager's process is given an authentication key, which can be sent only as a process
+    # starts.
+    args = tuple(AtStart(arg) if type(arg) is keys else arg for arg in args)
     roots: dict[str, object] = {"target": target, "args": args, "kwargs": kwargs}
     roots |= {"type(process)": job.cls, "vars(process)": job.attributes}
     return SpawnPayload(_SharedPickle(roots, SendOptions("quiet")))
 
 
 def _for_worker(job: Job, call: WorkerCall) -> SpawnPayload:
+    """Store the job of a loader's worker, reusing its iterator's pickle of the dataset."""
     known = _pickle_by_queue.get(call.results)
     if not (shared := known and known()):
         roots = loading.roots(call.dataset, call.collate_fn, call.worker_init_fn)

@@ -68,9 +68,9 @@ def _dumps(obj: object, refer: Refer) -> bytes:
 
 
 class _SentDefinitions:
-    """The definitions that the maker of a queue has sent by value.
+    """The classes and functions that the process which made a queue has sent by value.
 
-    They are kept for its readers.
+    Each is put into shared memory once, and is kept there so that the queue's readers can load it.
     """
 
     def __init__(self) -> None:
@@ -85,6 +85,10 @@ class _SentDefinitions:
         return self._known[definition][0]
 
     def _store(self, definition: Any) -> tuple[Any, ...]:
+        """Put a definition into shared memory, and return its reduction and that memory.
+
+        For a definition that a child can import, return `(None,)`.
+        """
         modules = ModuleIndex(choose_script(self.import_script)[0])
         if modules.is_library(definition) or modules.finds(definition):
             return (None,)
@@ -102,9 +106,9 @@ class _SentDefinitions:
 
 
 class EagerQueue:
-    """Makes a queue class pickle in `put`.
+    """A mixin that makes a queue pickle in `put`, so that the caller gets any error.
 
-    It also holds the options of the context that made it.
+    It also holds the options of the context that made the queue.
     """
 
     options = SendOptions()
@@ -116,7 +120,11 @@ class EagerQueue:
         self._sent = _SentDefinitions()
 
     def add_reader(self, imports_script: bool, given: list[object]) -> None:
-        """Record what a process that is about to start with this queue will have been given."""
+        """Note that a process which reads this queue is about to start.
+
+        `imports_script` says whether it imports the main script, and `given` lists the objects,
+        such as locks, that it gets as it starts. Both decide what can be sent to it later.
+        """
         if self._sent:
             self._sent.import_script = imports_script
             self._sent.given.update(map(id, given))

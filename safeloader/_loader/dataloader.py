@@ -260,7 +260,11 @@ class DataLoader(data.DataLoader[T], OwnLoader):
 
 
 def _of_other_engine(loader: DataLoader[Any], method: str) -> Any:
-    """The method of a base class that has its own engine, or None if there is none."""
+    """Return this method of a base class that has its own engine, such as torchdata's loader.
+
+    Returns None if the loader runs on our engine. Raises TypeError if the other engine lacks the
+    method.
+    """
     if not interception.makes_own_iterator(type(loader)):
         return None
     if not hasattr(super(DataLoader, loader), method):

@@ -124,7 +124,9 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
             f"install() has no option {unknown[0]!r}. Fix: choose from {', '.join(DEFAULTS)}."
         )
     if is_worker() and not processes.is_importing_main():
-        return {}  # it is importing the script, and sees no device
+        # A worker is running the script's call of `install`. It sees no GPU, so checking `device`
+        # could fail.
+        return {}
     checked = Options(**options)
     return {name: getattr(checked, name) for name in options}
 

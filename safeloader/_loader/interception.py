@@ -21,12 +21,16 @@ _replaced: list[tuple[type, str, object, object]] = []  # class, name, torch's o
 
 
 class Listener:
-    """Has a method for each event. A "loader" may be any object that torch's iterators accept."""
+    """The base of objects that watch torch's loaders. A subclass overrides the events it needs.
+
+    A "loader" here may be any object that torch's iterators accept.
+    """
 
     def built(self, loader: Any) -> None:
         """torch's constructor is about to return.
 
-        This event is repeated for each later iterator.
+        The event comes again whenever the loader makes an iterator, so a listener must expect
+        repeats.
         """
 
     def new_iterator(self, loader: Any) -> Any:
@@ -103,7 +107,7 @@ def makes_own_iterator(cls: type) -> bool:
 
 
 def _tell(event: str, *arguments: Any) -> Any:
-    """Tell the listeners in turn, until one answers."""
+    """Call each listener's method for `event`, and return the first answer that is not None."""
     answers = (getattr(listener, event)(*arguments) for listener in _listeners)
     return next((answer for answer in answers if answer is not None), None)
 
@@ -168,6 +172,7 @@ def _wrap_methods() -> None:
 
 
 def _wrap(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """Replace a method or a property's getter, so that calls go to `around(original, ...)`."""
     original = vars(cls)[name]
     function: Any = original.fget if isinstance(original, property) else original
 

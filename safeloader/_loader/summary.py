@@ -56,6 +56,7 @@ class Usage:
                 self._datasets[type(loader.dataset).__name__] = None
 
     def begin_epoch(self, state: LoaderState, counters: EpochCounters) -> None:
+        """Count a loader's new epoch, and add the epochs that have ended to the totals."""
         self._epochs += 1
         ended = [each for owner, each in self._open if owner() in (None, state)]
         self._open = [pair for pair in self._open if pair[1] not in ended]
@@ -77,6 +78,7 @@ class Usage:
         return self._open[-1][1].stats()._on_starting if self._open else ""
 
     def text(self, in_full: bool) -> str:
+        """Return this entry's title and times. With `in_full`, add its longest epoch's stats."""
         names = [*self._datasets][:_MOST_NAMES] + ["..."] * (len(self._datasets) > _MOST_NAMES)
         title = f"{self._place}: {self._kind}{' of ' * bool(names)}{', '.join(names)}"
         if not self._epochs:
@@ -100,7 +102,10 @@ def _starting(epochs: Iterable[EpochCounters]) -> float:
 
 
 def _longest(epochs: list[EpochCounters]) -> list[EpochCounters]:
-    """The epoch with the most batches, in a list. Of several, the latest shows warm workers."""
+    """Return the epoch with the most batches in a list, which is empty if there is no epoch.
+
+    A tie goes to the latest epoch, since its figures are those of warm workers.
+    """
     return sorted(epochs, key=lambda each: (each.batches, each.began))[-1:]
 
 
@@ -159,9 +164,10 @@ class Summary(interception.Listener):
         return usage
 
     def _note_rank(self) -> None:
-        """Record this process's rank.
+        """Record this process's rank while that can still be found out.
 
-        At exit, the process group and the launcher's frames are gone.
+        By the time that the summary is printed, the process group and the launcher's frames are
+        gone.
         """
         if distributed.is_available() and distributed.is_initialized():
             self._rank = distributed.get_rank()

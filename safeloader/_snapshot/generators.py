@@ -1,8 +1,8 @@
 """Finds the random generators that a dataset's code can draw from, and gives each a name.
 
 With `seeding="batch"`, a generator's seed depends on its name, such as `dataset.transform.rng`.
-Saved states and users' results depend on those names, so a generator must keep the name that it has
-ever had. There are therefore two searches:
+Saved states and users' results depend on those names, so a generator's name must stay the same from
+release to release. There are therefore two searches:
 
 1. The *near* search follows attributes, items, closures and the globals that methods name, and only
    the first few records of a container. Its edges and limits decide names, and must never change.
@@ -54,12 +54,12 @@ _SEEDABLE = (*RANDOM_GENERATORS, np.random.BitGenerator)
 _LEAVES = (*RANDOM_GENERATORS, type, types.ModuleType, torch.Tensor, np.ndarray, logging.Logger)
 _PARTS = (*RANDOM_GENERATORS, torch.utils.data.Dataset, torch.nn.Module)
 _MOST_OBJECTS = 50_000
-_MOST_ITEMS = 256  # of a container with no part among them
+_MOST_ITEMS = 256  # read from a container, unless `_is_part` holds for one of them
 _MOST_RECORDS = 16  # of one type in one container
 
 
 def near_generators(roots: Mapping[str, object]) -> dict[str, Node]:
-    """The generators that the near search finds, by their names, less the three global ones."""
+    """Run the near search, and return the generators by name, except the three global ones."""
     nodes = itertools.islice(walk(roots, _near_edges), _MOST_OBJECTS)
     return {x.path(): x for x in nodes if _is_own_generator(x.obj, RANDOM_GENERATORS)}
 
@@ -92,7 +92,10 @@ def _is_own_generator(obj: object, kinds: tuple[type, ...]) -> bool:
 
 
 class _Search:
-    """Goes through objects level by level, with no Python code for each plain container."""
+    """Finds the ids of all generators under some objects, breadth first.
+
+    It reads plain containers with `gc.get_referents`, so that no Python code runs for each of them.
+    """
 
     def __init__(self) -> None:
         self.generators: set[int] = set()
@@ -127,13 +130,18 @@ class _Search:
 
 @per_class
 def _is_special(cls: type) -> bool:
-    """Whether the collector's list of an instance's references is no guide to what it holds."""
+    """Whether the full search must read this class's instances with `_all_edges`.
+
+    For these classes, `gc.get_referents` would miss what an instance holds, or lead to objects that
+    must not be searched, such as a function's globals.
+    """
     return issubclass(
         cls, (*_LEAVES, *_SEEDABLE, types.FunctionType, StandIn, torch.utils.data.DataLoader)
     ) or (parts.base_of(cls) is None)
 
 
 def _all_edges(node: Node) -> Iterator[Edge]:
+    """Yield the edges that the full search follows from an object."""
     obj: Any = node.obj
     cls = type(obj)
     if issubclass(cls, np.ndarray) and obj.dtype == object:
@@ -156,6 +164,7 @@ def _all_edges(node: Node) -> Iterator[Edge]:
 
 
 def _near_edges(node: Node) -> Iterator[Edge]:
+    """Yield the edges that the near search follows from an object. They must never change."""
     obj: Any = node.obj
     if issubclass(type(obj), (*_LEAVES, StandIn)):
         return
@@ -178,6 +187,7 @@ def _near_edges(node: Node) -> Iterator[Edge]:
 
 
 def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
+    """Yield the edges to a function's captured variables and default arguments."""
     for name, value in captured(function).items():
         cell = function.__code__.co_freevars.index(name)
         yield Step.INTERNAL, f".__closure__[{cell}].cell_contents", value
@@ -186,7 +196,11 @@ def _function_edges(function: types.FunctionType) -> Iterator[Edge]:
 
 
 def _globals(obj: Any) -> Iterator[Edge]:
-    """The globals that a function or an object's methods name, also in the user's other modules."""
+    """Yield edges to the globals that may hold a generator and that this object's code names.
+
+    The code is the function itself, or the user's methods of the object, except `__init__`. A
+    global of another of the user's modules counts too, as in `utils.rng`.
+    """
     for function in [obj] if type(obj) is types.FunctionType else user_methods(type(obj)):
         if function.__code__.co_name == "__init__":
             continue

@@ -9,8 +9,8 @@ So the comparison covers the places that the user's program can have changed:
 3. Any function or method, in any module, that has been replaced by the user's own or by a mock.
 4. The variables in the table of `adapters.py`.
 
-The first two only ask which names code has in it. Whether a value has changed is left to the
-comparison, so a name too many costs a little time and nothing else.
+Rules 1 and 2 only look at which names occur in the code. Whether a value has changed is left to the
+comparison, so a needless name costs a little time and nothing else.
 
 A call into compiled code may change something that Python cannot see. If the library has a getter
 for it, the call is repeated in workers. Otherwise its line gets a warning.
@@ -39,7 +39,8 @@ from safeloader._snapshot.parts import attributes_of, base_of, written_in_python
 from safeloader._snapshot.reach import Reach
 from safeloader._user_code import is_user_module, namespace_of, user_modules
 
-# What these hold describes the process itself, or travels with its settings.
+# Variables with these prefixes are not compared. Their values describe the process itself, or are
+# sent with its settings.
 _PER_PROCESS = (
     *("sys.", "warnings.", "logging.", "threading.", "multiprocessing.", "os.", "gc.", "signal."),
     *("importlib.", "linecache.", "atexit.", "concurrent.", "asyncio.", "safeloader."),
@@ -86,7 +87,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Watch:
-    """Why a name is compared."""
+    """The reasons why a name in a library is compared, which decide how a worker treats it."""
 
     is_named: bool = False  # worker code or the table names it, so even a large value is sent
     is_read: bool = False  # worker code gets to it, perhaps through the library's functions
@@ -98,7 +99,11 @@ class Watch:
 
 
 class Libraries:
-    """The names to compare for one payload, in `watched`, and the set-up that cannot be seen."""
+    """Finds the names in libraries that are compared for one payload.
+
+    `watched` has those names, each with its reasons. `registrations` has the calls that workers
+    must repeat, and `warnings` covers the set-up calls whose effect cannot be sent.
+    """
 
     def __init__(self, modules: ModuleIndex, reach: Reach) -> None:
         self.watched: dict[Place, Watch] = {}
@@ -164,6 +169,10 @@ class Libraries:
     def _add_call(
         self, module: ModuleInfo, place: Place, files: list[str], is_stdlib: bool
     ) -> None:
+        """Watch the variables that the library function at `place` may set when `module` calls it.
+
+        If the function seeds or sets up compiled code, have the call repeated or warned of.
+        """
         callee = place.value
         is_setup, is_repeated = _is_setup(place), id(callee) in self._called_by_workers
         depth = _DEPTH_OF_SETUP if is_setup and not is_stdlib else _DEPTH
@@ -185,6 +194,11 @@ class Libraries:
             self._add_native_call(module, place)
 
     def _add_native_call(self, module: ModuleInfo, place: Place) -> None:
+        """Handle the user's calls of a function that sets up state in compiled code.
+
+        Workers repeat the call if a getter can read that state. Otherwise each calling line gets a
+        warning.
+        """
         lines = [x for file in module.files() for x in first_use.call_lines(file, place.name)]
         if issubclass(type(place.owner), type):  # a call on an instance changes only that instance
             lines = [x for x in lines if x[2].split(".")[-2:-1] == [place.owner.__name__]]
@@ -275,7 +289,7 @@ def _functions_around(owner: Any) -> list[types.FunctionType]:
 
 
 class _Mentions(NamedTuple):
-    """The names in libraries that any of one module's code has."""
+    """The variables and functions of libraries that the code of one of the user's modules names."""
 
     stamp: tuple[object, int, int]  # its source, and how many globals and modules there were
     files: list[str]
@@ -316,11 +330,16 @@ def _mentions_in(module: ModuleInfo, changed: set[int]) -> _Mentions:
 
 
 def _is_setup(place: Place) -> bool:
+    """Whether this call may set a library up, going by its name or its being a context manager."""
     return sounds_like_setup(place.name) or _is_context_manager(place.value)
 
 
 def _mentions(roots: Iterable[Any], names: frozenset[str]) -> Iterator[Place]:
-    """The places that these names lead to, from the libraries' modules and classes in `roots`."""
+    """Yield each place in a library that can be reached from `roots` by attributes in `names`.
+
+    For example, the module `PIL` with the names "ImageFile" and "MAXBLOCK" yields the places
+    `PIL.ImageFile` and `PIL.ImageFile.MAXBLOCK`. Only modules and classes are looked into.
+    """
     pending, seen = [*roots], set()
     for holder in pending:  # grows
         cls = type(holder)
@@ -339,9 +358,10 @@ def _mentions(roots: Iterable[Any], names: frozenset[str]) -> Iterator[Place]:
 def _variables_behind_code(
     function: types.FunctionType, owner: type | None, depth: int, in_stdlib: bool, _size: int
 ) -> list[tuple[Place, int]]:
-    """The variables that a library's function names, itself or through `depth` further calls.
+    """List the variables that a library's function names, itself or through `depth` further calls.
 
-    `_size` is the number of the owner's members, so that a new member ends the cached answer.
+    Each comes with the number of calls that lead to it. `_size` is the number of the owner's
+    members. It serves only as part of the cache's key, so that a new member causes a new search.
     """
     found: dict[Place, int] = {}
     pending, seen = [(function, owner, 0)], {function}
@@ -391,7 +411,11 @@ def _functions_in(value: Any) -> list[types.FunctionType]:
 
 
 def _is_variable(place: Place) -> bool:
-    """Whether a name holds data or a choice, and not simply the definition of that name."""
+    """Whether a name in a library is a variable, whose value is worth comparing.
+
+    A function, class or module under its own name is not. Under another name it is, as after
+    `_backend = some_module`. Names that are right only for one process never count.
+    """
     value, name, module = place.value, place.name, place.module
     cls = type(value)
     is_added = module == "sys" and name not in _IN_SYS  # as by `sys.is_testing = True`
@@ -410,7 +434,7 @@ def _is_variable(place: Place) -> bool:
 
 
 def _is_addressable(place: Place) -> bool:
-    """Whether a worker finds the name's owner, and can set the name there."""
+    """Whether a worker can find this place's module or class by name, and assign to it."""
     module, path, _ = place.address
     try:
         owner = find(sys.modules[module], path)
@@ -424,6 +448,10 @@ def _is_table(value: object) -> bool:
 
 
 def _is_context_manager(callee: Any) -> bool:
+    """Whether this is a class with `__enter__`, or a generator under a decorator.
+
+    A function with `@contextmanager` is of the second kind.
+    """
     if issubclass(type(callee), type):
         return type(class_attribute(callee, "__enter__")) is types.FunctionType
     return any(map(inspect.isgeneratorfunction, _functions_in(callee)[1:]))
@@ -481,7 +509,7 @@ def _place_of(function: Any) -> Place:
 
 
 def _packages_behind(modules: set[str]) -> frozenset[str]:
-    """The third-party packages of these modules, and those that the modules use."""
+    """Return the third-party packages that these modules belong to or use, two levels deep."""
     reached = {name for name in modules if name.partition(".")[0] not in CORE_PACKAGES}
     for _ in range(2):
         sizes = {name: len(namespace_of(sys.modules.get(name))) for name in reached}
@@ -521,7 +549,9 @@ class _Patches:
                 self._add(sys.modules.get(name))
         # Each list is dropped at once, while its objects are still in the processor's cache.
         now = map(list, self._views)
-        try:  # objects that are the same count as equal, so only a new value is asked
+        # Lists compare their items by identity first, so only a new value's `__eq__` runs. It may
+        # raise, and then every owner is searched.
+        try:
             positions = [
                 *itertools.compress(itertools.count(), map(operator.ne, now, self._before))
             ]
@@ -539,6 +569,7 @@ class _Patches:
         return patched, {id(owners[at]) for at in positions}
 
     def _add(self, module: object) -> None:
+        """Begin to watch a library's module, and the library's own Python classes in it."""
         classes = [x for x in [*namespace_of(module).values()] if issubclass(type(x), type)]
         name = _module_name(module).partition(".")[0].lstrip("_")
         own = [x for x in classes if str(x.__module__).lstrip("_").startswith(name)]

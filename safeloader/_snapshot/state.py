@@ -1,4 +1,4 @@
-"""Captures the trainer's state for one epoch. The package's first page says how that fits in.
+"""Captures the trainer's state for one epoch. `__init__.py` says how that fits in.
 
 `Capture` describes each of the user's modules and each watched name in a library, or takes its
 section from an earlier epoch if nothing in it has changed. It then goes through the objects that
@@ -116,7 +116,7 @@ class Capture:
         self.warnings = self._libraries.warnings
 
     def part(self, value: object) -> Part:
-        """Describe a value that no module need hold, such as a lambda of the dataset's."""
+        """Describe a value that may belong to no module, such as a lambda in the dataset."""
         return self._loose.part(value, _NOWHERE)
 
     def finish(self, imports: Iterable[str]) -> tuple[State, list[object], list[object]]:
@@ -180,6 +180,7 @@ class Capture:
                 names += section.modules
 
     def _module_section(self, module: ModuleInfo) -> Section:
+        """Describe one of the user's modules, or reuse its earlier section if it is unchanged."""
         namespace, section = _sections.get(module.name, (None, None))
         if section and namespace is module.namespace and section.is_current():
             return section
@@ -198,6 +199,7 @@ class Capture:
         return section
 
     def _describe_libraries(self) -> None:
+        """Describe the value of each watched name in a library, reusing unchanged sections."""
         for place, watch in self._libraries.watched.items():
             value, section = _sections.get(place, (None, None))
             if not (section and value is place.value and section.is_current()):
@@ -219,6 +221,7 @@ class Capture:
                 del _sections[place]
 
     def _library_entries(self) -> Iterator[tuple[LibraryName, tuple[bytes, LibraryRule]]]:
+        """Yield each watched name's address, with its section and the rule that workers apply."""
         for place, section in self._of_places.items():
             watch = self._libraries.watched[place]
             is_flag = not watch.is_named and is_done_flag(place)
@@ -232,7 +235,11 @@ class Capture:
     # ---- What is set apart ----
 
     def _decide_all(self) -> None:
-        """Send what can and should be sent. Each piece may bring more code, which reads more."""
+        """Send or withhold each object that the sections have set apart.
+
+        This takes several rounds. An object that is sent may bring more code, and that code may
+        read further objects, which raises their size limits.
+        """
         waiting: dict[int, tuple[Apart, str | None]] = {}  # with its error, if it has failed
         seen: set[int] = set()
         tried: dict[int, float] = {}  # the limit of the last attempt
@@ -275,13 +282,17 @@ class Capture:
                 self._resets[_key(owner)][name] = False
 
     def _limit(self, each: Apart) -> float:
-        """The most bytes that may be sent for this object. With 0, only a small one is sent."""
+        """Return the most bytes that may be sent for this object. 0 means only if it is small."""
         if id(each.obj) in self._reach.certain:
             return math.inf
         is_possible = id(each.obj) in self._reach.possible and not each.path.in_library
         return _MODERATE_BYTES if is_possible else 0
 
     def _send(self, each: Apart, limit: float) -> None:
+        """Pickle an object that was set apart, and record it as a `Piece`.
+
+        Raises `TooLarge` if it exceeds the `limit` that `_limit` gave, or the error of pickling it.
+        """
         pickled: Pickled | None = None
         if each.verdict is not Verdict.LARGE:
             try:
@@ -311,6 +322,10 @@ class Capture:
         )
 
     def _withhold(self, each: Apart, problem: str | None, making: FirstUse) -> None:
+        """Record an `Unsent` for an object that workers do not get, which says where it is and why.
+
+        `problem` is the error from pickling the object, or None if it was left out for its size.
+        """
         obj, path = each.obj, each.path
         is_librarys = type(obj) is not base_of(type(obj)) and not is_user_class(type(obj))
         # The caches inside a library's object differ from process to process, so it is no use
@@ -362,7 +377,11 @@ class Capture:
         return self._modules.finds(first, wrapped=True) is not None
 
     def _remake(self, each: Apart, making: FirstUse) -> bool:
-        """If worker code would make this object on first use, leave that to it, and return True."""
+        """Have workers make this object for themselves, if their code makes it on first use.
+
+        For `if self.db is None: self.db = connect()`, workers get `db` as None. An entry of a cache
+        is left out of that cache. Returns whether either could be arranged.
+        """
         inner = each.obj
         for step in each.path.upwards():
             owner, name = step.owner, _variable_name(step)
@@ -390,7 +409,10 @@ class Kept:
         self._digests: dict[int, bytes | None] = {}  # None: any object of a worker's will do
 
     def add(self, obj: object, lenient: bool) -> None:
-        """Keep an object. If `lenient`, a worker's own will do should it prove unpicklable."""
+        """Keep an object for `matches`, by a weak reference if it allows one.
+
+        With `lenient`, any object of a worker's counts as a match if this object cannot be pickled.
+        """
         try:
             self._objects[id(obj)] = weakref.ref(obj), lenient
         except TypeError:
@@ -425,7 +447,10 @@ def _members(owner: Any) -> dict[str, Any]:
 
 
 def _variable_name(path: Path) -> str:
-    """The name by which code knows the object at a path, or else the container that it is in."""
+    """Return the name of the nearest attribute or variable on the way to the object at a path.
+
+    For `app.SESSION.locks['first']`, that is "locks".
+    """
     for step in path.upwards():
         is_captured = type(step.owner) is types.FunctionType and not step.is_attribute
         if is_captured or (step.is_attribute and type(step.owner) is not types.CellType):
@@ -493,10 +518,10 @@ def _lost_setup(obj: object, path: Path, making: FirstUse) -> Iterator[str]:
 
 
 def _companions(path: Path) -> dict[str, Any]:
-    """The plain attributes that the owner's methods assign together with the one at this path.
+    """Return the plain attributes that are assigned together with the attribute at this path.
 
-    If `open(name)` assigns both `self.name` and `self.file`, then a worker's own file is the right
-    one only if its own name is.
+    For example, a method `open(name)` may assign both `self.name` and `self.file`. A worker may
+    then use its own `file` only if its own `name` equals the trainer's.
     """
     if not (path.is_attribute and is_user_class(type(path.owner))):
         return {}
@@ -510,8 +535,8 @@ def _companions(path: Path) -> dict[str, Any]:
 def _settings_of(obj: Any, above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     """Yield the path and value of each plain, public attribute in a library's object.
 
-    Nested objects are searched too. Descriptors and done flags are left out, since they are right
-    only for the trainer's object.
+    Nested objects are searched too. File descriptors and done flags are left out, since they are
+    right only for the trainer's object.
     """
     left_out = {"fd", "fileno", *done_flags_of(obj)}
     for name, value in attributes_of(obj).items():

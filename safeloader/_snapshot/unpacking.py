@@ -5,7 +5,8 @@
 1. It imports the modules that worker code is seen to use, while the worker is still untouched.
 2. An `Update` gives the user's modules and the libraries the trainer's state.
 3. It unpickles the dataset, whose hooks may read that state.
-4. The names that hold a part of the dataset get that very part.
+4. Each variable that refers to a part of the dataset in the trainer is pointed at the same part of
+   the worker's dataset, so that the two are one object here too.
 
 Worker code may import more later. An import hook then has those modules updated too, when the
 outermost of their imports ends.
@@ -42,7 +43,7 @@ from safeloader._user_code import is_user_module, namespace_of
 
 
 class PayloadRef(NamedTuple):
-    """Where a payload is. `places` and `pickle` are in the first file."""
+    """Says where in shared memory a payload is. `places` and `pickle` refer to the first file."""
 
     files: list[SharedFile]
     attached: list[SharedFile]  # those that the pickle refers to
@@ -95,7 +96,7 @@ def _view(buffer: Any, offset: int, size: int) -> memoryview:
 
 
 class _ImportHook:
-    """Has an update applied to each module that it covers, as soon as that has been imported."""
+    """An import hook that gives the trainer's state to modules that a worker imports late."""
 
     def __init__(self, update: Update) -> None:
         self._update = update
@@ -116,6 +117,7 @@ class _ImportHook:
         return spec
 
     def run(self, loader: Any, module: ModuleType) -> None:
+        """Execute a module, and apply the update if no other watched import encloses this one."""
         put_back = self._update.shield() if module.__name__ in self._users else None
         token = self._depth.set(self._depth.get() + 1)
         self._unfinished.add(name := module.__name__)
@@ -132,7 +134,10 @@ class _ImportHook:
 
 
 class _Loader:
-    """Wraps the loader of one module, and gives way to it as the module starts to run."""
+    """Wraps one module's loader, so that the import hook executes the module.
+
+    The module gets its real loader back before its code runs.
+    """
 
     def __init__(self, loader: Any, hook: _ImportHook) -> None:
         self._loader, self._hook = loader, hook
@@ -145,7 +150,8 @@ class _Loader:
         self._hook.run(self._loader, module)
 
 
-_updates: list[Update] = []  # the first brought the dataset, and any other a later definition
+# The first update came with the dataset. Any other came with a class or function sent later.
+_updates: list[Update] = []
 _modules_before: set[str] = set()
 compare: Compare | None = None  # a worker that can ask its trainer sets this
 
@@ -189,6 +195,7 @@ def definition(key: int) -> Any:
 
 
 def _import_ahead(names: list[str], importing: Callable[[bool], None]) -> None:
+    """Import the modules that worker code uses, before the trainer's state is applied."""
     for name in names:
         if name not in sys.modules:
             with contextlib.suppress(Exception):  # it is tried again once the state is in place
@@ -226,7 +233,7 @@ def _new_modules() -> set[str]:
 
 
 def _user_modules_among(names: set[str]) -> list[str]:
-    """Those of these modules that come from the user's source files."""
+    """Return the names in `names` whose modules come from the user's source files."""
     new = {name: sys.modules.get(name) for name in names}
     return [
         name
@@ -240,11 +247,11 @@ def _user_modules_among(names: set[str]) -> list[str]:
 def released() -> Iterator[bool]:
     """Undo what unpacking and the epoch have done. Let go of the dataset inside this block.
 
-    It yields False if worker code has changed an own object that cannot be put back, so that the
-    worker must be replaced.
+    It yields False if one of the worker's own objects has been changed and cannot be restored. The
+    worker must then be replaced.
 
-    The user's `__del__` methods do not run on the copies that go now, just as under fork: they
-    must not delete what the trainer's own objects use.
+    The user's `__del__` methods do not run on the objects that are freed here, just as under fork:
+    they must not delete what the trainer's own objects use.
     """
     files.close_reopened()
     new_modules = _new_modules() if _updates else set()

@@ -77,7 +77,8 @@ def is_stateful(obj: object) -> bool:
 def load_dataset_state(dataset: Any, state: Any) -> None:
     """Give a dataset its saved state.
 
-    A dataset that is its own iterator may need `iter()` first.
+    A dataset that is its own iterator may accept a state only after `iter()`. So if loading fails
+    for such a dataset, it is tried again after `iter()`.
     """
     try:
         dataset.load_state_dict(state)
@@ -140,9 +141,11 @@ class BatchMaker:
         words: memoryview,
         capture: Capture | None = None,
     ) -> None:
-        """Pass no `capture` in the trainer.
+        """Set up the maker. `words` is the status page, on which it notes each sample.
 
-        With batch seeding, the generators are then restored after each batch.
+        A worker passes `capture`, which turns an error into a `Failure` that can be sent. The
+        trainer passes none. Errors are then kept as they are, and with `seeding="batch"` the
+        generators are restored after each batch.
         """
         self.dataset, self.collate_fn, self.batching = dataset, collate_fn, batching
         self.samples: Any = None  # of the batch that is being made
@@ -206,11 +209,12 @@ class BatchMaker:
         threaded: bool = True,
         encode: Callable[[list[Any], Any], Any] | None = None,
     ) -> tuple[Any, Any, bool, int, Any]:
-        """Make a batch, and return the fields of `Done` from `batch` to `skipped`.
+        """Make a batch, and return `(batch, failure, exhausted, samples, skipped)` as in `Done`.
 
-        `encode` is given the batch and its indices, and returns what stands for the batch. The
-        batch comes in a list, from which `encode` takes it: its memory may be reused once nothing
-        holds it.
+        If `encode` is given, it is called with the batch and its indices, and its result is
+        returned in place of the batch. It gets the batch in a list of one item, so that it can drop
+        the last reference by emptying the list. The batch's memory may be reused once nothing holds
+        it.
         """
         batch, failure = NO_BATCH, None
         try:
@@ -305,9 +309,10 @@ class BatchMaker:
         return samples if samples or not self.skipped else NO_BATCH
 
     def _get_together(self, indices: Any) -> Any:
-        """Call `__getitems__`.
+        """Fetch a whole batch with the dataset's `__getitems__`.
 
-        If that fails and skipping is allowed, find the bad samples and retry.
+        If that fails and `max_skipped` allows, try each index alone, and fetch the batch again
+        without the indices that fail.
         """
         self._words[POSITION] = WHOLE_BATCH
         try:
@@ -322,6 +327,7 @@ class BatchMaker:
         return samples
 
     def _is_sound(self, position: int, index: Any) -> bool:
+        """Try to fetch one sample with `__getitems__`. If that fails, skip it and return False."""
         self._words[POSITION] = position
         try:
             self.dataset.__getitems__([index])
@@ -342,7 +348,9 @@ class BatchMaker:
             try:
                 samples.append(next(iterator))
             except StopIteration:
-                if self.just_loaded and self.drawn == 1:  # that was the end of the saved epoch
+                # A restored dataset that gives nothing was saved at the end of an epoch, so start
+                # it over.
+                if self.just_loaded and self.drawn == 1:
                     iterator = self._iterator = iter(self.dataset)
                     self.drawn = 0
                 else:
@@ -362,7 +370,12 @@ class BatchMaker:
         return samples
 
     def _ended_early(self, position: int, error: Exception) -> bool:
-        """Whether a skipped error has ended a generator, whose rest would then be lost."""
+        """Whether this skipped error has cut the stream short.
+
+        A generator that raises is finished, so the rest of its samples would be lost without
+        notice. That is assumed if the error passed through a generator, and the stream ended right
+        after it but not at its stated length.
+        """
         if position != self.drawn - 2 or position + 1 == _stream_length(self.dataset):
             return False
         frames = traceback.walk_tb(error.__traceback__)

@@ -64,9 +64,9 @@ def set_destination(device: str | None) -> None:
 
 @functools.cache
 def install() -> None:
-    """Replace the entry points to CUDA.
+    """Replace torch's entry points to CUDA by guarded versions.
 
-    Call it before the user's code is imported and keeps the originals.
+    Call this before importing the user's code, which might keep references to the originals.
     """
     internals.intercept_startup(_refuser("uses CUDA"))
     _replace(torch.Tensor, "to", _guarded_to(torch.Tensor.to))
@@ -127,9 +127,10 @@ def _is_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _defer(caller: FrameType) -> None:
-    """Warn once that the caller's move to CUDA is left to the loader.
+    """Warn once for each line that its move of a tensor to CUDA is left to the loader.
 
-    Raise if the loader has no device.
+    Raises `WorkerCudaError` instead if the loader has no device, or if a whole module is being
+    moved.
     """
     filename, line = place = _culprit(caller)
     if internals.moves_a_module(caller):
@@ -146,6 +147,8 @@ def _defer(caller: FrameType) -> None:
 
 
 def _refuser(what: str, fix: str = _STAY_ON_THE_HOST) -> Callable[..., NoReturn]:
+    """Make a function that raises `WorkerCudaError`, saying that the user's line does `what`."""
+
     def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise _refusal(_culprit(sys._getframe(1)), what, fix)
 
@@ -160,6 +163,7 @@ def _refusal(place: tuple[str, int], what: str, fix: str) -> WorkerCudaError:
 
 
 def _culprit(origin: FrameType | BaseException) -> tuple[str, int]:
+    """Return the file and line to blame: the user's, or failing that the innermost."""
     line = user_line(origin, or_innermost=True)
     return (line.filename, line.lineno) if line else ("<unknown>", 0)
 
@@ -170,6 +174,7 @@ def _restore(storage: Any, location: str) -> Any:
 
 
 def _is_out_of_reach(location: str) -> bool:
+    """Whether a worker cannot use the device that `location` names, such as "cuda:0"."""
     kind = location.partition(":")[0]
     if kind in ("cpu", "meta"):
         return False

@@ -34,7 +34,10 @@ def _breakpoint(*args: Any, **kwargs: Any) -> Any:
 
 
 def debugger_advice(error: BaseException) -> str:
-    """A paragraph to append to the error with which `pdb.set_trace()` gives up, or else ""."""
+    """Return advice to append to the error if it is pdb's `BdbQuit`, and otherwise "".
+
+    `pdb.set_trace()` raises that error in a worker, because it has no terminal to read from.
+    """
     bdb = sys.modules.get("bdb")
     return f"\n{_NO_TERMINAL}" if isinstance(error, getattr(bdb, "BdbQuit", ())) else ""
 

@@ -54,9 +54,10 @@ def main(
 
 
 def _skip_teardown(ended_well: list[bool]) -> None:
-    """End the process at once, since tearing torch down takes a second.
+    """End the process at once if the worker's loop has ended normally.
 
-    It was registered first, so it runs after every other exit handler.
+    This exit handler saves the second that tearing torch down takes. It is registered first, so it
+    runs after every other exit handler.
     """
     if ended_well:
         _exit(0)

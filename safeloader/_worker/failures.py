@@ -21,7 +21,7 @@ from safeloader._snapshot.advice import setup_advice
 from safeloader._user_code import is_user_file, user_line
 from safeloader._worker.debugging import debugger_advice
 
-RECEIVING = "The DataLoader was receiving"  # a note that lacks only the indices
+RECEIVING = "The DataLoader was receiving"  # the start of a note; the iterator adds the indices
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -43,8 +43,8 @@ class Failure(NamedTuple):
     def exception(self, advice: str = "") -> Exception:
         """Rebuild the error, with `advice` after its text.
 
-        It has the same type as in the worker, or is a RuntimeError if one string cannot make that
-        type.
+        The error has the same class as in the worker. If that class cannot be built from a single
+        string, it is a RuntimeError.
         """
         text = self.text + advice
         if self.report is not None:
@@ -63,10 +63,10 @@ class Failure(NamedTuple):
 
 
 class LocalFailure:
-    """An exception of the trainer's own, which is raised as itself.
+    """Holds an exception that was raised in the trainer, until `next()` raises it again.
 
-    It gives the exception away once. An exception refers to the frames that it has passed through,
-    so whatever kept it would keep the caller's locals, and the caller's tensors, alive.
+    `exception` returns it only once, and then forgets it. An exception refers to the frames that it
+    has passed through, so keeping it would keep the caller's locals and tensors alive.
     """
 
     def __init__(self, error: Exception, note: str = "") -> None:
@@ -77,9 +77,9 @@ class LocalFailure:
         return summarise(self._errors[0])
 
     def exception(self, advice: str = "") -> Exception:
-        """Give away the error, with its note and `advice` attached.
+        """Return the error and forget it. Its `note`, followed by `advice`, is added as a note.
 
-        Python shows notes from 3.11 on.
+        Python shows an exception's notes from 3.11 on.
         """
         if not self._errors:  # an interrupt came between giving it away and raising it
             return RuntimeError(f"This batch failed, and an interrupt hid the error. {self.note}")

@@ -68,8 +68,8 @@ class Step(NamedTuple):
 class Note(NamedTuple):
     """What the importer is doing, or was doing when it stopped."""
 
-    library: str = ""  # that it is importing, or "" between imports
-    module: str = ""  # that it has come to within that library, which shows progress
+    library: str = ""  # the library that it is importing, or "" between imports
+    module: str = ""  # the module that it has reached within that library, which shows progress
     done: int = -1  # between imports, the bytes of the journal that it has been through
     fault: str = ""  # how the library has broken the rule
     is_tired: bool = False  # whether it has ended because nobody needed it
@@ -130,7 +130,11 @@ if sys.platform == "linux":
             signal.signal(signal.SIGCHLD, lambda *_: self._report_exits())
 
         def serve(self) -> socket.socket | None:
-            """Answer requests. Returns its socket in a new worker, and None in the importer."""
+            """Answer the trainer's requests until the importer is to end, and then return None.
+
+            In each newly forked worker this call returns too, with that worker's socket to the
+            trainer.
+            """
             for request, link in self._incoming():
                 if not self._catch_up():
                     break
@@ -147,7 +151,11 @@ if sys.platform == "linux":
             return None
 
         def _incoming(self) -> Iterator[tuple[bytes, socket.socket | None]]:
-            """Each request with its socket, until the trainer hangs up or has no more need."""
+            """Yield each request with the socket for its answer, if it has one.
+
+            It stops when the trainer hangs up or dies, or after `IDLE_SECONDS` without a request or
+            a worker.
+            """
             waiting = select.poll()
             waiting.register(self._requests, select.POLLIN)
             last_needed = time.monotonic()
@@ -190,6 +198,7 @@ if sys.platform == "linux":
             return True
 
         def _next_step(self) -> Step | None:
+            """Read the journal's next step, or return None if there is no complete step to read."""
             header = os.pread(self._journal, NUMBER.size, self._done)
             size = NUMBER.unpack(header)[0] if len(header) == NUMBER.size else 1
             data = os.pread(self._journal, size, self._done + NUMBER.size)
@@ -225,6 +234,7 @@ if sys.platform == "linux":
                 raise ImportError(self._fault)
 
         def _is_users(self, name: str) -> bool:
+            """Whether importing this top-level name would load one of the user's files."""
             if name.startswith(_GENERATED):
                 return False
             others = [x for x in sys.meta_path if x is not self and hasattr(x, "find_spec")]
@@ -297,9 +307,9 @@ def _take_on(step: Step) -> None:
 
 
 def _prepare_torch() -> None:
-    """Import a worker's own code, and change torch as a worker does.
+    """Import safeloader's worker code, and patch torch as a worker does.
 
-    That must come before other libraries, which may keep torch's original functions.
+    This must come before other libraries are imported, as they may keep torch's original functions.
     """
     import numpy.random  # noqa: F401
 
@@ -311,9 +321,10 @@ def _prepare_torch() -> None:
 
 
 def _spare_pages() -> None:
-    """Do once what each worker would do as it starts, all over the heap that they share.
+    """Do some of a worker's start-up before the fork, so that workers copy fewer memory pages.
 
-    Even reading a Python object writes to it, and so makes a forked worker copy its page.
+    These steps touch objects all over the heap. Even reading a Python object writes its reference
+    count, so each forked worker that took them would get its own copy of those pages.
     """
     from safeloader._snapshot.unpacking import note_modules
     from safeloader._worker.relay import remove_handlers

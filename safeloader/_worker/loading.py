@@ -53,7 +53,7 @@ class DatasetLoader:
         spawning.started_with.update(pickle.loads(given))
 
     def prepare(self, message: Prepare) -> None:
-        """Import ahead of time.
+        """Import the main script and the dataset's libraries before the dataset itself arrives.
 
         Whatever fails here is left for `load` to try again and to report.
         """
@@ -85,7 +85,11 @@ class DatasetLoader:
         return self._contents
 
     def _note_importing(self, is_importing: bool) -> None:
-        """Tell the pool of an import. It waits for that, where it would end a slow unpickling."""
+        """Show on the status page whether the worker is importing a module or unpickling.
+
+        The pool ends a worker that is slow to finish unpickling an abandoned dataset, but keeps a
+        worker that is importing.
+        """
         self._words[STAGE] = IMPORTING if is_importing else LOADING
 
     def _import_main(self, script: ScriptCode | None, settings: Settings) -> None:
@@ -142,7 +146,9 @@ def _importing(settings: Settings) -> Iterator[None]:
 
 _THREAD_GRACE = 0.1  # seconds, for a thread that has just been told to end
 _MOST_NEW_DESCRIPTORS = 32
-_MOST_RISES = 2  # in a row: a library may keep what it opened on first use
+# The number of epochs in a row that may each leave more descriptors open. Some are allowed, since a
+# library may keep what it opened on first use.
+_MOST_RISES = 2
 
 
 class CleanlinessCheck:
@@ -180,6 +186,11 @@ class CleanlinessCheck:
         return self._rises <= _MOST_RISES and count <= self._at_first + _MOST_NEW_DESCRIPTORS
 
     def _has_stray_thread(self) -> bool:
+        """Whether another thread is still at work for the dataset that was dropped.
+
+        A thread counts if it is in a method of a dataset or a timer, or if it runs the user's code
+        and was started after the dataset had been loaded.
+        """
         frames = running_frames()
         del frames[threading.get_ident()]
         return any(
@@ -196,6 +207,7 @@ def _works_for_a_dataset(frame: FrameType) -> bool:
 
 
 def _descriptors() -> dict[int, os.stat_result]:
+    """Return the `stat` of each file descriptor that this process has open, by its number."""
     numbers: Iterable[int] = range(256)
     with contextlib.suppress(OSError):
         numbers = [*map(int, os.listdir("/dev/fd"))]

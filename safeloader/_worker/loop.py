@@ -84,7 +84,7 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
 
 
 class _Loop:
-    """Has a method for each message from the trainer."""
+    """Handles the trainer's messages, with one method for each kind."""
 
     def __init__(self, channel: Channel, words: memoryview, given: bytes) -> None:
         self._send = channel.send
@@ -155,7 +155,7 @@ class _Loop:
         is_undone = self.let_go()
         self._recall(message.returned)
         self._words[DROPS_DONE] += 1
-        # This comes first, since it compares the files that are open.
+        # Check before undoing the redirection, which would change the files that are open.
         clean = is_undone and self._cleanliness.is_clean()
         self._output.undo()
         self._send(messages.Dropped(clean))
@@ -242,6 +242,7 @@ class _Epochs:
         self._begin(maker, snapshot)
 
     def _begin(self, maker: BatchMaker, snapshot: bytes | None) -> None:
+        """Start the maker's epoch, from the pickled `snapshot` if there is one."""
         saved = pickle.loads(snapshot) if snapshot else None
         if saved and "error" in saved:
             raise RuntimeError(f"the dataset's state could not be saved: {saved['error']}")
@@ -278,7 +279,7 @@ class _Epochs:
     def make(self, number: int, pickled: bytes) -> tuple[Any, ...]:
         """Make a batch from its pickled indices.
 
-        Returns `Done`'s fields from `batch` to `snapshot`.
+        Returns `(batch, failure, exhausted, samples, skipped, snapshot)`, as in `Done`.
         """
         maker, wanted = self._maker, number != messages.REPLAY
         if maker is None or self._broken is not None:

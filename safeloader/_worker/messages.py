@@ -63,7 +63,9 @@ class WorkerConfig(NamedTuple):
     base_seed: int
     shared_seed: int | None  # for DataPipes
     batching: Batching
-    snapshot_always: bool  # after every batch, if that is cheap: the sampler saves its state too
+    # Whether to take a snapshot after every batch, as long as that is cheap. It is true if the
+    # sampler has a `state_dict`.
+    snapshot_always: bool
     watch_repeats: bool  # whether to send `Sighting`s
     survived_signals: frozenset[int]
     unthreaded: int | None = None  # a batch that killed a worker, to be fetched sample by sample
@@ -79,7 +81,7 @@ class Load(NamedTuple):
 
 
 Task = tuple[int, bytes, list[int]]  # the batch's number, its pickled indices, slots given back
-REPLAY = -1  # as a number: only the task's effect on the worker's state is wanted
+REPLAY = -1  # in place of a batch's number: make the batch, but do not send it
 
 
 class Rewind(NamedTuple):
@@ -156,7 +158,7 @@ class Logged(NamedTuple):
 
 
 class Warned(NamedTuple):
-    """A warning."""
+    """A warning that was issued in a worker, for the trainer to issue again."""
 
     text: str
     category: list[tuple[str, str]]  # module and name of the class, then of its bases
@@ -166,7 +168,10 @@ class Warned(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """A hash of a worker's random state or of its samples. Two equal ones show repeated data."""
+    """Reports a hash of a worker's random state or of its samples.
+
+    The trainer warns of repeated data if two workers report the same hash.
+    """
 
     generator: str | None  # its path; None for the stream's samples
     digest: bytes

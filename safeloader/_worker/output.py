@@ -77,7 +77,7 @@ class Redirection:
         self._at_start = {number: os.dup(number) for number in present}
 
     def follow(self, streams: tuple[Stream, ...]) -> None:
-        """Write to these streams from now on. One that did not arrive is left as it is."""
+        """Write to these streams from now on. A stream that was not sent is left as it is."""
         flush_output()
         for number, file, encoding in streams:
             with contextlib.suppress(OSError), contextlib.ExitStack() as stack:

@@ -36,6 +36,7 @@ class _Forwarder(logging.Handler):
 
 
 def _portable(value: Any) -> Any:
+    """Make a log record's field safe to pickle, by turning all but plain values into strings."""
     if type(value) in (list, tuple):
         return type(value)(map(_portable, value))
     if type(value) is dict:
@@ -46,7 +47,7 @@ def _portable(value: Any) -> Any:
 def remove_handlers() -> None:
     """Take away the handlers and filters that importing has given to loggers.
 
-    The trainer has the same ones, and would log twice.
+    The trainer has the same handlers, so each record would otherwise be logged twice.
     """
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
@@ -66,6 +67,7 @@ def forward_to(send: Callable[[object], None]) -> None:
 
 
 def _module_running(filename: str) -> str | None:
+    """Return the name of the module whose code in this file is on the stack, or None."""
     for frame, _ in frames():
         if frame.f_code.co_filename == filename:
             return frame.f_globals.get("__name__")
@@ -83,7 +85,7 @@ class Announcer:
         self._registries: dict[str, dict[Any, Any]] = {}
 
     def is_new(self, text: str) -> bool:
-        """Whether this is the first time that it is asked about this text."""
+        """Remember this text, and return whether it had not been seen before."""
         new = text not in self._given
         self._given.add(text)
         return new

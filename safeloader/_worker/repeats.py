@@ -28,7 +28,8 @@ from safeloader._worker.timing import thread_seconds
 
 _MOST_GENERATORS = 32
 _LAST_LOOK = 64  # the batch after which generators are no longer looked at
-_SEARCHED_BYTES = 1 << 18  # of a generator's output, for the place where it now stands
+# How much of a generator's output, from its starting state, is searched for its present position.
+_SEARCHED_BYTES = 1 << 18
 _FIRST_SAMPLES = 32
 _HASHING_SECONDS = 0.05  # after which only the first samples are hashed
 
@@ -54,7 +55,7 @@ class _ContentPickler(pickle.Pickler):
 
 
 class GeneratorWatch:
-    """Reports a hash of each generator of the dataset's own, once it has been drawn from.
+    """Reports a hash of each random generator that the dataset holds, once it has been drawn from.
 
     Draws are repeated if two workers arrive at the same state, or start from the same state and
     draw on from it. A generator that the dataset seeds for each sample or each worker does neither.
@@ -82,6 +83,8 @@ class GeneratorWatch:
                 live, at_start = self._live.pop(path), self._at_start.pop(path)
                 self._send(Sighting(path, mark))
                 origin = _digest(get_states([at_start]))
+                # If the generator's next output lies in the stream from its starting state, it has
+                # not been seeded again. Equal starting states then mean equal draws.
                 if _output(copy.deepcopy(live), 128)[8:] in _output(at_start, _SEARCHED_BYTES):
                     self._send(Sighting(path, origin, across_epochs=True))
 
@@ -100,7 +103,11 @@ def _output(generator: Any, size: int) -> bytes:
 
 
 class StreamWatch:
-    """Reports a hash of a stream's first samples, and at its end of all its samples, sorted."""
+    """Reports hashes of a worker's stream, so that the trainer can see if all workers read alike.
+
+    One report covers the first samples. Another, at the stream's end, covers all the samples in any
+    order. Hashing stops early if it takes too long.
+    """
 
     def __init__(self, maker: BatchMaker, send: Send) -> None:
         self._maker, self._send = maker, send
@@ -117,6 +124,7 @@ class StreamWatch:
             self._maker.on_sample = None
             return
         self._spent += thread_seconds() - began
+        # Samples that are mostly equal to each other would prove nothing about sharding.
         if len(self._digests) == _FIRST_SAMPLES and 2 * len(set(self._digests)) > _FIRST_SAMPLES:
             self._send(Sighting(None, b"".join(self._digests)))
         if self._spent > _HASHING_SECONDS * (1 if len(self._digests) >= _FIRST_SAMPLES else 20):
@@ -131,7 +139,7 @@ class StreamWatch:
             self._send(Sighting(None, _digest(b"".join(sorted(self._digests)))))
 
 
-WATCHED_EPOCHS = 3  # a peek at one batch may come before the first two real ones
+WATCHED_EPOCHS = 3  # two real epochs, and perhaps a peek at one batch before them
 
 _DRAWS = (
     "{path} is a random generator of the dataset's own, and gives the same draws in every {where}, "
@@ -166,10 +174,7 @@ class Repeats:
         return self._epoch <= WATCHED_EPOCHS
 
     def note(self, sighting: Sighting, worker: int, config: WorkerConfig) -> list[str]:
-        """Record a worker's hash.
-
-        Returns the warning in a list if this proves a fault, or an empty list.
-        """
+        """Record a worker's hash, and return a list with the warning that it calls for, if any."""
         witnesses = self._witnesses.setdefault(sighting, set())
         witnesses.add((self._epoch, worker))
         now = sum(epoch == self._epoch for epoch, _ in witnesses)

@@ -82,6 +82,7 @@ def _set(generator: Any, state: Any) -> None:
 
 
 def _plain(state: Any) -> Any:
+    """Turn the arrays in a NumPy generator's state into lists."""
     if isinstance(state, dict):
         return {key: _plain(value) for key, value in state.items()}
     return state.tolist() if isinstance(state, np.ndarray) else state
@@ -113,9 +114,9 @@ def seed_globals(key: str) -> None:
 
 
 def _seeds(key: str) -> tuple[Any, ...]:
-    """Three seeds, for Python, torch and NumPy.
+    """Derive three seeds from `key`: for Python, torch and NumPy.
 
-    Saved states depend on them, so this must never change.
+    Saved states depend on these seeds, so the derivation must never change.
     """
     return _SEEDS.unpack(hashlib.blake2b(key.encode(), digest_size=_SEEDS.size).digest())
 
@@ -159,6 +160,7 @@ class BatchSeeder:
             each.install()
 
     def _seed_late(self, path: str, generator: Any) -> None:
+        """Seed a generator at its first use in this batch, and save its state for `_finish`."""
         with self._lock:
             if path not in self._seeded:
                 self._seeded[path] = generator, _get(generator)
@@ -262,6 +264,7 @@ class _SeededOnUse:
 
 
 def _seed_one(generator: Any, for_python: int, for_torch: int, for_numpy: int) -> None:
+    """Seed a generator of Python, torch or NumPy in place, with the seed that suits its kind."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(for_torch >> 1)
     elif isinstance(generator, np.random.Generator | np.random.BitGenerator):

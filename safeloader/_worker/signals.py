@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 
 from safeloader._interrupts import came_from_handler, with_setting
 
-# Those that end a process by default, and that a scheduler or a user sends from outside.
+# The signals that end a process by default, and that a scheduler or a user sends from outside.
 _NAMES = "SIGHUP SIGQUIT SIGUSR1 SIGUSR2 SIGALRM SIGTERM SIGXCPU SIGPWR SIGBREAK"
 NOTICES = frozenset(int(getattr(signal, name)) for name in _NAMES.split() if hasattr(signal, name))
 if sys.platform == "linux":
@@ -54,7 +54,7 @@ def _on_notice(number: int, _frame: object) -> None:
 def _trainer_survives(number: int) -> bool:
     """Whether the trainer handles or ignores this signal now.
 
-    Off Linux, what it last said counts.
+    On Linux this is read from /proc. Elsewhere the answer is what `note_survived` last recorded.
     """
     trainer = multiprocessing.parent_process()  # the system's parent may be the importer
     try:

@@ -48,7 +48,7 @@ class FreshProcess(SpawnProcess):
         uninterrupted(signals.with_blocked, self.blocked_at_start, start)
 
     def kill(self) -> None:
-        with contextlib.suppress(PermissionError):  # Windows' answer for one that is already ending
+        with contextlib.suppress(PermissionError):  # on Windows, if it is already ending
             super().kill()
 
 
@@ -142,7 +142,8 @@ def _die_with_trainer() -> None:
     is_there = _presence_of(trainer.pid)
 
     def watch() -> None:
-        while trainer.is_alive() and is_there():  # a process that it forked keeps that pipe open
+        # A child that the trainer forked keeps the pipe of `is_alive` open, so ask `is_there` too.
+        while trainer.is_alive() and is_there():
             time.sleep(0.5)
         os._exit(1)
 

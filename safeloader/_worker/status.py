@@ -4,8 +4,8 @@ The trainer can read the page when the worker cannot speak, because it is stuck 
 a report names the very sample. The trainer also writes two words, by which a busy worker learns at
 once that its epoch has been abandoned, or that tasks have been taken back.
 
-The page is an array of 64-bit words, and each word has one writer. Stack dumps go to a log beside
-it.
+The page is an array of 64-bit words. Each word has one writer, except `ANSWER`, which the two sides
+write in turn. Stack dumps go to a log beside the page.
 """
 
 from __future__ import annotations

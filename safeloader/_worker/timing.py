@@ -13,9 +13,9 @@ thread_seconds = time.perf_counter if _COARSE else time.thread_time
 
 
 def queued_seconds(thread: str = "/proc/thread-self") -> float:
-    """How long a thread could have run but had no CPU, given its folder in /proc.
+    """Return how long a thread has been ready to run but had no CPU, or 0 except on Linux.
 
-    Only Linux tells.
+    `thread` is the thread's folder in /proc.
     """
     if sys.platform == "linux":
         with (
