@@ -50,6 +50,7 @@ from safeloader._checkpoint.unpicklers import (
     unpickle,
 )
 from safeloader._compat import serialization as internals
+from safeloader._compat.loading import typed_storage
 from safeloader._device.choice import resolve_device
 from safeloader._user_code import user_frame
 
@@ -279,7 +280,7 @@ class _Reader:
             if key not in blocks:
                 blocks[key] = self._allocate(kind, count, archive.size(f"data/{key}"))
                 blocks[key].fill(partial(archive.read_into, f"data/{key}"), order.decode())
-            return internals.typed(blocks[key].storage, kind.dtype)
+            return typed_storage(blocks[key].storage, kind.dtype)
 
         rules = replace(self._rules, checksummed=self._rules.checksummed or archive.checksummed)
         result = unpickle(io.BytesIO(archive.read("data.pkl")), rules, storage)
@@ -315,7 +316,7 @@ class _Reader:
             _, kind, key, _, count, view = identity
             if key not in blocks:
                 blocks[key] = self._allocate(kind, count, size)
-            return internals.typed(_part(blocks[key], view), kind.dtype)
+            return typed_storage(_part(blocks[key], view), kind.dtype)
 
         if not _is_number(unpickle(stream, self._rules), internals.LEGACY_VERSION):
             raise Damaged("its format version is wrong")

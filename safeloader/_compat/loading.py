@@ -114,7 +114,7 @@ def untyped_storage(storage: Any) -> Any:
     return storage._untyped_storage
 
 
-def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+def typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
     """Make the storage that tensors pickle with, without the warning that it is deprecated."""
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 

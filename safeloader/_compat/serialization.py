@@ -74,11 +74,6 @@ def storage_kind(module: str, name: str) -> object | None:
         return None
 
 
-def typed(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.TypedStorage:
-    """Wrap a storage with its dtype, as the rebuilders expect, and avoid torch's warning."""
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-
-
 def rebuilders_for(device: torch.device) -> dict[str, Callable[..., Any]]:
     """Return replacements, by full name, that build on `device` whatever device a file names.
 

@@ -104,7 +104,7 @@ def _add_run(subparsers: Any) -> None:
     add("--seeding", choices=("worker", "batch"), help="what a batch's random draws depend on")
     add(
         "--fetch-threads",
-        type=_thread_count,
+        type=positive_count,
         metavar="N",
         help="threads that fetch a batch's samples",
     )
@@ -224,10 +224,6 @@ def _workers(text: str) -> str | int:
 
 def _count(text: str) -> int:
     return _whole_number(text, 0, "a whole number, 0 or more")
-
-
-def _thread_count(text: str) -> int:
-    return _whole_number(text, 1, "a whole number, 1 or more")
 
 
 def _sample_count(text: str) -> int:

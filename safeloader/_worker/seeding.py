@@ -214,9 +214,8 @@ class _SeededOnUse:
     """
 
     def __init__(self, cls: type, name: str, seed: Callable[[str, Any], None]) -> None:
-        self.paths: dict[
-            int, str
-        ] = {}  # by the id of the generator, which `BatchSeeder` keeps alive
+        # Each generator's path, by its id. `BatchSeeder` keeps the generators alive.
+        self.paths: dict[int, str] = {}
         self._cls, self._name, self._seed = cls, name, seed
 
     @classmethod

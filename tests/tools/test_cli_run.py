@@ -84,7 +84,7 @@ def test_the_options_end_at_the_program(line, own):
         (["-m"], "name a script"),
         (["missing.py"], "no file missing.py"),
         (["--max-skipped", "-1", "missing.py"], "whole number"),
-        (["--fetch-threads", "0", "missing.py"], "1 or more"),
+        (["--fetch-threads", "0", "missing.py"], "above 0"),
         (["--batch-size", "2", "missing.py"], "unrecognized"),
         (["--device", "abacus", __file__], "abacus"),
     ],
