@@ -190,8 +190,8 @@ WORKER_ERROR = Kind(
     "worker-error",
     "it can be pickled, but fails in a worker",
     "The worker reported {}",
-    "check that __reduce__, __getstate__ and __setstate__ give back all that the object needs, "
-    "and set up in worker_init_fn whatever the main process set up inside a library.",
+    "repeat in worker_init_fn whatever the main process set up inside a library. If a class has "
+    "__reduce__, __getstate__ or __setstate__, check that they give back all that it needs.",
 )
 SAMPLE_ERROR = Kind(
     "sample-error",

@@ -173,7 +173,10 @@ class Trial:
         if self._init is not None:
             return [], [f"{difference.path} differs in a worker, after worker_init_fn."]
         if self._difference(ours, self.read_here()) is not None:
-            return [], [f"{difference.path} changes from one reading to the next."]
+            return [], [
+                f"{difference.path} changes from one reading to the next, even under one seed. "
+                "It may depend on the clock, or on a generator that is made without a seed."
+            ]
         return [difference], []
 
     def workers_repeat_each_other(self) -> bool:

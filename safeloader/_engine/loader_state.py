@@ -69,6 +69,7 @@ class LoaderState:
         self.cannot_send = False  # with "auto": the dataset cannot be pickled, so no workers run
         self.worker_bytes: int | None = None  # the memory of one worker, if it has been measured
         self.verification = ""  # what `verify=` has shown, in words
+        self.verifying_seconds = 0.0
         self.largest: tuple[Part, ...] = ()  # the largest things sent, if sending has been slow
         self._largest_of = 0  # the size of the pickle when `largest` was last measured
         self._to_measure: list[object] | None = None  # see `measure_parts`

@@ -40,7 +40,9 @@ def advice(is_shared: bool, spawned_bytes: int) -> str:
         return ""
     findings = [memory_finding(spawned_bytes)]
     if _seconds > _MUCH_TIME * (age := max(_seconds, _age())):
-        findings.append(f"Starting workers has taken {_seconds:.1f} s, of a run of {age:.1f} s.")
+        findings.append(
+            f"Starting new workers has taken {_seconds:.1f} s of the run's {age:.1f} s."
+        )
     return with_fix(findings)
 
 

@@ -87,15 +87,17 @@ def verify(loader: DataLoader[Any], state: LoaderState, shares_objects: bool) ->
         # A sample that fails in both places is no difference. The epoch will raise or skip it.
         if faults := [each for each in findings if each.kind != kinds.SAMPLE_ERROR.name]:
             title = f"verify={options.verify}: a worker does not give the main process's samples"
-            report = Report(tuple(faults), (_IF_INTENDED,), (), title)
+            differs = any(each.kind == kinds.DIFFERENT_SAMPLE.name for each in faults)
+            report = Report(tuple(faults), (_IF_INTENDED,) if differs else (), (), title)
             raise PicklabilityError(str(report), report)
         doubts += [f"{each.path}: {each._headline}." for each in findings]
-        if not doubts:
-            count = len(theirs.samples)
-            samples = "sample is" if count == 1 else f"{count} samples are"
-            took = f"That took {time.perf_counter() - began:.1f} s."
-            state.verification = f"Verified: the first {samples} the same in a worker. {took}"
-            return
-    text = f"Not verified, despite verify={options.verify}. {' '.join(doubts)}"
-    state.warn_once(text)
+    state.verifying_seconds = time.perf_counter() - began
+    if doubts:
+        text = f"Not verified, despite verify={options.verify}. {' '.join(doubts)}"
+        state.warn_once(text)
+    else:
+        count = len(theirs.samples)
+        samples = "sample is" if count == 1 else f"{count} samples are"
+        took = f"That took {state.verifying_seconds:.1f} s."
+        text = f"Verified: the first {samples} the same in a worker. {took}"
     state.verification = text

@@ -44,6 +44,8 @@ class Usage:
         self._open: list[tuple[weakref.ref[LoaderState], EpochCounters]] = []
         self._longest_ended: list[EpochCounters] = []  # at most one
         self._starting = self._waiting = 0.0  # seconds, in the epochs that have ended
+        self._verified = 0  # loaders
+        self._verifying = 0.0  # seconds
         self._unverified = ""  # what `verify=` had to say, if it could not verify some loader
 
     def note_loader(self, loader: Any, state: LoaderState) -> None:
@@ -51,6 +53,11 @@ class Usage:
         if state not in self._seen:
             self._seen.add(state)
             self._loaders += 1
+            self._verifying += state.verifying_seconds
+            if state.verification.startswith("Verified"):
+                self._verified += 1
+            elif state.verification:
+                self._unverified = state.verification
             self._kind = self._kind or describe(loader)
             if isinstance(loader, data.DataLoader):
                 self._datasets[type(loader.dataset).__name__] = None
@@ -64,8 +71,6 @@ class Usage:
         self._starting += _starting(ended)
         self._waiting += sum(each.waited for each in ended)
         self._longest_ended = _longest([*self._longest_ended, *ended])
-        if counters.verification.startswith("Not"):
-            self._unverified = counters.verification
 
     def seconds(self) -> tuple[float, float]:
         """The time spent starting workers, and then waiting for batches, in all epochs."""
@@ -85,15 +90,18 @@ class Usage:
             return f"{title}. Not measured: it has an engine of its own."
         starting, waiting = self.seconds()
         times = f"{starting:.2f} s starting workers, {waiting:.2f} s waiting for batches"
+        if self._verifying:
+            times += f", {self._verifying:.2f} s verifying"
+            times += f" ({self._verified} of {self._loaders} verified)"
         epochs = f"{self._epochs} epoch{'s' * (self._epochs > 1)}"
         epochs += f" of {self._loaders} loaders" if self._loaders > 1 else ""
         if not in_full:
             return f"{title}, {epochs}: {times}"
         (longest,) = _longest([*self._longest_ended, *(counters for _, counters in self._open)])
         stats = dataclasses.replace(longest.stats(), _on_starting="")
-        lines = [str(stats), f"In all: {times}."]
-        lines += [self._unverified] if self._unverified not in lines[0] else []
-        body = textwrap.indent("\n".join(lines), "  ")
+        if self._unverified:  # it matters more than the outcome for the longest epoch's loader
+            stats = dataclasses.replace(stats, _verification=self._unverified)
+        body = textwrap.indent(f"{stats}\nIn all: {times}.", "  ")
         return f"{title}, {'the longest of ' * (self._epochs > 1)}{epochs}\n{body}"
 
 
@@ -117,7 +125,7 @@ def _text(usages: list[Usage]) -> str:
     if rest:
         seconds = sum(sum(usage.seconds()) for usage in rest)
         entries.append(
-            f"The loaders of {len(rest)} more lines held training up for {seconds:.2f} s."
+            f"{len(rest)} more lines built loaders, which held training up for {seconds:.2f} s."
         )
     advice = next(filter(None, map(Usage.on_starting, usages)), None)
     text = "".join(f"safeloader: {entry}\n" for entry in entries)

@@ -71,7 +71,7 @@ def load_target(target: str | Captured) -> object:
         if target.iterated is None and target.order:
             listed = "; ".join(f"{number} is {text}" for number, text in enumerate(target.order, 1))
             raise BadCall(
-                f"the script iterated no more than {len(target.order)} of its loaders. "
+                f"the script iterated only {len(target.order)} of its loaders. "
                 f"Fix: give --loader one of these numbers: {listed}"
             )
         if target.iterated is None:

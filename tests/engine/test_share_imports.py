@@ -372,7 +372,7 @@ def test_stats_name_the_option_when_spawning_costs_much(box, cold, monkeypatch):
         assert "of the machine's 100 MiB" in str(loader.stats())
         assert "share_imports=True" in str(loader.stats())
     monkeypatch.setattr(start_costs, "_age", lambda: 2 * start_costs._seconds)
-    assert "Starting workers has taken" in str(loader.stats())
+    assert "Starting new workers has taken" in str(loader.stats())
     loader.share_imports = True
     list(loader)
     assert "share_imports" not in str(loader.stats())

@@ -156,6 +156,23 @@ def test_the_summary_says_what_was_verified(tmp_path):
     assert "of 2 epochs\n" in done.stderr and "Verified: the first 3 samples" in done.stderr
 
 
+def test_the_summary_counts_the_loaders_that_were_verified(tmp_path):
+    source = """
+        import time, torch
+
+        class Clock(list):
+            def __getitem__(self, index):
+                return time.perf_counter_ns()
+
+        for rows in (Clock([0]), [1, 2]):
+            list(torch.utils.data.DataLoader(rows, num_workers=1))
+    """
+    write(tmp_path / "train.py", source)
+    summary = safeloader_run(tmp_path, "--verify", "1", "train.py").stderr.split("safeloader: ")[-1]
+    assert "s verifying (1 of 2 verified)" in summary, summary
+    assert "Not verified" in summary and "Verified" not in summary
+
+
 @pytest.mark.parametrize(
     ("name", "text", "runs"),
     [
