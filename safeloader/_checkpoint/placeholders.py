@@ -27,6 +27,10 @@ from safeloader._checkpoint.unpicklers import RestrictedUnpickler
 from safeloader._compat.serialization import rebuild_subclass
 
 _Handler = Callable[[Any], None]
+_NOT_BUILT = (
+    "since load did not build the object. "
+    "Fix: look in the placeholder's .state, .args, .items and .entries."
+)
 
 
 class Placeholder:
@@ -53,10 +57,10 @@ class Placeholder:
         return f"<placeholder for {name}{'' if self.args is None else '(...)'}>"
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"{self!r} has no attribute {name!r}, since load did not build the object. "
-            "Fix: look in the placeholder's .state, .args, .items and .entries."
-        )
+        raise AttributeError(f"{self!r} has no attribute {name!r}, {_NOT_BUILT}")
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise TypeError(f"{self!r} has no item {key!r}, {_NOT_BUILT}")
 
     def __deepcopy__(self, memo: object) -> Placeholder:
         return self

@@ -107,6 +107,8 @@ def test_using_or_saving_a_placeholder_says_what_it_is(tmp_path):
     assert copy.deepcopy(got) == got
     with pytest.raises(AttributeError, match=r"Schedule.*'warmup'.*Fix"):
         got["schedule"].warmup  # noqa: B018
+    with pytest.raises(TypeError, match=r"Schedule.*'warmup'.*Fix: .*\.entries"):
+        got["schedule"]["warmup"]
     with pytest.raises(pickle.PicklingError, match=r"Schedule.*Fix"):
         safeloader.save(got, tmp_path / "again.pt")
     assert not list(tmp_path.iterdir())
