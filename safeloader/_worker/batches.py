@@ -31,6 +31,7 @@ import torch
 from torch.utils.data import Subset
 
 from safeloader._worker import seeding
+from safeloader._worker.debugging import is_from_debugger
 from safeloader._worker.failures import Failure, LocalFailure
 from safeloader._worker.signals import raised_by_handler
 from safeloader._worker.status import (
@@ -273,7 +274,7 @@ class BatchMaker:
 
     def _skip(self, position: int, error: Exception) -> None:
         """Record that a sample has failed, or raise its error if no more may be skipped."""
-        if len(self.skipped) >= self.batching.max_skipped or raised_by_handler(error):
+        if len(self.skipped) >= self.batching.max_skipped or _is_never_skipped(error):
             raise error
         self.skipped.append((position, error))
 
@@ -318,7 +319,7 @@ class BatchMaker:
         try:
             samples = self.dataset.__getitems__(indices)
         except Exception as error:
-            if not self.batching.max_skipped or raised_by_handler(error):
+            if not self.batching.max_skipped or _is_never_skipped(error):
                 raise
             indices = [index for at, index in enumerate(indices) if self._is_sound(at, index)]
             self._words[POSITION] = WHOLE_BATCH
@@ -474,3 +475,8 @@ def _set_torch_modes(grad: bool, autocast: bool, dtype: torch.dtype) -> None:
     torch.set_grad_enabled(grad)
     torch.set_autocast_enabled("cpu", autocast)
     torch.set_autocast_dtype("cpu", dtype)
+
+
+def _is_never_skipped(error: Exception) -> bool:
+    """Whether the error comes from a signal handler or a debugger, and not from a bad sample."""
+    return raised_by_handler(error) or is_from_debugger(error)

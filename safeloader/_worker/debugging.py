@@ -10,6 +10,7 @@ import os
 import sys
 from typing import Any
 
+_BREAKPOINT = "breakpoint() was called in a worker"
 _NO_TERMINAL = (
     "A DataLoader worker has no terminal to read from, so a debugger cannot stop there. "
     "Fix: set num_workers=0, or start the script with `safeloader run --num-workers 0`. "
@@ -29,7 +30,7 @@ def explain_breakpoints() -> None:
 
 def _breakpoint(*args: Any, **kwargs: Any) -> Any:
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
-        raise RuntimeError(f"breakpoint() was called in a worker. {_NO_TERMINAL}")
+        raise RuntimeError(f"{_BREAKPOINT}\n{_NO_TERMINAL}")
     return sys.__breakpointhook__(*args, **kwargs)
 
 
@@ -40,6 +41,12 @@ def debugger_advice(error: BaseException) -> str:
     """
     bdb = sys.modules.get("bdb")
     return f"\n{_NO_TERMINAL}" if isinstance(error, getattr(bdb, "BdbQuit", ())) else ""
+
+
+def is_from_debugger(error: BaseException) -> bool:
+    """Whether the error comes from `breakpoint()` or pdb, and so says nothing about a sample."""
+    is_breakpoint = type(error) is RuntimeError and str(error).startswith(_BREAKPOINT)
+    return is_breakpoint or bool(debugger_advice(error))
 
 
 def save_coverage() -> None:

@@ -138,7 +138,8 @@ def summarise(error: BaseException) -> str:
     """Describe an error in one line: its class, its message and the user's line."""
     line = user_line(error, or_innermost=True)
     first_line = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
-    return f"{first_line} at {line}" if line else first_line
+    # A line of safeloader's own, as in its `default_collate`, would look like the cause.
+    return f"{first_line} at {line}" if line and not line[0].startswith(_PACKAGE) else first_line
 
 
 def capture(

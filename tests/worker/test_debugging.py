@@ -109,6 +109,11 @@ def test_a_breakpoint_says_what_to_do(box, capfd):
     assert "(Pdb)" not in capfd.readouterr().out
 
 
+def test_a_breakpoint_is_not_skipped_as_a_bad_sample(box):
+    (error,) = toys.outcomes(toys.loader(box.fill(stopping, 1), num_workers=1, max_skipped=5))
+    assert "num_workers=0" in str(error)
+
+
 @pytest.mark.skipif(sys.version_info >= (3, 14), reason="its pdb may end the process instead")
 def test_so_does_pdb(box):
     (error,) = toys.outcomes(toys.loader(box.fill(tracing, 1), num_workers=1))
