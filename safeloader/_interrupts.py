@@ -9,14 +9,18 @@ change. Code that changes something which outlives the call therefore uses one o
 - `uninterrupted`, for a short step that must be finished once it has begun, such as starting a
   process and writing it down.
 
+For the same reason, every lock that the trainer's main thread takes comes from `new_lock`.
+
 A worker imports this module before torch.
 """
 
 from __future__ import annotations
 
+import _thread
 import functools
 import gc
 import signal
+import sys
 import threading
 import traceback
 import warnings
@@ -71,6 +75,29 @@ def uninterrupted(work: Callable[..., _T], *arguments: Any) -> _T:
     finally:
         if came:
             handler(signal.SIGINT, None)
+
+
+def new_lock() -> _thread.RLock:
+    """Make a reentrant lock that a `with` block releases, wherever an interrupt lands."""
+    return _ReleasingLock() if sys.version_info >= (3, 14) else _thread.RLock()
+
+
+class _ReleasingLock(_thread.RLock):  # type: ignore[misc]
+    """A lock that releases itself if an interrupt lands just as it has been taken.
+
+    Python 3.14 runs signal handlers after a compiled `__enter__` has returned and before the `with`
+    block has begun, so `__exit__` is never called. It does not do so after an `__enter__` that is
+    written in Python. `__exit__` stays compiled, since a Python method can be cut off at its start.
+    """
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.acquire, [True]))  # takes it and notes that, in one step of C
+        except BaseException:
+            if taken:
+                self.release()
+            raise
 
 
 def without_collector(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -30,7 +30,6 @@ import os
 import pickle
 import sys
 import tarfile
-import threading
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -52,6 +51,7 @@ from safeloader._checkpoint.unpicklers import (
 from safeloader._compat import serialization as internals
 from safeloader._compat.loading import typed_storage
 from safeloader._device.choice import resolve_device
+from safeloader._interrupts import new_lock
 from safeloader._user_code import user_frame
 
 _MAX_LAYERS = 4  # of compression. A file can be crafted to decompress to itself, without end.
@@ -226,7 +226,7 @@ def _ends_like_torch_file(stream: BinaryIO) -> bool:
 
 # torch implements `check_invariants` by switching a setting of the whole process and back again.
 # Two threads that did so at once could leave it wrong.
-_SPARSE_SETTING = threading.Lock()
+_SPARSE_SETTING = new_lock()
 
 
 class _Reader:

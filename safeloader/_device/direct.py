@@ -27,7 +27,6 @@ from __future__ import annotations
 
 import os
 import sys
-import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -37,6 +36,7 @@ import torch
 from safeloader._compat.cuda import dense_parts, is_wrapper, map_parts
 from safeloader._device.pinning import is_one_run, pinned_copy, run_on_threads
 from safeloader._device.walk import tensors_in
+from safeloader._interrupts import new_lock
 from safeloader._transport.memory import Mapping, format_bytes
 from safeloader._transport.slots import BLOCK, SMALL, Lease, Segment, SlotRef, lease_of
 
@@ -216,7 +216,7 @@ class Registry:
 
         The lock is new too, since a thread that the child lacks may have held the old lock.
         """
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._segments: dict[Segment, _SealedSegment] = {}
         self._unsealable: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()
         self._refusal = ""  # why CUDA refused to register. Once it has, it is not asked again

@@ -25,7 +25,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from safeloader._compat.cuda import leave_function_mode, pin_batch
-from safeloader._interrupts import with_cleanup
+from safeloader._interrupts import new_lock, with_cleanup
 
 _T = TypeVar("_T")
 
@@ -166,7 +166,7 @@ class _Job:
         self.errors: list[Exception] = []
         self._call = call
         self._cancelled = False
-        self._running = _thread.allocate_lock()  # held during the call
+        self._running = new_lock()  # held during the call
         self._unfinished = _thread.allocate_lock()  # held from now until the call has returned
         self._unfinished.acquire()
 

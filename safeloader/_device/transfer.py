@@ -37,7 +37,6 @@ import contextlib
 import ctypes
 import functools
 import signal
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -48,7 +47,7 @@ from safeloader._device.choice import accelerator, backend, on_device, with_inde
 from safeloader._device.copying import Copier, PendingCopy
 from safeloader._device.direct import DIRECT, Sources, registry
 from safeloader._device.pinning import pin_as_torch_does
-from safeloader._interrupts import came_from_handler
+from safeloader._interrupts import came_from_handler, new_lock
 from safeloader._transport import forks
 
 AHEAD = 2  # how many batches may be copied before their turn
@@ -69,7 +68,7 @@ class Transfer:
     def __init__(self, device: torch.device | None, pin: bool) -> None:
         _close_dropped_routes()
         registry.release_closed()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._route = _choose_route(device, pin)
         _open_routes[self._route] = weakref.ref(self)
         self.route, self.reason = self._route.describe()

@@ -38,7 +38,7 @@ import torch
 
 from safeloader._engine.process import DESCRIPTORS, Worker, close_all
 from safeloader._engine.shared_imports import shared_imports
-from safeloader._interrupts import uninterrupted, with_cleanup
+from safeloader._interrupts import new_lock, uninterrupted, with_cleanup
 from safeloader._snapshot.graph import captured
 from safeloader._snapshot.reloads import Reloads
 from safeloader._transport import backends, forks
@@ -174,7 +174,7 @@ class Pool:
     """Starts, lends and ends the workers of all loaders in this process."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._records: dict[Worker, _Record] = {}
         # For each loader that is built and has not run yet: its kind, and the workers it will need.
         self._expected: weakref.WeakKeyDictionary[object, tuple[Hashable, int]] = (

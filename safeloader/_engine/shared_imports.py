@@ -29,7 +29,6 @@ import pickle
 import signal
 import socket
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Iterable
@@ -37,7 +36,7 @@ from multiprocessing import connection, resource_tracker  # noqa: F401 (or under
 
 from safeloader._compat import processes
 from safeloader._compat.forked import NUMBER
-from safeloader._interrupts import uninterrupted
+from safeloader._interrupts import new_lock, uninterrupted
 from safeloader._transport import backends, forks
 from safeloader._worker import signals, startup
 from safeloader._worker.importer import CATCH_UP, FIRST, FORK, Note, Step, is_within
@@ -171,7 +170,7 @@ class SharedImports:
 
     def __init__(self) -> None:
         self.has_forked = False
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._journal: int | None = None
         self._asked: dict[str, None] = {}  # the libraries in the journal, in its order
         self._process: _Process | None = None

@@ -40,6 +40,7 @@ from collections import deque
 from multiprocessing import context
 from typing import Any
 
+from safeloader._interrupts import new_lock
 from safeloader._transport import memory
 from safeloader._transport.backends import uses_tcp
 from safeloader._transport.memory import SharedFile, collect_files
@@ -123,7 +124,7 @@ class Channel:
         self._partial = bytearray()  # the start of a message whose end has yet to come
         self._arrived: list[SharedFile] = []  # held open until their messages are unpickled
         self._backlog: deque[tuple[memoryview, list[SharedFile]]] = deque()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def send(self, message: object) -> None:
         """Send a message and the shared files in it, without waiting for the other end."""

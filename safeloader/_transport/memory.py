@@ -40,7 +40,6 @@ import os
 import re
 import sys
 import tempfile
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from multiprocessing import reduction
@@ -48,7 +47,7 @@ from multiprocessing.context import assert_spawning, get_spawning_popen
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safeloader._interrupts import with_cleanup
+from safeloader._interrupts import new_lock, with_cleanup
 from safeloader._transport import cgroups, forks
 from safeloader._transport.backends import EXHAUSTED, file_key, libc, system, uses_memfd
 
@@ -70,7 +69,7 @@ _pickled_files: contextvars.ContextVar[dict[Hashable, SharedFile] | None] = cont
 # A thread holds this while it is in `SharedFile.exclusively`, for any file. POSIX locks belong to
 # a process, so they do not keep its threads apart. With one lock for all files, no process holds
 # one file while it waits for another, which the system could mistake for a deadlock.
-_turn = threading.RLock()
+_turn = new_lock()
 _is_locking = False  # whether the thread that holds `_turn` is inside `exclusively`
 
 
@@ -78,7 +77,7 @@ _is_locking = False  # whether the thread that holds `_turn` is inside `exclusiv
 def _forget_turn() -> None:
     """Give a forked child a new lock, since the thread that held the old lock is not there."""
     global _turn, _is_locking
-    _turn, _is_locking = threading.RLock(), False
+    _turn, _is_locking = new_lock(), False
 
 
 class SharedFile:

@@ -42,7 +42,6 @@ from __future__ import annotations
 import copy
 import mmap
 import sys
-import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -52,6 +51,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from safeloader._interrupts import new_lock
 from safeloader._transport import forks
 from safeloader._transport.memory import Mapping, SharedFile
 
@@ -140,7 +140,7 @@ class Arena:
 
     def __init__(self, announce: Callable[[object], None]) -> None:
         self._announce = announce
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         # The last number given to a slot or a segment. No slot is number 0, because the trainer
         # negates the number of a slot whose pages it has discarded.
         self._count = 0

@@ -11,6 +11,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import warnings
 
 import numpy as np
@@ -20,6 +21,7 @@ import toys
 
 import safeloader
 from safeloader._engine.iterator import Iterator
+from safeloader._interrupts import new_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
 KINDS = [toys.Map, toys.Stream, toys.StatefulStream]
@@ -228,3 +230,23 @@ def test_close_leaves_no_process_after_ctrl_c_at_a_sample_of_lines(cold, step):
     lines = range(run(count_lines))
     for line in random.Random(0).sample(lines[-1200:], 60):
         run(functools.partial(press_ctrl_c_at, line))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a timer that sends a signal")
+def test_an_interrupt_leaves_no_lock_held():
+    """On Python 3.14, about half of these interrupts leave a lock of `threading` held."""
+    locks, free = [new_lock() for _ in range(50)], []
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for lock in locks:
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.001)
+                while True:
+                    with lock:
+                        pass
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
+    other = threading.Thread(target=lambda: free.extend(x.acquire(blocking=False) for x in locks))
+    other.start()
+    other.join()
+    assert free == [True] * len(locks)
