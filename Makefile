@@ -9,14 +9,20 @@ PYTEST = $(COMPILE) && $(BIN)/python -m pytest -q -n 2
 # Nearly every test in these files runs a whole program, and so starts several interpreters.
 WHOLE_PROGRAMS = tests/snapshot/test_state.py tests/engine/test_share_imports.py \
 	tests/tools/test_benchmark.py tests/tools/test_cli_bench.py
+# The tests in these files kill, stall or interrupt processes, and so keep starting new workers.
+FAULTS = tests/engine/test_faults.py tests/engine/test_interrupts.py tests/engine/test_lifetime.py
+NOT_CORE = tests/ecosystem tests/test_cases.py $(WHOLE_PROGRAMS) $(FAULTS)
 
-.PHONY: demo test test-programs test-shared test-libraries test-windows lint bench versions
+.PHONY: demo test test-faults test-programs test-shared test-libraries test-windows lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
 
 test: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile $(addprefix --ignore=,tests/ecosystem tests/test_cases.py $(WHOLE_PROGRAMS))
+	$(PYTEST) --dist loadfile $(addprefix --ignore=,$(NOT_CORE))
+
+test-faults: $(VENV)/.has-test
+	$(PYTEST) --dist loadfile $(FAULTS)
 
 test-programs: $(VENV)/.has-test
 	$(PYTEST) --dist loadfile $(WHOLE_PROGRAMS)
