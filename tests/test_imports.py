@@ -20,6 +20,7 @@ LAYERS = [
     ["_worker"],
     ["_check"],
     ["_snapshot"],
+    ["_inspection"],
     ["_checkpoint"],
     ["_device"],
     ["_transport"],
@@ -63,14 +64,16 @@ IMPORTS = {
 @pytest.mark.parametrize(
     "source",
     [
-        "import safeloader._snapshot.script",
+        "import safeloader._snapshot.program.script",
         "from . import script",
-        "def later():\n    from safeloader._snapshot import script",
-        "if TYPE_CHECKING:\n    from safeloader._snapshot.script import Script",
+        "def later():\n    from safeloader._snapshot.program import script",
+        "if TYPE_CHECKING:\n    from safeloader._snapshot.program.script import Script",
     ],
 )
 def test_every_form_of_import_is_seen(source):
-    assert imports_in(source, "safeloader._snapshot") == {"safeloader._snapshot.script"}
+    assert imports_in(source, "safeloader._snapshot.program") == {
+        "safeloader._snapshot.program.script"
+    }
 
 
 @pytest.mark.parametrize("package", sorted(set(map(package_of, FILES))))

@@ -39,9 +39,9 @@ from safeloader._check.picklers import (
     objects_in,
     pickles_itself,
 )
-from safeloader._snapshot import graph
-from safeloader._snapshot.graph import ATOMS, CONTAINERS, Edge, Node, Step
-from safeloader._snapshot.ownership import is_librarys_own, is_user_class, is_users
+from safeloader._inspection import graph
+from safeloader._inspection.graph import ATOMS, CONTAINERS, Edge, Node, Step
+from safeloader._inspection.ownership import is_librarys_own, is_user_class, is_users
 from safeloader._user_code import namespace_of
 
 # Reductions can make new objects without end. These bound the walk once pickle has hit its limit.

@@ -33,11 +33,9 @@ from safeloader._check import kinds
 from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
 from safeloader._check.report import Finding, Report
-from safeloader._snapshot import source
-from safeloader._snapshot.first_use import FirstUse
-from safeloader._snapshot.graph import Edge, Node, Step, Variable, class_attribute, walk
-from safeloader._snapshot.nodes import UNSET
-from safeloader._snapshot.ownership import (
+from safeloader._inspection import source
+from safeloader._inspection.graph import Edge, Node, Step, Variable, class_attribute, walk
+from safeloader._inspection.ownership import (
     is_generated,
     is_user_class,
     is_users,
@@ -45,7 +43,9 @@ from safeloader._snapshot.ownership import (
     module_file,
     user_methods,
 )
-from safeloader._snapshot.source import Assignment, Given
+from safeloader._inspection.source import Assignment, Given
+from safeloader._snapshot.first_use import FirstUse
+from safeloader._snapshot.nodes import UNSET
 from safeloader._user_code import frames, is_user_file, is_user_frame, namespace_of, user_modules
 
 _LONGEST_LINE = 200

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from safeloader._check.picklers import LookupFailsOnLoad, Refusal, is_on_device
-from safeloader._snapshot.graph import class_attribute, per_class
+from safeloader._inspection.graph import class_attribute, per_class
 
 
 class Kind(NamedTuple):

@@ -25,14 +25,14 @@ from safeloader._check.picklers import (
     dump_past_refusals,
     refuse_device,
 )
-from safeloader._snapshot.definitions import Binding
-from safeloader._snapshot.graph import ATOMS, Edge, Step, Variable, class_attribute
-from safeloader._snapshot.modules import ModuleIndex, ModuleInfo
-from safeloader._snapshot.packer import Packer
-from safeloader._snapshot.pickler import Hints, Payload, attribute_filter, pack
-from safeloader._snapshot.script import choose_script
-from safeloader._snapshot.spawning import as_if_spawning
-from safeloader._snapshot.training import AttributeFilter, AttributeHints
+from safeloader._inspection.graph import ATOMS, Edge, Step, Variable, class_attribute
+from safeloader._snapshot.handles.spawning import as_if_spawning
+from safeloader._snapshot.pickling.definitions import Binding
+from safeloader._snapshot.pickling.packer import Packer
+from safeloader._snapshot.pickling.pickler import Hints, Payload, attribute_filter, pack
+from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
+from safeloader._snapshot.program.script import choose_script
 
 if TYPE_CHECKING:
     from safeloader._check.causes import Cause
@@ -79,7 +79,7 @@ class Packing:
     ) -> Packed | list[Cause]:
         """Pack the parts. If that fails, return its causes, of which there is at least one.
 
-        The options are those of `_snapshot.pickler.pack`.
+        The options are those of `_snapshot.pickling.pickler.pack`.
         """
         try:
             payload = pack(

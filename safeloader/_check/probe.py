@@ -52,7 +52,7 @@ from safeloader._check.picklers import Survey
 from safeloader._check.report import Finding, Report
 from safeloader._check.undo import unchanged
 from safeloader._errors import PicklabilityError, WorkerCudaError
-from safeloader._snapshot.graph import ATOMS, class_attribute
+from safeloader._inspection.graph import ATOMS, class_attribute
 from safeloader._snapshot.shared_cache import keep_writes_private
 from safeloader._user_code import is_user_file, namespace_of
 

@@ -25,7 +25,7 @@ from safeloader._check.packing import Packed, Packing, Payload, device_causes, p
 from safeloader._check.picklers import Survey
 from safeloader._errors import PicklabilityError, warn
 from safeloader._interrupts import without_collector
-from safeloader._snapshot.training import MADE_AGAIN
+from safeloader._snapshot.pickling.training import MADE_AGAIN
 
 if TYPE_CHECKING:
     from safeloader._check.causes import Cause

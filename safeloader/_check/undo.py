@@ -24,9 +24,9 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from safeloader._snapshot.generators import all_generators
-from safeloader._snapshot.graph import ATOMS, Edge, Node, Step, captured, contents, walk
-from safeloader._snapshot.ownership import is_user_class, is_users, methods
+from safeloader._inspection.graph import ATOMS, Edge, Node, Step, captured, contents, walk
+from safeloader._inspection.ownership import is_user_class, is_users, methods
+from safeloader._snapshot.program.generators import all_generators
 from safeloader._transport.cgroups import spare_memory
 from safeloader._user_code import is_user_module, namespace_of
 

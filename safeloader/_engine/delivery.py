@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from safeloader._engine import import_list
 from safeloader._engine.pool import Needs
-from safeloader._snapshot import tokens, unpacking
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.pickler import Payload, pack
-from safeloader._snapshot.settings import Settings
-from safeloader._snapshot.store import PayloadCache, SharedPayload
+from safeloader._inspection.graph import Reduction
+from safeloader._snapshot.pickling import tokens, unpacking
+from safeloader._snapshot.pickling.pickler import Payload, pack
+from safeloader._snapshot.pickling.store import PayloadCache, SharedPayload
+from safeloader._snapshot.program.modules import ModuleIndex
+from safeloader._snapshot.program.settings import Settings
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
 from safeloader._worker.messages import Delivery, Prepare, ScriptCode

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from safeloader._engine.shared_imports import obstacle, shared_imports
-from safeloader._snapshot.ranks import local_ranks
+from safeloader._snapshot.program.ranks import local_ranks
 from safeloader._transport import cgroups
 from safeloader._transport.memory import format_bytes, free_memory, memory_status
 

@@ -25,9 +25,9 @@ from safeloader._engine.saved_state import Progress, Resumption
 from safeloader._engine.stats import EpochCounters
 from safeloader._engine.tuner import Tuner
 from safeloader._errors import warn
-from safeloader._snapshot.pickler import Payload
-from safeloader._snapshot.script import note_loader_use
-from safeloader._snapshot.store import PayloadCache
+from safeloader._snapshot.pickling.pickler import Payload
+from safeloader._snapshot.pickling.store import PayloadCache
+from safeloader._snapshot.program.script import note_loader_use
 from safeloader._user_code import namespace_of
 from safeloader._worker.relay import Announcer
 from safeloader._worker.repeats import Repeats

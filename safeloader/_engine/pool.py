@@ -38,9 +38,9 @@ import torch
 
 from safeloader._engine.process import DESCRIPTORS, Worker, close_all
 from safeloader._engine.shared_imports import shared_imports
+from safeloader._inspection.graph import captured
 from safeloader._interrupts import new_lock, uninterrupted, with_cleanup
-from safeloader._snapshot.graph import captured
-from safeloader._snapshot.reloads import Reloads
+from safeloader._snapshot.program.reloads import Reloads
 from safeloader._transport import backends, forks
 from safeloader._transport.memory import explaining_shortage
 from safeloader._worker.messages import Prepare

@@ -18,7 +18,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from safeloader._compat.loading import index_sampler
-from safeloader._snapshot.instances import RANDOM_GENERATORS
+from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
 from safeloader._user_code import namespace_of
 from safeloader._worker.batches import is_stateful
 from safeloader._worker.failures import summarise

@@ -32,7 +32,7 @@ from safeloader._engine.cursor import SamplerCursor
 from safeloader._engine.options import Options
 from safeloader._engine.samplers import epochs_of, set_epochs
 from safeloader._errors import warn
-from safeloader._snapshot.settings import rank_and_world_size
+from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._worker import seeding
 from safeloader._worker.batches import load_dataset_state
 

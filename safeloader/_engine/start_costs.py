@@ -13,7 +13,7 @@ import time
 from safeloader._compat import processes
 from safeloader._engine import limits
 from safeloader._engine.shared_imports import obstacle, shared_imports
-from safeloader._snapshot.ranks import local_ranks
+from safeloader._snapshot.program.ranks import local_ranks
 from safeloader._transport import forks
 from safeloader._transport.memory import format_bytes
 

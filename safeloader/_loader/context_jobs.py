@@ -22,9 +22,9 @@ from safeloader._compat.loading import WorkerCall, read_worker_call, worker_argu
 from safeloader._engine.delivery import PayloadSender
 from safeloader._errors import warn
 from safeloader._loader.context_queues import EagerQueue, Pickled, pickle_now
-from safeloader._snapshot.script import note_loader_use
-from safeloader._snapshot.spawning import AtStart, given_at_start, is_spawn_only
-from safeloader._snapshot.store import PayloadCache
+from safeloader._snapshot.handles.spawning import AtStart, given_at_start, is_spawn_only
+from safeloader._snapshot.pickling.store import PayloadCache
+from safeloader._snapshot.program.script import note_loader_use
 from safeloader._transport.memory import Mapping, SharedFile, collect_files
 from safeloader._worker.loading import DatasetLoader
 from safeloader._worker.messages import Call, Delivery, Job, SendOptions

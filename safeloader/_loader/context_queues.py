@@ -20,10 +20,10 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from safeloader._check.startup import Inspector
-from safeloader._snapshot import tokens, unpacking
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.script import choose_script
-from safeloader._snapshot.store import PayloadCache
+from safeloader._snapshot.pickling import tokens, unpacking
+from safeloader._snapshot.pickling.store import PayloadCache
+from safeloader._snapshot.program.modules import ModuleIndex
+from safeloader._snapshot.program.script import choose_script
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
 from safeloader._worker.messages import SendOptions

@@ -39,29 +39,9 @@ import cloudpickle
 import numpy as np
 import torch
 
-from safeloader._snapshot import (
-    adapters,
-    definitions,
-    first_use,
-    handles,
-    instances,
-    spawning,
-    tokens,
-)
-from safeloader._snapshot.graph import per_class, per_code
-from safeloader._snapshot.instances import NANS
-from safeloader._snapshot.modules import ModuleIndex, ModuleInfo
-from safeloader._snapshot.nodes import (
-    ClassFacts,
-    FunctionFacts,
-    Kind,
-    ModuleFacts,
-    Node,
-    Part,
-    Piece,
-)
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import (
+from safeloader._inspection.graph import per_class, per_code
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import (
     CACHE_MACHINERY,
     CACHED_FUNCTION,
     Ledger,
@@ -77,7 +57,23 @@ from safeloader._snapshot.parts import (
     seed_of,
     written_in_python,
 )
+from safeloader._snapshot import first_use
+from safeloader._snapshot.handles import reducers as handles
+from safeloader._snapshot.handles import spawning
+from safeloader._snapshot.nodes import (
+    ClassFacts,
+    FunctionFacts,
+    Kind,
+    ModuleFacts,
+    Node,
+    Part,
+    Piece,
+)
+from safeloader._snapshot.pickling import definitions, instances, tokens
+from safeloader._snapshot.pickling.instances import NANS
 from safeloader._snapshot.pieces import SMALL_BYTES, PiecePacker, TooLarge, is_costly
+from safeloader._snapshot.program import adapters
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._user_code import namespace_of
 
 SMALL = 2000  # the weight up to which a value of the user's is always sent

@@ -28,13 +28,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from safeloader._snapshot import source
-from safeloader._snapshot.advice import CORE_PACKAGES, sounds_like_setup
-from safeloader._snapshot.graph import class_attribute, per_code
-from safeloader._snapshot.hazards import guarded_lines
+from safeloader._inspection import source
+from safeloader._inspection.graph import class_attribute, per_code
+from safeloader._inspection.ownership import is_users, user_methods
+from safeloader._inspection.parts import attributes_of, base_of
 from safeloader._snapshot.nodes import UNSET
-from safeloader._snapshot.ownership import is_users, user_methods
-from safeloader._snapshot.parts import attributes_of, base_of
+from safeloader._snapshot.program.advice import CORE_PACKAGES, sounds_like_setup
+from safeloader._snapshot.program.hazards import guarded_lines
 from safeloader._user_code import is_user_module, namespace_of, user_modules
 
 _CONSTRUCTORS = "__init__", "__post_init__", "__new__"

@@ -29,13 +29,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from safeloader._snapshot import adapters, first_use, source
-from safeloader._snapshot.advice import CORE_PACKAGES, sounds_like_setup
-from safeloader._snapshot.graph import ATOMS, class_attribute
-from safeloader._snapshot.modules import ModuleIndex, ModuleInfo, find, layers
+from safeloader._inspection import source
+from safeloader._inspection.graph import ATOMS, class_attribute
+from safeloader._inspection.ownership import is_mock
+from safeloader._inspection.parts import attributes_of, base_of, written_in_python
+from safeloader._snapshot import first_use
 from safeloader._snapshot.nodes import LibraryName, Notice
-from safeloader._snapshot.ownership import is_mock
-from safeloader._snapshot.parts import attributes_of, base_of, written_in_python
+from safeloader._snapshot.program import adapters
+from safeloader._snapshot.program.advice import CORE_PACKAGES, sounds_like_setup
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo, find, layers
 from safeloader._snapshot.reach import Reach
 from safeloader._user_code import is_user_module, namespace_of, user_modules
 

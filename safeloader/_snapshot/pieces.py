@@ -16,15 +16,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeloader._snapshot.arrays import Arrays
-from safeloader._snapshot.definitions import reduce_cache, reduce_native_class
-from safeloader._snapshot.graph import Reduction, class_attribute, per_class
-from safeloader._snapshot.instances import reduce_sentinel
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.ownership import is_user_class, is_users
-from safeloader._snapshot.packer import Packer, has_pickled_nan
-from safeloader._snapshot.parts import CACHED_FUNCTION, base_of
-from safeloader._snapshot.training import training_kind
+from safeloader._inspection.graph import Reduction, class_attribute, per_class
+from safeloader._inspection.ownership import is_user_class, is_users
+from safeloader._inspection.parts import CACHED_FUNCTION, base_of
+from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.pickling.definitions import reduce_cache, reduce_native_class
+from safeloader._snapshot.pickling.instances import reduce_sentinel
+from safeloader._snapshot.pickling.packer import Packer, has_pickled_nan
+from safeloader._snapshot.pickling.training import training_kind
+from safeloader._snapshot.program.modules import ModuleIndex
 
 SMALL_BYTES = 1 << 20  # a piece up to this size is always sent
 

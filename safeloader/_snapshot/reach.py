@@ -21,11 +21,10 @@ import types
 from collections.abc import Container, Iterable
 from typing import Any
 
-from safeloader._snapshot import source
-from safeloader._snapshot.graph import ATOMS, per_class
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import (
+from safeloader._inspection import source
+from safeloader._inspection.graph import ATOMS, per_class
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import (
     CACHE_MACHINERY,
     CACHED_FUNCTION,
     attributes_of,
@@ -34,7 +33,8 @@ from safeloader._snapshot.parts import (
     items_of,
     seed_of,
 )
-from safeloader._snapshot.training import training_kind
+from safeloader._snapshot.pickling.training import training_kind
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.usage import is_special, names_used_by
 from safeloader._user_code import namespace_of
 

@@ -32,23 +32,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._snapshot import making, tokens
-from safeloader._snapshot.modules import find
-from safeloader._snapshot.nodes import (
-    UNSET,
-    ClassFacts,
-    FunctionFacts,
-    Kind,
-    LibraryRule,
-    ModuleFacts,
-    Node,
-    Part,
-    Piece,
-    State,
-    Unsent,
-)
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import (
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import (
     ABSENT,
     CACHED_FUNCTION,
     Ledger,
@@ -68,6 +53,21 @@ from safeloader._snapshot.parts import (
     seed_of,
     set_items,
 )
+from safeloader._snapshot.nodes import (
+    UNSET,
+    ClassFacts,
+    FunctionFacts,
+    Kind,
+    LibraryRule,
+    ModuleFacts,
+    Node,
+    Part,
+    Piece,
+    State,
+    Unsent,
+)
+from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.stand_ins import StandIn, fingerprint, refuse, value_of
 from safeloader._user_code import namespace_of
 

@@ -42,8 +42,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from safeloader._snapshot import tokens
-from safeloader._snapshot.ranks import current_rank, local_ranks
+from safeloader._snapshot.pickling import tokens
+from safeloader._snapshot.program.ranks import current_rank, local_ranks
 from safeloader._transport import forks
 from safeloader._transport.backends import bytes_at
 from safeloader._transport.encoding import BatchPickler, TokenPickler

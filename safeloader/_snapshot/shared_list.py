@@ -25,8 +25,8 @@ from typing import Any, SupportsIndex, TypeVar, overload
 import numpy as np
 import torch
 
-from safeloader._snapshot.arrays import is_dense
-from safeloader._snapshot.instances import RANDOM_GENERATORS
+from safeloader._snapshot.arrays.buffers import is_dense
+from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
 from safeloader._transport.backends import bytes_at
 from safeloader._transport.memory import Mapping, SharedFile
 

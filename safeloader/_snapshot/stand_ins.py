@@ -25,8 +25,8 @@ import numpy as np
 import torch
 
 from safeloader._errors import PicklabilityError
-from safeloader._snapshot.graph import ATOMS
-from safeloader._snapshot.parts import (
+from safeloader._inspection.graph import ATOMS
+from safeloader._inspection.parts import (
     CACHED_FUNCTION,
     attributes_of,
     base_of,

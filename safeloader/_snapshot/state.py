@@ -25,12 +25,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from safeloader._inspection.graph import ATOMS, can_be_typed
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import (
+    CACHED_FUNCTION,
+    attributes_of,
+    base_of,
+    has_identity,
+)
 from safeloader._snapshot import first_use
-from safeloader._snapshot.advice import sounds_like_setup
-from safeloader._snapshot.arrays import Arrays
+from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.describing import SMALL, Apart, Describer, Path, Section, Verdict
 from safeloader._snapshot.first_use import FirstUse
-from safeloader._snapshot.graph import ATOMS, can_be_typed
 from safeloader._snapshot.libraries import (
     Libraries,
     Place,
@@ -39,7 +45,6 @@ from safeloader._snapshot.libraries import (
     lost_call,
     methods_behind_done_flags,
 )
-from safeloader._snapshot.modules import ModuleIndex, ModuleInfo
 from safeloader._snapshot.nodes import (
     LibraryName,
     LibraryRule,
@@ -48,17 +53,12 @@ from safeloader._snapshot.nodes import (
     State,
     Unsent,
 )
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import (
-    CACHED_FUNCTION,
-    attributes_of,
-    base_of,
-    has_identity,
-)
+from safeloader._snapshot.pickling.training import training_kind
 from safeloader._snapshot.pieces import Pickled, PiecePacker, TooLarge
+from safeloader._snapshot.program.advice import sounds_like_setup
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._snapshot.reach import Reach
 from safeloader._snapshot.stand_ins import fingerprint, is_comparable_iterator
-from safeloader._snapshot.training import training_kind
 from safeloader._transport import forks
 
 _MODERATE_BYTES = 16 << 20

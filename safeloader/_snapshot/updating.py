@@ -21,15 +21,7 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from safeloader._errors import SafeLoaderWarning
-from safeloader._snapshot import making, tokens
-from safeloader._snapshot.modules import find
-from safeloader._snapshot.nodes import (
-    Kind,
-    LibraryName,
-    Node,
-    Part,
-)
-from safeloader._snapshot.parts import (
+from safeloader._inspection.parts import (
     ABSENT,
     Ledger,
     Saved,
@@ -37,6 +29,14 @@ from safeloader._snapshot.parts import (
     can_change,
     set_attribute,
 )
+from safeloader._snapshot.nodes import (
+    Kind,
+    LibraryName,
+    Node,
+    Part,
+)
+from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.resolving import (
     NO_RULE,
     Known,

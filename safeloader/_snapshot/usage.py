@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from safeloader._snapshot.graph import captured, class_attribute, nested_code, per_class
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.source import reads
+from safeloader._inspection.graph import captured, class_attribute, nested_code, per_class
+from safeloader._inspection.source import reads
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._user_code import namespace_of
 
 NAMESPACES = SimpleNamespace, argparse.Namespace

@@ -42,7 +42,7 @@ from safeloader._engine.samplers import generators_of
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
 from safeloader._loader.dataloader import DataLoader
-from safeloader._snapshot.script import MAIN_NAMES, choose_script, frames, main_namespace
+from safeloader._snapshot.program.script import MAIN_NAMES, choose_script, frames, main_namespace
 from safeloader._tools.lint import check_picklable
 from safeloader._tools.measuring import OurStream, Stream, TorchStream, measure
 from safeloader._tools.profiling import Profile, profile_samples

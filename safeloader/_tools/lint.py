@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from safeloader._check.report import Report
 from safeloader._errors import PicklabilityError
-from safeloader._snapshot.graph import ATOMS, CONTAINERS, class_attribute
+from safeloader._inspection.graph import ATOMS, CONTAINERS, class_attribute
 from safeloader._user_code import namespace_of
 
 if TYPE_CHECKING:

@@ -38,8 +38,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from safeloader._inspection.graph import class_attribute
 from safeloader._loader.dataloader import DataLoader
-from safeloader._snapshot.graph import class_attribute
 from safeloader._user_code import Line, is_user_file, namespace_of
 
 _LEAST_SHOWN = 0.01  # the smallest share of a sample's time that is printed

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safeloader._errors import PicklabilityError, WorkerCudaError
-from safeloader._snapshot.advice import setup_advice
+from safeloader._snapshot.program.advice import setup_advice
 from safeloader._user_code import is_user_file, user_line
 from safeloader._worker.debugging import debugger_advice
 

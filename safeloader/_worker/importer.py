@@ -313,7 +313,7 @@ def _prepare_torch() -> None:
     """
     import numpy.random  # noqa: F401
 
-    from safeloader._snapshot.settings import answer_for_process_group
+    from safeloader._snapshot.program.settings import answer_for_process_group
     from safeloader._worker import cuda_guard, entry, loop  # noqa: F401
 
     cuda_guard.install()
@@ -326,7 +326,7 @@ def _spare_pages() -> None:
     These steps touch objects all over the heap. Even reading a Python object writes its reference
     count, so each forked worker that took them would get its own copy of those pages.
     """
-    from safeloader._snapshot.unpacking import note_modules
+    from safeloader._snapshot.pickling.unpacking import note_modules
     from safeloader._worker.relay import remove_handlers
 
     note_modules()

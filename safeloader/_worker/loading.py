@@ -30,8 +30,10 @@ from torch.utils.data import Dataset
 
 from safeloader._compat.processes import running_frames
 from safeloader._errors import SafeLoaderWarning
-from safeloader._snapshot import loguru_relay, making, spawning, unpacking
-from safeloader._snapshot.settings import Settings, answer_for_process_group
+from safeloader._snapshot.handles import spawning
+from safeloader._snapshot.pickling import making, unpacking
+from safeloader._snapshot.program import loguru_relay
+from safeloader._snapshot.program.settings import Settings, answer_for_process_group
 from safeloader._user_code import is_user_file
 from safeloader._worker import cuda_guard
 from safeloader._worker.messages import Delivery, Prepare, ScriptCode

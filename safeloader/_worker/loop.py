@@ -21,10 +21,10 @@ import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
 from safeloader._compat import loading
-from safeloader._snapshot import unpacking
-from safeloader._snapshot.settings import rank_and_world_size
+from safeloader._snapshot.pickling import unpacking
+from safeloader._snapshot.pickling.tokens import reduce_copy
+from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._snapshot.shared_cache import take_usage
-from safeloader._snapshot.tokens import reduce_copy
 from safeloader._transport.channel import Channel, Waiter
 from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder, TokenPickler

@@ -22,9 +22,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from safeloader._snapshot.settings import Settings
+    from safeloader._snapshot.pickling.unpacking import PayloadRef
+    from safeloader._snapshot.program.settings import Settings
     from safeloader._snapshot.shared_cache import Usage
-    from safeloader._snapshot.unpacking import PayloadRef
     from safeloader._worker.batches import Batching
     from safeloader._worker.failures import Failure, LocalFailure
     from safeloader._worker.output import Stream

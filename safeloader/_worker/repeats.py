@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from safeloader._snapshot.generators import near_generators
+from safeloader._snapshot.program.generators import near_generators
 from safeloader._worker.batches import BatchMaker
 from safeloader._worker.messages import Sighting, WorkerConfig
 from safeloader._worker.seeding import get_states

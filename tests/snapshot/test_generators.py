@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from safeloader._snapshot import generators
+from safeloader._snapshot.program import generators
 
 
 def random_generators(roots, search=generators.all_generators):

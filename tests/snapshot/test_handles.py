@@ -25,9 +25,11 @@ import torch
 from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError, check_picklable
-from safeloader._snapshot import databases, files, handles, unpacking
-from safeloader._snapshot.pickler import pack
-from safeloader._snapshot.store import PayloadCache
+from safeloader._snapshot.handles import databases, files
+from safeloader._snapshot.handles import reducers as handles
+from safeloader._snapshot.pickling import unpacking
+from safeloader._snapshot.pickling.pickler import pack
+from safeloader._snapshot.pickling.store import PayloadCache
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds the file through /proc")
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from safeloader._snapshot.parts import Ledger, Saved, cache_entries, fill_cache, new_cache
+from safeloader._inspection.parts import Ledger, Saved, cache_entries, fill_cache, new_cache
 from safeloader._snapshot.stand_ins import StandIn, fingerprint
 
 

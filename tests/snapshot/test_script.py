@@ -5,7 +5,7 @@ import ast
 import pytest
 from programs import run_script, write
 
-from safeloader._snapshot.hazards import find_hazard, guarded_lines
+from safeloader._snapshot.program.hazards import find_hazard, guarded_lines
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import linecache
 
 import pytest
 
-from safeloader._snapshot import source
-from safeloader._snapshot.source import Given
+from safeloader._inspection import source
+from safeloader._inspection.source import Given
 
 NUMBERS = itertools.count()
 

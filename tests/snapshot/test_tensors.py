@@ -13,9 +13,9 @@ from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError
 from safeloader._check.startup import Inspector
-from safeloader._snapshot.pickler import Hints, pack
-from safeloader._snapshot.store import PayloadCache
-from safeloader._snapshot.unpacking import unpack
+from safeloader._snapshot.pickling.pickler import Hints, pack
+from safeloader._snapshot.pickling.store import PayloadCache
+from safeloader._snapshot.pickling.unpacking import unpack
 
 VIEWS = [
     lambda x: x,

@@ -7,7 +7,7 @@ import re
 
 import torch
 
-from safeloader._snapshot.settings import rank_and_world_size
+from safeloader._snapshot.program.settings import rank_and_world_size
 
 _LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _SLURM_RANKS = ("SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE")

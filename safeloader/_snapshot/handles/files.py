@@ -22,7 +22,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from safeloader._snapshot.graph import Reduction
+from safeloader._inspection.graph import Reduction
 from safeloader._user_code import namespace_of
 
 FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BufferedWriter, io.BufferedRandom)

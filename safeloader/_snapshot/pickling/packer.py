@@ -18,23 +18,18 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from safeloader._snapshot import (
-    adapters,
-    definitions,
-    files,
-    fork_locks,
-    handles,
-    instances,
-    spawning,
-)
-from safeloader._snapshot.arrays import Arrays
-from safeloader._snapshot.definitions import Binding
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.parts import CACHED_FUNCTION, written_in_python
+from safeloader._inspection.graph import Reduction
+from safeloader._inspection.parts import CACHED_FUNCTION, written_in_python
+from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.handles import files, fork_locks, spawning
+from safeloader._snapshot.handles import reducers as handles
+from safeloader._snapshot.handles.spawning import AtStart
+from safeloader._snapshot.pickling import definitions, instances
+from safeloader._snapshot.pickling.definitions import Binding
+from safeloader._snapshot.pickling.training import AttributeFilter, reduce_distributed
+from safeloader._snapshot.program import adapters
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.shared_list import SharedList, reduce_shared_list
-from safeloader._snapshot.spawning import AtStart
-from safeloader._snapshot.training import AttributeFilter, reduce_distributed
 from safeloader._user_code import namespace_of
 
 # A reducer takes the packer as an argument. A bound method would form a cycle with the packer, and

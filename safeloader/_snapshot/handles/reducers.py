@@ -56,9 +56,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from safeloader._snapshot import arrow, databases, files
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.origins import MappedFile, Origins
+from safeloader._inspection.graph import Reduction
+from safeloader._snapshot.arrays.origins import MappedFile, Origins
+from safeloader._snapshot.handles import arrow, databases, files
 
 _LOCK_WAIT = 0.5  # seconds: another thread may hold a lock for a moment
 # These say where an HDF5 dataset finds the data that it keeps in other files.

@@ -13,9 +13,9 @@ import pickle
 import weakref
 from typing import Any
 
-from safeloader._snapshot import files
-from safeloader._snapshot.files import OpenFiles
-from safeloader._snapshot.graph import Reduction
+from safeloader._inspection.graph import Reduction
+from safeloader._snapshot.handles import files
+from safeloader._snapshot.handles.files import OpenFiles
 
 _CHUNK = 1 << 16
 # A reader's path, once it is known. Finding it reads data.

@@ -23,8 +23,8 @@ import numpy as np
 import torch
 
 from safeloader._compat.loading import collate_fn_map, global_generators
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.parts import set_attributes, set_items, written_in_python
+from safeloader._inspection.graph import Reduction
+from safeloader._inspection.parts import set_attributes, set_items, written_in_python
 from safeloader._user_code import is_user_module, namespace_of
 
 RANDOM_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator

@@ -21,10 +21,10 @@ import numpy as np
 import torch
 
 from safeloader._compat.loading import typed_storage, untyped_storage
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.origins import MappedFile, Origins
-from safeloader._snapshot.parts import set_attributes
-from safeloader._snapshot.spawning import AtStart
+from safeloader._inspection.graph import Reduction
+from safeloader._inspection.parts import set_attributes
+from safeloader._snapshot.arrays.origins import MappedFile, Origins
+from safeloader._snapshot.handles.spawning import AtStart
 from safeloader._transport.backends import bytes_at, uses_proc
 from safeloader._transport.memory import format_bytes
 

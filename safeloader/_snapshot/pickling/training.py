@@ -23,13 +23,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 from safeloader._compat.loading import SUBMODULES
-from safeloader._snapshot import first_use, graph, instances
-from safeloader._snapshot.graph import Edge, Node, Reduction, Step, Variable
-from safeloader._snapshot.modules import ModuleIndex
+from safeloader._inspection import graph
+from safeloader._inspection.graph import Edge, Node, Reduction, Step, Variable
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import attributes_of, written_in_python
+from safeloader._inspection.source import reads
+from safeloader._snapshot import first_use
 from safeloader._snapshot.nodes import UNSET
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import attributes_of, written_in_python
-from safeloader._snapshot.source import reads
+from safeloader._snapshot.pickling import instances
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.stand_ins import Withheld
 from safeloader._snapshot.usage import NAMESPACES, Usage, is_indexed
 from safeloader._user_code import namespace_of

@@ -14,8 +14,8 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from safeloader._snapshot.graph import Edge, Node, Step, class_attribute, per_class, walk
-from safeloader._snapshot.source import assignments_in_function
+from safeloader._inspection.graph import Edge, Node, Step, class_attribute, per_class, walk
+from safeloader._inspection.source import assignments_in_function
 from safeloader._user_code import is_user_file, is_user_module, namespace_of
 
 _MAIN = ("__main__", "__mp_main__")

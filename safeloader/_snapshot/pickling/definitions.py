@@ -21,9 +21,8 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from safeloader._snapshot.graph import Reduction, captured
-from safeloader._snapshot.modules import ModuleIndex, ModuleInfo
-from safeloader._snapshot.parts import (
+from safeloader._inspection.graph import Reduction, captured
+from safeloader._inspection.parts import (
     CACHED_FUNCTION,
     attributes_of,
     cache_entries,
@@ -33,7 +32,8 @@ from safeloader._snapshot.parts import (
     set_attribute,
     written_in_python,
 )
-from safeloader._snapshot.source import reads
+from safeloader._inspection.source import reads
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._user_code import namespace_of
 
 _UNNAMED_TYPES = {cls: name for name, cls in vars(types).items() if isinstance(cls, type)}

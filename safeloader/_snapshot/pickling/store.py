@@ -17,9 +17,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from safeloader._interrupts import without_collector
-from safeloader._snapshot.arrays import Span
-from safeloader._snapshot.pickler import Payload
-from safeloader._snapshot.unpacking import PayloadRef
+from safeloader._snapshot.arrays.buffers import Span
+from safeloader._snapshot.pickling.pickler import Payload
+from safeloader._snapshot.pickling.unpacking import PayloadRef
 from safeloader._transport.backends import bytes_at, libc, uses_proc
 from safeloader._transport.memory import Mapping, SharedFile, merge_overlaps
 

@@ -29,13 +29,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeloader._snapshot import files, making, settings, tokens, updating
-from safeloader._snapshot.arrays import locate_span
-from safeloader._snapshot.definitions import find_reference
-from safeloader._snapshot.instances import NANS
-from safeloader._snapshot.modules import ModuleIndex
+from safeloader._snapshot import updating
+from safeloader._snapshot.arrays.buffers import locate_span
+from safeloader._snapshot.handles import files
 from safeloader._snapshot.nodes import Piece, State
+from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.pickling.definitions import find_reference
+from safeloader._snapshot.pickling.instances import NANS
 from safeloader._snapshot.pieces import PiecePacker
+from safeloader._snapshot.program import settings
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.resolving import Compare
 from safeloader._snapshot.updating import Update
 from safeloader._transport.memory import Mapping, SharedFile

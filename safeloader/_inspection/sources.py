@@ -10,8 +10,8 @@ from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from types import CodeType
 
+from safeloader._inspection.graph import nested_code, per_code
 from safeloader._interrupts import without_warnings
-from safeloader._snapshot.graph import nested_code, per_code
 
 _seen: dict[tuple[str, int], Source] = {}
 

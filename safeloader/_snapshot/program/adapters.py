@@ -22,11 +22,11 @@ from typing import Any, NamedTuple
 import torch
 
 from safeloader._compat import loading
-from safeloader._snapshot import loguru_relay
-from safeloader._snapshot.graph import Reduction
-from safeloader._snapshot.making import at_epochs_end
-from safeloader._snapshot.ownership import is_mock
-from safeloader._snapshot.parts import ABSENT, attributes_of, set_attributes
+from safeloader._inspection.graph import Reduction
+from safeloader._inspection.ownership import is_mock
+from safeloader._inspection.parts import ABSENT, attributes_of, set_attributes
+from safeloader._snapshot.pickling.making import at_epochs_end
+from safeloader._snapshot.program import loguru_relay
 from safeloader._user_code import namespace_of
 
 # Each entry is a module, the path of a variable in it, and the functions that fail if they are

@@ -22,8 +22,8 @@ from multiprocessing import reduction
 from typing import Any, TypeVar
 
 from safeloader._compat.processes import as_if_starting
-from safeloader._snapshot.fork_locks import make_shareable
-from safeloader._snapshot.modules import layers
+from safeloader._snapshot.handles.fork_locks import make_shareable
+from safeloader._snapshot.program.modules import layers
 from safeloader._transport.backends import descriptor_path, uses_proc
 
 _T = TypeVar("_T")

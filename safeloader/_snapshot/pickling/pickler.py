@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._interrupts import without_collector
-from safeloader._snapshot.arrays import Arrays
-from safeloader._snapshot.modules import ModuleIndex
+from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.handles.spawning import as_if_spawning
 from safeloader._snapshot.nodes import Piece
-from safeloader._snapshot.packer import NanPacker, Packer, has_pickled_nan
+from safeloader._snapshot.pickling.packer import NanPacker, Packer, has_pickled_nan
+from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints, LeftBehind
+from safeloader._snapshot.program.modules import ModuleIndex
+from safeloader._snapshot.program.script import Script, choose_script
 from safeloader._snapshot.reach import Reach
-from safeloader._snapshot.script import Script, choose_script
-from safeloader._snapshot.spawning import as_if_spawning
 from safeloader._snapshot.state import Capture, Kept
-from safeloader._snapshot.training import AttributeFilter, AttributeHints, LeftBehind
 from safeloader._transport.memory import SharedFile, collect_files
 
 

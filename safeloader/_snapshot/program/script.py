@@ -13,9 +13,9 @@ from typing import Any
 
 from safeloader import _user_code as places
 from safeloader._compat.processes import running_frames
-from safeloader._snapshot.hazards import find_hazard, guarded_lines
-from safeloader._snapshot.source import assignments_in_file
-from safeloader._snapshot.sources import Source, source_of
+from safeloader._inspection.source import assignments_in_file
+from safeloader._inspection.sources import Source, source_of
+from safeloader._snapshot.program.hazards import find_hazard, guarded_lines
 
 MAIN_NAMES = ("__main__", "__mp_main__")
 

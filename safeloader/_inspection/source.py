@@ -37,8 +37,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
 
+from safeloader._inspection.graph import nested_code, per_code
 from safeloader._interrupts import without_warnings
-from safeloader._snapshot.graph import nested_code, per_code
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 

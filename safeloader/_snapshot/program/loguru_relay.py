@@ -11,7 +11,7 @@ import logging
 import traceback
 from typing import Any
 
-from safeloader._snapshot.graph import Reduction
+from safeloader._inspection.graph import Reduction
 
 _NAME = "safeloader.loguru"
 _FIELDS = ("name", "module", "function", "line")

@@ -34,7 +34,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from safeloader._snapshot.graph import per_class
+from safeloader._inspection.graph import per_class
 from safeloader._user_code import namespace_of
 
 ABSENT: Any = object()  # stands for the value of a name that does not exist

@@ -27,8 +27,8 @@ import numpy as np
 import torch
 
 from safeloader._compat.loading import global_generators
-from safeloader._snapshot import parts
-from safeloader._snapshot.graph import (
+from safeloader._inspection import parts
+from safeloader._inspection.graph import (
     ATOMS,
     Edge,
     Node,
@@ -42,11 +42,11 @@ from safeloader._snapshot.graph import (
     per_class,
     walk,
 )
-from safeloader._snapshot.instances import RANDOM_GENERATORS
-from safeloader._snapshot.modules import ModuleIndex
-from safeloader._snapshot.ownership import is_user_class, is_users, user_methods
+from safeloader._inspection.ownership import is_user_class, is_users, user_methods
+from safeloader._inspection.source import reads
+from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.reach import Reach
-from safeloader._snapshot.source import reads
 from safeloader._snapshot.stand_ins import StandIn
 from safeloader._user_code import is_user_module, namespace_of
 

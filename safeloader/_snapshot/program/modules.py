@@ -11,16 +11,16 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from safeloader._snapshot.parts import CACHED_FUNCTION
-from safeloader._snapshot.script import (
+from safeloader._inspection.parts import CACHED_FUNCTION
+from safeloader._inspection.source import names_in
+from safeloader._inspection.sources import Source, compile_quietly, source_of
+from safeloader._snapshot.program.script import (
     Script,
     main_namespace,
     main_source,
     may_import,
     running_main_code,
 )
-from safeloader._snapshot.source import names_in
-from safeloader._snapshot.sources import Source, compile_quietly, source_of
 from safeloader._user_code import is_user_file, is_user_module, namespace_of, user_modules
 
 

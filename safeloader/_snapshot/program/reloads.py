@@ -6,7 +6,7 @@ import itertools
 import sys
 from typing import Any
 
-from safeloader._snapshot.parts import are_same
+from safeloader._inspection.parts import are_same
 from safeloader._user_code import namespace_of
 
 

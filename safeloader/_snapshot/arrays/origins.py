@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._snapshot.spawning import is_shared_ctypes
+from safeloader._snapshot.handles.spawning import is_shared_ctypes
 from safeloader._transport.backends import PREFIX, descriptor_path
 from safeloader._transport.memory import Mapping, SharedFile
 

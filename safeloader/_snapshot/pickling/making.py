@@ -14,10 +14,9 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from safeloader._snapshot.graph import ATOMS
-from safeloader._snapshot.nodes import Kind, Node
-from safeloader._snapshot.ownership import is_user_class
-from safeloader._snapshot.parts import (
+from safeloader._inspection.graph import ATOMS
+from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.parts import (
     ABSENT,
     Saved,
     attributes_of,
@@ -29,7 +28,8 @@ from safeloader._snapshot.parts import (
     set_items,
     written_in_python,
 )
-from safeloader._snapshot.source import assignments_in_file
+from safeloader._inspection.source import assignments_in_file
+from safeloader._snapshot.nodes import Kind, Node
 from safeloader._user_code import namespace_of
 
 _WELL_BEHAVED = {*sys.stdlib_module_names, "torch"}  # their class hooks leave nothing behind

@@ -21,9 +21,9 @@ import urllib.parse
 import weakref
 from typing import Any
 
-from safeloader._snapshot import files
-from safeloader._snapshot.files import OpenFiles
-from safeloader._snapshot.graph import Reduction
+from safeloader._inspection.graph import Reduction
+from safeloader._snapshot.handles import files
+from safeloader._snapshot.handles.files import OpenFiles
 
 _SETTINGS = "row_factory", "text_factory", "isolation_level"
 # These pragmas change the order of rows, or the names of columns.

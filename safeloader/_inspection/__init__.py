@@ -1,0 +1,1 @@
+"""Reads objects and source code without running either, for the check and the snapshot."""

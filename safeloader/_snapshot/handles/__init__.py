@@ -1,0 +1,1 @@
+"""Open files, databases, locks and queues, which a worker opens again or shares."""

@@ -1,0 +1,1 @@
+"""Pickles the dataset in the trainer, and unpickles it in a worker."""
