@@ -18,10 +18,8 @@ import functools
 import gzip
 import io
 import os
-import queue
 import struct
 import tempfile
-import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -210,9 +208,6 @@ class _Window(io.RawIOBase):
 
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
 _TRAILER = struct.Struct("<56x4s4xQ4x22x")  # zip64 end record, its locator, the end record
-# Where a record's header gives the lengths of its name and its extra field. The data follows both.
-_NAME_LENGTHS_AT = 26
-_PIECE = 1 << 19  # bytes of a large record that are read, and then summed, at a time
 
 
 class Archive:
@@ -255,36 +250,14 @@ class Archive:
 
     def read_into(self, name: str, memory: memoryview) -> None:
         """Read a record into `memory`, which is a tensor's storage."""
-        entry = self._entry(name)
-        is_stored = entry.compress_type == zipfile.ZIP_STORED and entry.file_size == len(memory)
-        if is_stored and self.checksummed and len(memory) > _PIECE:
-            self._read_large(entry, memory)
-        else:
-            with self._open(entry) as record:
-                read_exactly(record, memory)
+        with self._open(self._entry(name)) as record:
+            read_exactly(record, memory)
 
     def check_the_rest(self) -> None:
         """Verify every record that has not been read yet."""
         for entry in sorted(self._unread, key=lambda entry: entry.header_offset):
             with self._open(entry):
                 pass
-
-    def _read_large(self, entry: zipfile.ZipInfo, memory: memoryview) -> None:
-        """Read a large record straight into `memory`, while a thread computes its checksum.
-
-        `zipfile` would copy each piece once more, and would read and sum in turn.
-        """
-        with _reading_header():
-            self._zip.open(entry).close()  # checks the record's header
-        self._stream.seek(entry.header_offset + _NAME_LENGTHS_AT)
-        self._stream.seek(sum(struct.unpack("<HH", self._stream.read(4))), os.SEEK_CUR)
-        with _RunningChecksum() as checksum:
-            for start in range(0, len(memory), _PIECE):
-                read_exactly(self._stream, memory[start : start + _PIECE])
-                checksum.add(memory[start : start + _PIECE])
-        if checksum.value != entry.CRC:
-            raise Damaged(f"Bad CRC-32 for file {entry.filename!r}")
-        self._unread.discard(entry)
 
     def _entry(self, name: str) -> zipfile.ZipInfo:
         if name not in self._records:
@@ -301,35 +274,6 @@ class Archive:
             while record.read(CHUNK):  # zipfile compares the checksum at the record's end
                 pass
         self._unread.discard(entry)
-
-
-class _RunningChecksum:
-    """Computes a CRC-32 on a thread. `value` is final once the `with` block has ended."""
-
-    def __init__(self) -> None:
-        self.value = 0
-        self._pieces: queue.SimpleQueue[memoryview | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="safeloader-checksum")
-
-    def __enter__(self) -> _RunningChecksum:
-        with contextlib.suppress(RuntimeError):  # no thread can start while Python shuts down
-            self._thread.start()
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._pieces.put(None)
-        if self._thread.ident is None:  # it could not start, so do its work here
-            self._run()
-        else:
-            self._thread.join()
-
-    def add(self, piece: memoryview) -> None:
-        """Queue the next piece, which must not change until the `with` block has ended."""
-        self._pieces.put(piece)
-
-    def _run(self) -> None:
-        while (piece := self._pieces.get()) is not None:
-            self.value = zlib.crc32(piece, self.value)
 
 
 @contextlib.contextmanager
