@@ -10,7 +10,8 @@ and runs none of the file's code unless it is given `trusted=True`. `save` write
     restrictions.py   what a pickle may name, and how deeply it may nest, without trust
     placeholders.py   what takes the place of an object, with `unknown="placeholder"`
     load_errors.py    what can be wrong with a file, and the message for each case
-    writer.py         `save`: trims the tensors, writes a draft, and renames it into place
+    writer.py         `save`: trims the tensors, and writes them
+    drafts.py         replaces a file in one step, and deletes the drafts of killed processes
 
 To let `load` build a new type without trust, change `restrictions.py`. To give a helpful error for
 a new foreign format, add its signature to `_FOREIGN_SIGNATURES` in `reader.py`.

@@ -4,33 +4,27 @@
 2. `_Trimmer` plans a host storage for each of them. `torch.save` alone writes a view's whole
    storage, so that one row of a large matrix costs the whole matrix. All of the tensors must be
    known first, because those that share memory, such as tied weights, must go on sharing it.
-3. `torch.save` runs with a pickler that swaps each tensor for its trimmed, detached twin. The
+3. `torch.save` runs with a pickler that swaps each tensor for its trimmed twin. The
    caller's object is never changed.
-4. For a path, the bytes go to a draft in the same folder. `_replacing` syncs the draft to the disk
-   and only then renames it over the old file. A crash at any moment leaves one whole file under
-   that name, the old or the new.
+4. For a path, the bytes go to a draft, which then replaces the old file (`drafts.py`).
 """
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import io
 import math
 import os
 import pickle
-import secrets
-import shutil
-import sys
-import time
 import types
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import IO, Any, BinaryIO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
+from safeloader._checkpoint.drafts import replacing
 from safeloader._device.walk import attributes
 from safeloader._transport.memory import merge_overlaps
 
@@ -40,8 +34,8 @@ _PROTOCOL = 2  # the only one that torch.load reads by default
 def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
     """Write an ordinary `torch.save` file that opens on any machine.
 
-    Tensors are saved detached and on the host, and views without the rest of their storage.
-    Tied weights stay tied. `obj` is not changed.
+    Tensors are saved on the host, and views without the rest of their storage. A leaf tensor keeps
+    `requires_grad`, and any other is detached. Tied weights stay tied. `obj` is not changed.
 
     Args:
         obj: Anything that pickle can write.
@@ -58,12 +52,12 @@ def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
     if isinstance(file, str | os.PathLike):
         path = os.fsdecode(file)
         try:
-            with _replacing(path) as stream:
+            with replacing(path) as stream:
                 _write(obj, stream)
         except OSError as error:
             if error.errno is None:
                 raise
-            # Name the user's path and not the draft. `_replace` puts a fix on a second line.
+            # Name the user's path and not the draft. A fix comes on a second line.
             cause, _, fix = str(error.strerror).partition("\n")
             reason = f"{cause}; nothing was saved, and any old file is unchanged"
             reason += fix and f". {fix}"
@@ -103,15 +97,18 @@ def _write(obj: object, stream: IO[bytes]) -> None:
 def _portable(tensor: torch.Tensor, trimmer: _Trimmer) -> torch.Tensor:
     """Return the tensor to save in place of this one: detached, on the host, and trimmed.
 
-    It keeps the tensor's class and its Python attributes.
+    It keeps the tensor's class and its Python attributes, and `requires_grad` if it is a leaf.
     """
+    is_learned = tensor.requires_grad and tensor.is_leaf
     if _is_dense(tensor):
         result = trimmer.trimmed(_plain(tensor))
         if type(tensor) is not torch.Tensor:
             result = result.as_subclass(type(tensor))
     elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         # A subclass that wraps other tensors, and has no memory of its own to trim.
-        return tensor.detach().cpu() if tensor.requires_grad or not tensor.is_cpu else tensor
+        if tensor.is_cpu and tensor.is_leaf:
+            return tensor
+        return tensor.detach().cpu().requires_grad_(is_learned)
     else:
         # The parts of a sparse or nested tensor are dense, and are trimmed in their turn.
         result = tensor.detach() if tensor.is_meta else tensor.detach().cpu()
@@ -119,7 +116,7 @@ def _portable(tensor: torch.Tensor, trimmer: _Trimmer) -> torch.Tensor:
             result = result.clone()
     for name, value in attributes(tensor).items():
         object.__setattr__(result, name, value)
-    return result
+    return result.requires_grad_() if is_learned else result
 
 
 def _pickles_its_data(tensor: torch.Tensor) -> bool:
@@ -354,83 +351,3 @@ def _is_worth_packing(run: list[_Footprint], start: int, end: int) -> bool:
     for footprint in run:
         footprint.within(covered, start).fill_(True)
     return int(covered.count_nonzero()) == count
-
-
-# ---- Replacing a file in one step ----
-
-
-_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.4, 0.4, 0.4)  # seconds between tries at renaming
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    """Open a draft file, which replaces `path` if the block succeeds and is deleted otherwise.
-
-    If `path` is a symbolic link, the file that it points to is replaced, and the link stays.
-    """
-    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must stay one
-        with open(path, "wb") as file:
-            yield file
-        return
-    target = os.path.realpath(path)
-    if os.path.exists(target) and not os.access(target, os.W_OK):
-        # A rename would replace a read-only file, which `open` would refuse to write.
-        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-    folder, name = os.path.split(target)
-    # In the target's own folder, since a rename is one step only within one file system.
-    draft = os.path.join(folder, f".{name[:48]}.{secrets.token_hex(6)}.tmp")
-    try:
-        with open(draft, "xb") as file:
-            with contextlib.suppress(OSError):  # there is no old file, or no modes on this disk
-                shutil.copymode(target, draft)
-            yield file
-            file.flush()
-            _sync(file.fileno())  # before the rename, or a power cut could leave an empty file
-        _replace(draft, target)  # after the draft is closed, which Windows requires
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(draft)
-        raise
-    _sync_folder(folder)
-
-
-def _replace(draft: str, target: str) -> None:
-    """Rename the draft over the target, trying for about two seconds.
-
-    Windows and its network shares cannot replace a file while another program has that file open.
-    """
-    for pause in _PAUSES:
-        with contextlib.suppress(PermissionError):
-            return os.replace(draft, target)
-        time.sleep(pause)
-    try:
-        os.replace(draft, target)
-    except PermissionError as error:
-        raise PermissionError(
-            errno.EACCES,
-            f"The old file is open in some program, or is protected ({error.strerror})\n"
-            "Fix: close whatever reads it, such as tensors loaded with mmap=True, "
-            "or save under another name",
-        ) from error
-
-
-def _sync(descriptor: int) -> None:
-    """Wait until the data is on the disk. On macOS, fsync leaves it in the drive's cache."""
-    if sys.platform == "darwin":
-        import fcntl
-
-        with contextlib.suppress(OSError):  # not every file system can
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(descriptor)
-
-
-def _sync_folder(folder: str) -> None:
-    """Wait until the rename is on the disk too, where the system has a way to do that."""
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)

@@ -3,7 +3,7 @@
 The entries are in a `Table` in shared memory (`_transport/table.py`), which knows only bytes. This
 file turns keys and values into bytes, and takes the table to other processes:
 
-    SharedCache, and its copies --> _Link: one in each process --> Table: one for all processes
+    SharedCache --> _Link: one in each process --> Table: one for all processes
 
 **Reaching another process.** A forked process inherits the table. A pickle holds the table's random
 name and a reference to its file, and never the entries. So pickling is cheap and changes nothing,
@@ -23,6 +23,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import decimal
 import fractions
 import functools
@@ -54,6 +55,7 @@ from safeloader._user_code import user_line
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 _PICKLE_VERSION = 1
+_NO_DEFAULT = object()
 
 # For each cache that was used: its name, hits, misses, bytes, and whether it is full.
 Usage = tuple[tuple[bytes, int, int, int, bool], ...]
@@ -67,7 +69,8 @@ class SharedCache(MutableMapping[_K, _V]):
     copy. Cache what comes before random augmentation, or every epoch will repeat the first.
 
     A full cache keeps what it has and stores no more. The thread that has just set a key can read
-    it back even then. `copy.deepcopy` shares the entries, and a pickle does not hold them.
+    it back even then. A copy by `copy.copy` or `copy.deepcopy` is a cache of its own, which starts
+    with the same entries. A pickle does not hold the entries.
 
     Args:
         max_bytes: The most memory that it may take. By default, a quarter of what is free for
@@ -151,6 +154,18 @@ class SharedCache(MutableMapping[_K, _V]):
         if not (link.table and link.table.delete(encoded)) and not was_held:
             raise KeyError(key)
 
+    def pop(self, key: _K, default: Any = _NO_DEFAULT) -> Any:
+        """Remove a key and return its value, or return `default` if the cache lacks the key."""
+        try:
+            value = self[key]
+        except KeyError:
+            if default is _NO_DEFAULT:
+                raise
+            return default
+        with contextlib.suppress(KeyError):  # it did not fit, or another process has removed it
+            del self[key]
+        return value
+
     def __len__(self) -> int:
         table = self._link.own().table
         return table.count() if table else 0
@@ -169,6 +184,19 @@ class SharedCache(MutableMapping[_K, _V]):
     def __repr__(self) -> str:
         size = f"{format_bytes(self.nbytes)} of {format_bytes(self.max_bytes)}"
         return f"<SharedCache of {len(self)} entries, {size}>"
+
+    def __copy__(self) -> SharedCache[_K, _V]:
+        return self._fill_copy(type(self).__new__(type(self)), self.__getstate__())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SharedCache[_K, _V]:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        return self._fill_copy(twin, copy.deepcopy(self.__getstate__(), memo))
+
+    def _fill_copy(self, twin: SharedCache[_K, _V], state: tuple[Any, ...]) -> SharedCache[_K, _V]:
+        """Give a blank cache a subclass's attributes, and entries of its own that equal these."""
+        twin.__setstate__(state)
+        twin._link = self._link.own().duplicate()
+        return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Return plain values that say where the cache is, without its entries.
@@ -243,7 +271,7 @@ def keep_writes_private() -> None:
 
 
 class _Link:
-    """This process's connection to one cache. All copies of that `SharedCache` here share it."""
+    """This process's connection to one cache. Each unpickled `SharedCache` here shares it."""
 
     def __init__(
         self, name: bytes, table: Table | None, given_bytes: int | None, max_bytes: int
@@ -288,12 +316,17 @@ class _Link:
         if self.is_maker:
             return self
         if not self._copies and current_rank() not in (None, self.rank):
-            copy = _Link.create(self.given_bytes)
-            for key in self.table.keys() if self.table else ():
-                if copy.table and (value := self.look_up(key)):
-                    copy.table.put(key, value.data)
-            self._copies.append(copy)
+            self._copies.append(self.duplicate())
         return self._copies[0].own() if self._copies else self
+
+    def duplicate(self) -> _Link:
+        """Make a new cache that starts with the entries of this cache."""
+        twin = _Link.create(self.given_bytes)
+        twin.classes = set(self.classes)
+        for key in self.table.keys() if self.table else ():
+            if twin.table and (value := self.look_up(key)):
+                twin.table.put(key, value.data)
+        return twin
 
     def handed_on(self) -> _Link:
         """Return the link that another process is about to get, with its rank up to date."""
@@ -517,20 +550,20 @@ def _refer(classes: set[type], may_copy: bool, definition: Any) -> Any:
         has_name = operator.attrgetter(name)(sys.modules[module]) is definition
     if module.partition(".")[0] in _EVERYWHERE and (has_name or module == "builtins"):
         return None
-    copy = None
+    pickled = None
     if token is None and not has_name:  # a lambda, or something that is local to a function
         if not (isinstance(definition, type) and may_copy):
             return None
         classes.add(definition)  # a token holds only for as long as its class lives
-        copy = TokenPickler(functools.partial(_refer, classes, False)).dumps(definition)
-    return _definition, (token or tokens.issue(definition), module, name, copy)
+        pickled = TokenPickler(functools.partial(_refer, classes, False)).dumps(definition)
+    return _definition, (token or tokens.issue(definition), module, name, pickled)
 
 
-def _definition(token: int, module: str, name: str, copy: bytes | None) -> Any:
+def _definition(token: int, module: str, name: str, pickled: bytes | None) -> Any:
     """Find a class or function by its token, or else load its copy, or else import it."""
     with contextlib.suppress(KeyError):
         if (found := tokens.resolve(token)).__qualname__ == name:
             return found
-    if copy is not None:
-        return pickle.loads(copy)
+    if pickled is not None:
+        return pickle.loads(pickled)
     return operator.attrgetter(name)(importlib.import_module(module))

@@ -17,6 +17,7 @@ from programs import python, write
 from tensor_samples import describe, tensors
 
 from safeloader import load, save
+from safeloader._checkpoint import drafts
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX files")
 
@@ -45,17 +46,30 @@ def test_a_jagged_tensor():
     file = io.BytesIO()
     save(torch.nested.nested_tensor(rows, layout=torch.jagged, requires_grad=True), file)
     loaded = load(io.BytesIO(file.getvalue()), trusted=True)
-    assert not loaded.requires_grad and loaded.values().equal(torch.cat(rows))
+    assert loaded.requires_grad and loaded.values().equal(torch.cat(rows))
 
 
-def test_tensors_are_detached_wherever_they_sit():
+def test_all_but_leaves_are_detached_wherever_they_sit():
     leaf = torch.ones(3, requires_grad=True)
     image = (leaf * 2).as_subclass(Image)
     image.mask = leaf * 3
     loaded = round_trip(types.SimpleNamespace(leaf=leaf, image=image), weights_only=False)
     found = [loaded.leaf, loaded.image, loaded.image.mask]
-    assert [(x[0].item(), x.requires_grad) for x in found] == [(1, False), (2, False), (3, False)]
+    assert [(x[0].item(), x.requires_grad) for x in found] == [(1, True), (2, False), (3, False)]
     assert type(loaded.image) is Image and leaf.requires_grad and image.grad_fn
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_leaf_needs_a_gradient_as_after_torchs_save(mode):
+    grid = torch.ones(4, 4)
+    leaves = [grid[0], grid[:, 1], grid[:0], grid.as_subclass(Image).detach(), grid.to("meta")]
+    file, saved = io.BytesIO(), [grid, *(leaf.requires_grad_() for leaf in leaves)]
+    with mode():
+        save(saved, file)
+    torch.save(saved, by_torch := io.BytesIO())
+    ours, torchs = (load(io.BytesIO(each.getvalue()), trusted=True) for each in (file, by_torch))
+    assert [x.requires_grad for x in ours] == [False] + [True] * 5 and not grid.requires_grad
+    assert [x.is_leaf for x in ours] == [x.is_leaf for x in torchs]
 
 
 def test_a_model_keeps_its_ties_and_can_still_learn():
@@ -154,6 +168,54 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file(tmp_path):
     done = python(write(tmp_path / "train.py", program), cwd=tmp_path)
     assert done.stdout.split() == [str(errno.EFBIG), "model.pt", "model.pt", "train.py"], done
     assert done.returncode < 0 and load(tmp_path / "model.pt") == "old"
+    assert len(os.listdir(tmp_path)) == 3
+    save("new", tmp_path / "other.pt")
+    assert sorted(os.listdir(tmp_path)) == ["model.pt", "other.pt", "train.py"]
+
+
+def test_a_draft_that_is_being_written_is_left_alone(tmp_path):
+    class SavesAnother:
+        def __reduce__(self):
+            save("inner", tmp_path / "model.pt")
+            return str, ("outer",)
+
+    save(SavesAnother(), tmp_path / "model.pt")
+    assert load(tmp_path / "model.pt") == "outer" and os.listdir(tmp_path) == ["model.pt"]
+
+
+def test_another_machines_draft_goes_only_once_it_is_old(tmp_path, monkeypatch):
+    draft, unrelated = tmp_path / ".safeloader-00000000-999999999-00000000.tmp", tmp_path / ".a.tmp"
+    draft.touch()
+    unrelated.touch()
+    save(1, tmp_path / "model.pt")
+    assert draft.exists()
+    monkeypatch.setattr(drafts, "_LEFT_AFTER", -1)
+    save(1, tmp_path / "model.pt")
+    assert not draft.exists() and unrelated.exists()
+
+
+def test_a_large_folder_is_not_listed_for_every_save(tmp_path, monkeypatch):
+    listed = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listed.append(folder) or ["a.pt"] * 3000)
+    for _ in range(8):
+        save(1, tmp_path / "model.pt")
+    assert len(listed) == 2
+
+
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="needs root")
+def test_the_owner_and_group_are_kept_or_the_new_group_gains_nothing(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    save(1, path := tmp_path / "model.pt")
+    os.chown(path, 1234, 4321)
+    path.chmod(0o664)
+    os.utime(path, (0, 0))
+    save(2, path)
+    assert (path.stat().st_uid, path.stat().st_gid) == (1234, 4321) and path.stat().st_mtime > 0
+    monkeypatch.setattr(os, "chown", refuse)
+    save(3, path)
+    assert stat.S_IMODE(path.stat().st_mode) == 0o644
 
 
 @posix_only

@@ -266,6 +266,16 @@ def test_a_full_cache_keeps_what_it_has_and_the_setter_can_read_back():
     assert cache.get(0) is None and len(cache) == 7
 
 
+def test_pop_raises_only_for_a_missing_key_with_no_default():
+    cache = SharedCache()
+    cache[0] = "found"
+    assert 0 in cache
+    in_thread(cache.clear)
+    assert [cache.pop(0, None), cache.pop(0, None)] == ["found", None]
+    with pytest.raises(KeyError):
+        cache.pop(0)
+
+
 def test_a_cache_with_no_room_at_all():
     loader = DataLoader(Decoded(SharedCache(0)), 4, num_workers=1)
     assert misses(loader) == misses(loader) == 24 and loader.stats().cache_full
@@ -329,14 +339,26 @@ def test_a_pickle_is_public_and_steady_and_shares_the_entries(protocol):
     assert cache[1] == 2
 
 
-def test_copies_share_the_entries_and_keep_a_subclass():
+def test_a_pickle_keeps_a_subclass():
     cache = Named("photos")
-    copies = [copy.copy(cache), copy.deepcopy(cache), pickle.loads(cloudpickle.dumps(cache))]
-    for number, each in enumerate(copies):
-        each[number] = each.name
+    loaded = pickle.loads(cloudpickle.dumps(cache))
+    cache[0] = loaded.name
     del cache
-    assert [dict(each) for each in copies] == [dict.fromkeys(range(3), "photos")] * 3
+    assert loaded == {0: "photos"}
     assert misses(DataLoader(Decoded(Named("sent")), 4, num_workers=1)) == 24
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_cache_of_its_own(duplicate):
+    cache = Named(["photos"])
+    cache["before"], cache.itself = 1, cache
+    twin = duplicate(cache)
+    assert twin == {"before": 1} and twin.name == ["photos"]
+    assert twin.itself is (cache if duplicate is copy.copy else twin)
+    for each in cache, twin:
+        assert misses(DataLoader(Decoded(each), 4, num_workers=1)) == 24
+    cache.clear()
+    assert len(twin) == 25 and duplicate(SharedCache(5000)).max_bytes == 5000
 
 
 def test_a_pickle_that_outlives_its_cache_is_a_new_and_empty_cache():
