@@ -234,8 +234,12 @@ def namespace_of(obj: object) -> dict[Any, Any]:
 
 def user_modules() -> list[ModuleType]:
     """The user's imported modules that have a file or a folder, and the main script."""
-    names = _user_module_names(len(sys.modules), list(sys.modules)[-1])
-    return [module for name in names if (module := sys.modules.get(name)) is not None]
+    return [module for name in user_module_names() if (module := sys.modules.get(name)) is not None]
+
+
+def user_module_names() -> list[str]:
+    """The names under which `user_modules` are in `sys.modules`."""
+    return _user_module_names(len(sys.modules), list(sys.modules)[-1])
 
 
 @functools.lru_cache(maxsize=1)

@@ -22,7 +22,7 @@ import subprocess
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import context, reduction, spawn, util
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -254,3 +254,15 @@ def replace_semaphore(lock: Any, donor: Any, holder: Any) -> None:
     """
     vars(lock).update(vars(donor), _donor=donor)  # the name is deleted when the donor goes
     holder.acquire, holder.release = lock.acquire, lock.release
+
+
+def open_descriptors() -> dict[int, os.stat_result]:
+    """Return the `stat` of each file descriptor that this process has open, by its number."""
+    numbers: Iterable[int] = range(256)
+    with contextlib.suppress(OSError):
+        numbers = [*map(int, os.listdir("/dev/fd"))]
+    found = {}
+    for number in numbers:
+        with contextlib.suppress(OSError):
+            found[number] = os.fstat(number)
+    return found

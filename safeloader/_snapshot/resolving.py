@@ -67,6 +67,7 @@ from safeloader._snapshot.nodes import (
     Unsent,
 )
 from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.program.file_guard import import_again
 from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.stand_ins import StandIn, fingerprint, refuse, value_of
 from safeloader._user_code import namespace_of
@@ -191,8 +192,7 @@ class Resolver:
         if name not in sys.modules and self._facts(name).importable:
             if not force:
                 raise _NeedsImport
-            with contextlib.suppress(Exception):  # then it is built, like a notebook's module
-                importlib.import_module(name)
+            import_again(name)  # if that fails it is built, like a notebook's module
         self._applied.add(name)
         return self._resolve(self._root(name), sys.modules.get(name, ABSENT), False)
 

@@ -21,18 +21,18 @@ import time
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.utils.data import Dataset
 
-from safeloader._compat.processes import running_frames
+from safeloader._compat.processes import open_descriptors, running_frames
 from safeloader._errors import SafeLoaderWarning
 from safeloader._snapshot.handles import spawning
 from safeloader._snapshot.pickling import making, unpacking
-from safeloader._snapshot.program import loguru_relay
+from safeloader._snapshot.program import file_guard, loguru_relay
 from safeloader._snapshot.program.settings import Settings, answer_for_process_group
 from safeloader._user_code import is_user_file
 from safeloader._worker import cuda_guard
@@ -80,6 +80,7 @@ class DatasetLoader:
             self._words[STAGE] = LOADING
             _apply(settings)
             torch.set_num_threads(1)
+            file_guard.guard_imports(settings.user_modules)
             modules = len(sys.modules)
             self._contents = unpacking.unpack(delivery.label, self._note_importing)
             if len(sys.modules) != modules:
@@ -112,7 +113,11 @@ class DatasetLoader:
                 os.chdir(directory or os.curdir)
             multiprocessing.set_start_method(None, force=True)  # the script may choose one
             self.sound = False
-            exec(marshal.loads(script.code), vars(main))
+            try:
+                with file_guard.unchanged_files():
+                    exec(marshal.loads(script.code), vars(main))
+            except file_guard.ImportStopped as error:
+                file_guard.warn_of_failed_import("the script", error)
             main.__name__ = "__main__"
             self.sound = True
 
@@ -167,7 +172,7 @@ class CleanlinessCheck:
         """Record the threads and open files, just after a dataset has been loaded."""
         self._residents, self._at_load = set(running_frames()), _open_files()
         if self._at_first is None:
-            self._at_first = self._last = len(_descriptors())
+            self._at_first = self._last = len(open_descriptors())
         with contextlib.suppress(TypeError):  # a list cannot be watched
             self._dataset = weakref.ref(dataset)
 
@@ -180,7 +185,7 @@ class CleanlinessCheck:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.002)
-        count = len(_descriptors())
+        count = len(open_descriptors())
         if self._dataset() is not None and not _open_files() <= self._at_load:
             return False  # something keeps the dataset, and with it what it has opened
         self._rises = self._rises + 1 if count > self._last else 0
@@ -208,18 +213,6 @@ def _works_for_a_dataset(frame: FrameType) -> bool:
     return issubclass(type(frame.f_locals.get("self")), (Dataset, threading.Timer))
 
 
-def _descriptors() -> dict[int, os.stat_result]:
-    """Return the `stat` of each file descriptor that this process has open, by its number."""
-    numbers: Iterable[int] = range(256)
-    with contextlib.suppress(OSError):
-        numbers = [*map(int, os.listdir("/dev/fd"))]
-    found = {}
-    for number in numbers:
-        with contextlib.suppress(OSError):
-            found[number] = os.fstat(number)
-    return found
-
-
 def _open_files() -> set[tuple[int, int]]:
     """The descriptor and inode of each open file that has a name. Shared memory has no name."""
-    return {(number, x.st_ino) for number, x in _descriptors().items() if x.st_nlink}
+    return {(number, x.st_ino) for number, x in open_descriptors().items() if x.st_nlink}

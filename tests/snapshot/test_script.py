@@ -56,30 +56,32 @@ def test_import_script_decides_by_hand(tmp_path):
     run_script(
         tmp_path,
         """
-        import os, warnings
+        import getpass, os, sys, warnings
         import safeloader
 
-        with open("runs", "a") as file:
-            file.write("x")
-        os.system("exit 0")
+        vars(sys)["has_run"] = True
+        if "PASSWORD_NEEDED" in os.environ:
+            getpass.getpass()
 
         class Numbers:
             def __len__(self): return 2
-            def __getitem__(self, index): return index * GAIN
+            def __getitem__(self, index): return index * GAIN, "has_run" in vars(sys)
 
-        def runs_after(**options):
+        def imports_script(**options):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 loader = safeloader.DataLoader(data, None, num_workers=1, **options)
-                assert list(loader) == list(loader) == [0, 3]
-            return os.path.getsize("runs"), [str(each.message) for each in caught]
+                (first, imported), (second, _) = loader
+                assert (first, second) == (0, 3)
+            return imported, [str(each.message) for each in caught]
 
         if __name__ == "__main__":
             GAIN, data = 3, Numbers()
-            runs, (warning,) = runs_after()
-            assert runs == 1 and "train.py:6 runs a command" in warning, warning
-            assert runs_after(import_script=False) == (1, [])
-            assert runs_after(import_script=True) == (2, [])
+            del vars(sys)["has_run"]
+            imported, (warning,) = imports_script()
+            assert not imported and "train.py:6 waits for input" in warning, warning
+            assert imports_script(import_script=False) == (False, [])
+            assert imports_script(import_script=True) == (True, [])
             print("OK")
         """,
     )

@@ -20,7 +20,12 @@ import torch
 
 from safeloader._compat.forked import set_environment
 from safeloader._compat.loading import print_options, set_deterministic
-from safeloader._user_code import namespace_of, project_record, set_project_record
+from safeloader._user_code import (
+    namespace_of,
+    project_record,
+    set_project_record,
+    user_module_names,
+)
 
 _DIALECT = (
     *("delimiter", "doublequote", "escapechar", "lineterminator"),
@@ -163,6 +168,7 @@ class Settings:
     filters: list[tuple[Any, ...]]
     group: dict[str, object]
     project: str | None  # see `_user_code.project_record`
+    user_modules: list[str]  # those whose top levels the trainer has run
 
     @classmethod
     def capture(cls) -> Settings:
@@ -189,6 +195,7 @@ class Settings:
             ],
             group=_group_answers(),
             project=project_record(),
+            user_modules=user_module_names(),
         )
 
     def apply(self, environment: dict[str, str]) -> None:

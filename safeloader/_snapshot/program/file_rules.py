@@ -1,0 +1,385 @@
+"""What each function that changes files does instead, while `file_guard` is open.
+
+`RULES` gives a method of `Sandbox` for each such function:
+
+- Deleting, renaming and making folders are skipped. That goes for new paths too, or each worker
+  would add a run folder of its own.
+- A file that is opened for writing gets a *draft*: a private file, which reading that path then
+  finds too. The null device would break `np.savez`, `np.memmap` and `fsync`. When the guard closes,
+  a handle that is still open is pointed at the real file.
+- What `tempfile` makes is real, and is the sandbox's own to change. So is a library's lock file.
+- A command runs only if its output is read, and the user's exit handlers are dropped.
+- Compiled code does not call Python's functions, so its savers are listed by name. One that would
+  return a handle for writing stops the top level.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from safeloader._compat.processes import open_descriptors
+from safeloader._user_code import Line, user_line
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_BINARY = getattr(os, "O_BINARY", 0)
+_LARGEST_COPY = 64 << 20  # bytes. A larger file that is opened for updating can only be read.
+# Commands that change files, whose output is often captured only to keep them quiet.
+_CHANGING_COMMAND = re.compile(
+    r"(^|[;&|/]\s*|-c\s+|xargs\s+)"
+    r"(rm|rmdir|del|mv|cp|ln|mkdir|touch|truncate|tee|dd|tar|g?unzip|g?zip|wget|rsync)\s"
+    r"|\bgit\s+(clone|pull|checkout|reset|clean|stash|commit)\b|\bpip3?\s+install\b"
+    r"|\bsed\s+-i|\s-delete\b|\bcurl\s.*-[oO]\b|\s>>?\s*(?!/dev/|&)[^\s=]"
+)
+
+
+class Stop(BaseException):
+    """Ends a top level before the harm. It passes through the user's `except Exception`."""
+
+    def __init__(self, action: str, line: Line | None) -> None:
+        self.action, self.line = action, line
+
+
+class Call(NamedTuple):
+    """A call that the guard has caught."""
+
+    real: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    by_user: bool  # whether the user's code makes it directly
+    by_tempfile: bool
+
+    def run(self) -> Any:
+        return self.real(*self.args, **self.kwargs)
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def replacing(self, position: int, name: str, value: object) -> Call:
+        if position >= len(self.args):
+            return self._replace(kwargs={**self.kwargs, name: value})
+        return self._replace(args=(*self.args[:position], value, *self.args[position + 1 :]))
+
+    def path(self, position: int = 0, name: str = "path") -> str | None:
+        """An argument as an absolute path, or None if it is a descriptor or an open file."""
+        value = self.argument(position, name)
+        is_path = isinstance(value, (str, bytes, os.PathLike))
+        return os.path.abspath(os.fsdecode(value)) if is_path else None
+
+
+class _Handle(NamedTuple):
+    """A descriptor that was given out in place of one for `path`."""
+
+    descriptor: int
+    status: os.stat_result  # tells whether the number still stands for the same file
+    path: str
+    flags: int
+    line: Line | None
+
+
+class Sandbox:
+    """The rules, with what they have to remember while one guard is open."""
+
+    def __init__(self) -> None:
+        self.threads = {threading.current_thread()}
+        self.stop: Stop | None = None
+        self._own: set[str] = set()  # the files and folders that were really made
+        self._drafts: dict[str, str] = {}  # by the real path
+        self._folder: str | None = None  # of the drafts
+        self._handles: list[_Handle] = []
+        self._files: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._at_close = contextlib.ExitStack()
+
+    def _is_own(self, path: str | None) -> bool:
+        return path is not None and any(f"{path}{os.sep}".startswith(x + os.sep) for x in self._own)
+
+    def _is_protected(self, path: str) -> bool:
+        """Whether writing here would change a file, and not a device or a pipe."""
+        is_device = path == os.path.abspath(os.devnull) or path.startswith(("/dev/std", "/dev/fd/"))
+        is_special = is_device or (os.path.exists(path) and not os.path.isfile(path))
+        return not (is_special or self._is_own(path))
+
+    def _new_draft(self, path: str) -> str:
+        self._folder = self._folder or tempfile.mkdtemp(prefix="safeloader-drafts-")
+        self._drafts[path] = os.path.join(tempfile.mkdtemp(dir=self._folder), "draft")
+        return self._drafts[path]
+
+    def _open_draft(self, path: str, flags: int) -> int:
+        """Return a descriptor that behaves like one for `path`, but cannot change that file."""
+        target, is_update = self._drafts.get(path), flags & os.O_RDWR and not flags & os.O_TRUNC
+        if target is None and not flags & os.O_CREAT:
+            os.stat(path)  # raises if it is missing
+        is_copied = target is None and is_update and os.path.exists(path)
+        if is_copied and os.path.getsize(path) > _LARGEST_COPY:
+            descriptor = os.open(path, os.O_RDONLY | _BINARY)
+        else:
+            target = target or self._new_draft(path)
+            if is_copied:
+                shutil.copyfile(path, target)
+            descriptor = os.open(target, flags & ~os.O_EXCL | os.O_CREAT)
+        self._handles.append(_Handle(descriptor, os.fstat(descriptor), path, flags, user_line()))
+        return descriptor
+
+    def close(self) -> bool:
+        """Point open handles at their real files, and delete the drafts.
+
+        Return False, and set `stop`, if something that cannot be redirected still uses a draft.
+        """
+        self._at_close.close()
+        for file in self._files:
+            with contextlib.suppress(OSError, ValueError):
+                file.flush()
+        for handle in self._handles:
+            with contextlib.suppress(OSError):  # it was closed
+                if os.path.samestat(os.fstat(handle.descriptor), handle.status):
+                    _point_at_real_file(handle)
+        if self._folder is None:
+            return True
+        drafts = {os.stat(draft)[1:3] for draft in self._drafts.values() if os.path.exists(draft)}
+        in_use = drafts & {status[1:3] for status in open_descriptors().values()}
+        shutil.rmtree(self._folder, ignore_errors=True)
+        for handle in self._handles:
+            if handle.status[1:3] in in_use:  # by its inode and device
+                self.stop = self.stop or Stop("opens a file that it maps for writing", handle.line)
+        return not in_use
+
+    # ---- Python's own functions ----
+
+    def open(self, call: Call) -> Any:
+        path, mode = call.path(0, "file"), call.argument(1, "mode", "r")
+        if path is None or call.by_tempfile:
+            return call.run()
+        if {*mode}.isdisjoint("wax+"):
+            if path in self._drafts:
+                call.kwargs["opener"] = lambda _, flags: os.open(self._drafts[path], flags)
+            return call.run()
+        if not self._is_protected(path):
+            return call.run()
+        call.kwargs["opener"] = lambda _, flags: self._open_draft(path, flags)
+        self._files.add(file := call.run())
+        return file
+
+    def os_open(self, call: Call) -> Any:
+        """Give a draft, unless a library is making a file or taking a lock.
+
+        It would wait for ever for a lock on a draft. A lock file is new, or else empty.
+        """
+        path, flags = call.path(), call.argument(1, "flags")
+        if path is None or not flags & _WRITING or not self._is_protected(path):
+            return call.run()
+        is_new = not os.path.lexists(path)
+        if call.by_user or not (is_new or flags & os.O_EXCL or not os.path.getsize(path)):
+            return self._open_draft(path, flags)
+        descriptor = call.replacing(1, "flags", flags & ~os.O_TRUNC).run()
+        if is_new:
+            self._own.add(path)
+        return descriptor
+
+    def make_folder(self, call: Call) -> None:
+        if call.by_tempfile or self._is_own(call.path()):
+            call.run()
+            self._own.add(str(call.path()))
+
+    def change(self, call: Call) -> None:
+        """Skip a call that deletes or changes its first argument, unless that is our own."""
+        if self._is_own(call.path()):
+            call.run()
+
+    def copy(self, call: Call) -> Any:
+        """Skip a call that makes or overwrites its second argument, unless that is our own."""
+        return call.run() if self._is_own(call.path(1, "dst")) else call.argument(1, "dst")
+
+    def rename(self, call: Call) -> Any:
+        """Let a draft, or a file of our own, become the draft of the new path."""
+        source, target = str(call.path(0, "src")), str(call.path(1, "dst"))
+        if self._is_own(source) and self._is_own(target):
+            return call.run()
+        if self._is_own(source):
+            shutil.move(source, self._new_draft(target))
+        elif source in self._drafts:
+            self._drafts[target] = self._drafts.pop(source)
+        return call.argument(1, "dst")
+
+    def system(self, call: Call) -> int:
+        return 0
+
+    def popen(self, call: Call) -> None:
+        """Run a command if its output is read, like that of `git rev-parse`. Else run a no-op."""
+        command = call.argument(1, "args")
+        words = command if isinstance(command, (list, tuple)) else [command]
+        is_read = call.argument(5, "stdout") == subprocess.PIPE
+        if is_read and not _CHANGING_COMMAND.search(" ".join(map(os.fsdecode, words))):
+            call.run()
+        else:
+            no_op = [sys.executable, "-ISc", ""]
+            options = {"args": no_op, "shell": False, "executable": None, "cwd": None}
+            call.real(call.args[0], **{**call.kwargs, **options})
+
+    def start_thread(self, call: Call) -> None:
+        self.threads.add(call.args[0])
+        call.run()
+
+    def at_exit(self, call: Call) -> Any:
+        """Drop the user's exit handler, which a forked worker would not run either."""
+        return call.args[0] if call.by_user else call.run()
+
+    def finalize(self, call: Call) -> None:
+        call.run()
+        if call.by_user:
+            call.args[0].detach()
+
+    def add_handler(self, call: Call) -> None:
+        """Have a log that is opened only at its first record, after the guard, be appended to."""
+        if isinstance(handler := call.argument(1, "hdlr"), logging.FileHandler):
+            handler.mode = "a"
+        call.run()
+
+    # ---- Compiled code ----
+
+    def save(self, call: Call) -> Any:
+        """Skip a saver that is given a path. One that is given an open file may write to it."""
+        values = (*call.args, *call.kwargs.values())
+        paths = [os.path.abspath(x) for x in values if isinstance(x, (str, os.PathLike))]
+        return call.run() if not paths or self._is_own(paths[0]) else True
+
+    def refuse(self, call: Call) -> NoReturn:
+        self.stop = self.stop or Stop("opens a file or a database for writing", user_line())
+        raise self.stop
+
+    def open_by_mode(self, call: Call, *, at: int, mode: str = "mode") -> Any:
+        """Allow an opener only to read. The path is at position `at`, and the mode follows it."""
+        path = call.path(at, "name")
+        is_in_memory = path is None and len(call.args) > at
+        reads = call.argument(at + 1, mode) in (None, "r", "rb")
+        return call.run() if reads or is_in_memory or self._is_own(path) else self.refuse(call)
+
+    def lmdb(self, call: Call) -> Any:
+        is_harmless = call.argument(3, "readonly") or self._is_own(call.path())
+        return call.run() if is_harmless else self.refuse(call)
+
+    def sqlite(self, call: Call) -> Any:
+        """Open a database so that writing to it raises, until the guard closes."""
+        name, path = os.fsdecode(call.argument(0, "database")), call.path(0, "database")
+        if not name or re.search(":memory:|mode=(memory|ro)", name) or self._is_own(path):
+            return call.run()
+        if not (name.startswith("file:") or os.path.exists(name)):
+            self.refuse(call)
+        connection = call.run()
+        connection.execute("pragma query_only = on")
+        self._at_close.callback(_allow_writing, connection)
+        return connection
+
+    def memmap(self, call: Call) -> Any:
+        """Map the real file for "r+", NumPy's default mode, but read-only until the guard closes.
+
+        A large file is then not copied, and stays shared with the trainer.
+        """
+        path, mode = call.path(1, "filename"), call.argument(3, "mode", "r+")
+        if path is None or not self._is_protected(path):
+            return call.run()
+        is_real = path not in self._drafts and mode not in ("w+", "write")
+        if not is_real:
+            flags = os.O_RDWR | os.O_CREAT | _BINARY | (os.O_TRUNC if mode[0] == "w" else 0)
+            with open(path, "r+b", opener=lambda *_: self._open_draft(path, flags)) as draft:
+                return call.replacing(1, "filename", draft).run()
+        array = call.run()
+        if mode in ("r+", "readwrite"):
+            array.flags.writeable = False
+            self._at_close.callback(array.setflags, write=True)
+        return array
+
+
+def _allow_writing(connection: Any) -> None:
+    with contextlib.suppress(connection.Error):  # it was closed
+        connection.execute("pragma query_only = off")
+
+
+def _point_at_real_file(handle: _Handle) -> None:
+    """Make a descriptor refer to its real file. If there is no such file, writing raises."""
+    flags = handle.flags & ~(os.O_CREAT | os.O_EXCL | os.O_TRUNC)
+    flags |= 0 if flags & os.O_RDWR else os.O_APPEND  # so that it overwrites nothing
+    try:
+        real = os.open(handle.path, flags)
+    except OSError:
+        real = os.open(os.devnull, os.O_RDONLY)
+    os.lseek(real, os.lseek(handle.descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(real, handle.descriptor, inheritable=False)
+    os.close(real)
+
+
+Rule = Callable[[Sandbox, Call], Any]
+
+
+def _each(rule: Rule, names: str) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_OS_RULES: dict[str, Rule] = {
+    **_each(Sandbox.change, "remove unlink rmdir truncate chmod chown utime mkfifo"),
+    **_each(Sandbox.rename, "rename replace"),
+    **_each(Sandbox.copy, "link symlink"),
+    "mkdir": Sandbox.make_folder,
+}
+_BY_MODE = functools.partial(Sandbox.open_by_mode, at=0)
+_METHOD_BY_MODE = functools.partial(Sandbox.open_by_mode, at=1)
+
+# The rule for each function, by its module and then by its name or `Class.name`.
+RULES: dict[str, dict[str, Rule]] = {
+    "builtins": {"open": Sandbox.open},
+    "io": {"open": Sandbox.open},
+    "os": {**_OS_RULES, "open": Sandbox.os_open, "system": Sandbox.system},
+    # These keep their own references to the functions above. `pathlib` does so in Python 3.10.
+    "pathlib": {
+        f"_NormalAccessor.{name}": rule
+        for name, rule in {**_OS_RULES, "open": Sandbox.open}.items()
+    },
+    "bz2": {"_builtin_open": Sandbox.open},
+    "tarfile": {"bltn_open": Sandbox.open},
+    "shutil": {
+        **_each(Sandbox.copy, "copy copy2 copyfile copytree copymode copystat"),
+        "rmtree": Sandbox.change,
+        "move": Sandbox.rename,
+    },
+    "subprocess": {"Popen.__init__": Sandbox.popen},
+    "threading": {"Thread.start": Sandbox.start_thread},
+    "logging": {"Logger.addHandler": Sandbox.add_handler},
+    "atexit": {"register": Sandbox.at_exit},
+    "weakref": {"finalize.__init__": Sandbox.finalize},
+    "sqlite3": {"connect": Sandbox.sqlite},
+    "sqlite3.dbapi2": {"connect": Sandbox.sqlite},
+    "dbm": {"open": functools.partial(_BY_MODE, mode="flag")},
+    "numpy": {"memmap.__new__": Sandbox.memmap},
+    "torch": {"save": Sandbox.save},
+    "torch.serialization": {"save": Sandbox.save},
+    "torch.jit": _each(Sandbox.save, "save RecursiveScriptModule.save"),
+    "torch.utils.tensorboard": {"SummaryWriter.__init__": Sandbox.refuse},
+    "torchvision.io": _each(Sandbox.save, "write_file write_png write_jpeg"),
+    "safetensors.torch": {"save_file": Sandbox.save},
+    "safetensors.numpy": {"save_file": Sandbox.save},
+    "tokenizers": {"Tokenizer.save": Sandbox.save},
+    "cv2": {"imwrite": Sandbox.save},
+    "faiss": {"write_index": Sandbox.save},
+    "SimpleITK": {"WriteImage": Sandbox.save},
+    "soundfile": {"write": Sandbox.save, "SoundFile.__init__": _METHOD_BY_MODE},
+    "polars": _each(
+        Sandbox.save, "DataFrame.write_parquet DataFrame.write_csv DataFrame.write_ipc"
+    ),
+    "pyarrow.csv": {"write_csv": Sandbox.save},
+    "pyarrow.dataset": {"write_dataset": Sandbox.save},
+    "pyarrow.feather": {"write_feather": Sandbox.save},
+    "pyarrow.parquet": {"write_table": Sandbox.save, "ParquetWriter.__init__": Sandbox.refuse},
+    "h5py": {"File.__init__": _METHOD_BY_MODE},
+    "rasterio": {"open": _BY_MODE},
+    "lmdb": {"open": Sandbox.lmdb},
+}
