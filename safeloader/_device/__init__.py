@@ -8,6 +8,7 @@ They leave each batch in shared memory, and its tensors reach a GPU in one of tw
 
 Either way the GPU reads pinned memory, so the copy can run on a side stream during the training
 step. The batch that `next()` returns is nevertheless complete, and any stream may read it.
+Where no more memory can be pinned, a tensor takes a plain `.to(device)` instead.
 
 Each file uses only those below it:
 

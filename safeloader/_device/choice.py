@@ -4,7 +4,8 @@ A CUDA context takes device memory for as long as the process lives, and torch m
 whichever device is current when it is first needed. Every rank of a job would so leave a context on
 device 0. To avoid that, the choice is made in three steps:
 
-1. `resolve_device` checks the argument when the loader is built, and makes no context.
+1. `resolve_device` checks the argument when the loader is built, and makes no context. For a
+   named device it does not even start the CUDA driver, after which no rank could be forked.
 2. `with_index` turns a bare "cuda" into "cuda:1", say, when an epoch starts. By then the script has
    had its chance to call `torch.cuda.set_device`.
 3. `on_device` makes that device current around all our work, and restores the caller's afterwards.
@@ -57,6 +58,8 @@ def resolve_device(device: object) -> torch.device | None:
 def _device_count(device: torch.device) -> int:
     """Count the devices of this type. A type with no count of its own is tried out instead."""
     module = backend(device)
+    if device.type == "cuda":  # this asks NVML, whereas `is_available` would start the driver
+        return int(module.device_count())
     if hasattr(module, "device_count"):
         return int(module.device_count()) if module.is_available() else 0
     try:

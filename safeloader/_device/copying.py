@@ -159,9 +159,9 @@ class Copier(Rebuilder):
         source = with_accepted_dtype(tensor, self.device)
         if self.pending is None:
             return source.to(self.device)
-        non_blocking = self.sources is not None
         if self.sources is not None:
             source = self.sources.source_for(source)
+        non_blocking = self.sources is not None and self.sources.is_pinned
         if is_composite(source) or source.is_quantized:  # torch allocates and copies in one call
             self.pending.follow_consumer()
             return source.to(self.device, non_blocking=non_blocking)

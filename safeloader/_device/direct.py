@@ -3,6 +3,7 @@
 A worker writes each large tensor into a slot, which is part of a segment of shared memory. Once
 `cudaHostRegister` has pinned the slot where it lies, the trainer need not copy it on the host.
 `Sources` decides for each tensor whether that is possible, and falls back on a pinned copy if not.
+Where no more memory can be pinned, the tensor takes a plain, blocking copy.
 `Registry` makes and ends the registrations. It keeps five rules, and CUDA reports no error when any
 of the first four is broken:
 
@@ -19,26 +20,31 @@ of the first four is broken:
 5. A tensor lies within one registration, since CUDA refuses a copy that spans two. Small slots are
    registered a block at a time, and each large slot by itself, when they are first read.
 
-Registering is slow, and unregistering waits for every running kernel. So a registration lasts
-across batches and epochs, and a segment is unregistered as a whole.
+Registering is slow, so a registration lasts across batches and epochs. Unregistering waits for
+every running kernel, and a kernel such as an NCCL receive may be waiting for this very rank. So
+nothing is unregistered while any epoch is open. Batches of changing size would then pin more and
+more slots, so registering stops at a *budget* of twice the bytes that the workers have in flight.
 """
 
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
 
 from safeloader._compat.cuda import dense_parts, is_wrapper, map_parts
+from safeloader._device.choice import on_device
 from safeloader._device.pinning import is_one_run, pinned_copy, run_on_threads
 from safeloader._device.walk import tensors_in
-from safeloader._interrupts import new_lock
+from safeloader._interrupts import came_from_handler, new_lock
 from safeloader._transport.memory import Mapping, format_bytes
-from safeloader._transport.slots import BLOCK, SMALL, Lease, Segment, SlotRef, lease_of
+from safeloader._transport.slots import BLOCK, SMALL, Lease, Segment, lease_of
 
 # Why a tensor did not go directly, as `stats().transfer_reason` gives it.
 DIRECT = ""  # it did go directly, so there is no reason
@@ -46,8 +52,12 @@ _TOO_SMALL = f"tensors under {format_bytes(SMALL)} are not worth a slot of share
 _NO_SLOT = "the tensors are not in a worker's shared memory, as with num_workers=0"
 _NOT_A_RUN = "the tensors have gaps, repeat elements or require a gradient"
 _QUANTIZED = "quantized tensors cannot be pinned"
+_OVER_BUDGET = "twice the batches in flight are pinned already, as after a change of their size"
+_NO_PINNED_MEMORY = "the system has no more pinned memory"
 
 _PORTABLE = 1  # cudaHostRegisterPortable: the memory counts as pinned for every device
+# Each worker adds at least this to the budget, since small slots fill their blocks only in part.
+_LEAST_SHARE = 4 * BLOCK
 
 
 @dataclass(eq=False)
@@ -63,24 +73,25 @@ class Sources:
 
     The source of a tensor is its own slot if it can go directly, and otherwise a pinned copy.
     Batches are handled one at a time. Before each, the caller sets `readers` to a list that it will
-    keep until the batch's copy is over. After each, it calls `end_batch`.
+    keep until the batch's copy is over. After each, it calls `end_batch`. Once a source could not
+    be pinned, `is_pinned` is false, and the rest of the batch needs blocking copies.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.readers: list[Reader] = []
+        self.is_pinned = True
         self._device = device
         self._obstacle = _why_never_direct(device)
-        self._bytes_by_reason: Counter[str] = Counter()
+        self._bytes_by_way: Counter[tuple[str, str]] = Counter()  # by the route and its reason
         # These three describe the present batch, by the addresses of its storages.
         self._slots_being_read: set[int] = set()
         self._slots_left_unpinned: set[int] = set()  # by `pin`
         self._pinned_copies: dict[int, torch.Tensor] = {}  # made by `pin`
 
-    def reason(self) -> str:
-        """Return the reason that accounts for the most bytes so far, which may be `DIRECT`."""
-        counts = self._bytes_by_reason
-        usual = max(counts, key=counts.__getitem__, default=None)
-        return (self._obstacle or "no host tensor has come") if usual is None else usual
+    def describe(self) -> tuple[str, str]:
+        """Return the route that most bytes have taken so far, and why that was not "direct"."""
+        counts, at_first = self._bytes_by_way, self._obstacle or "no host tensor has come"
+        return max(counts, key=counts.__getitem__, default=("pinned", at_first))
 
     def source_for(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return an equal tensor that the device can read while the host goes on.
@@ -90,11 +101,11 @@ class Sources:
         if not tensor.is_cpu:
             return tensor
         if tensor.is_quantized:
-            self._bytes_by_reason[_QUANTIZED] += tensor.nbytes
+            self._bytes_by_way["pinned", _QUANTIZED] += tensor.nbytes
             return tensor
         if is_composite(tensor):
             if tensor.requires_grad:  # building it again from its parts would cut it from its graph
-                return pinned_copy(tensor)
+                return self._try_pinning(pinned_copy, tensor)
             rebuilt: torch.Tensor = map_parts(tensor, self.source_for)
             return rebuilt
         if self._pinned_copies and _address(tensor) in self._pinned_copies and is_one_run(tensor):
@@ -103,15 +114,33 @@ class Sources:
         if not reason and (lease := lease_of(tensor)) is not None:
             try:
                 reader = registry.reader_for(tensor, lease, self._device)
+            except OverBudget:
+                self._bytes_by_way["plain", _OVER_BUDGET] += tensor.nbytes
+                self.is_pinned = False
+                return tensor
             except NotDirect as refusal:
                 reason = str(refusal)
             else:
                 self.readers.append(reader)
                 self._slots_being_read.add(_address(tensor))
-                self._bytes_by_reason[DIRECT] += tensor.nbytes
+                self._bytes_by_way["direct", DIRECT] += tensor.nbytes
                 return reader.tensor
-        self._bytes_by_reason[reason] += tensor.nbytes
-        return pinned_copy(tensor)
+        source = self._try_pinning(pinned_copy, tensor)
+        way = ("plain", _NO_PINNED_MEMORY) if source is tensor else ("pinned", reason)
+        self._bytes_by_way[way] += tensor.nbytes
+        return source
+
+    def _try_pinning(
+        self, pin: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor
+    ) -> torch.Tensor:
+        """Return `pin(tensor)`, or the tensor itself if pinned memory is scarce, as under WSL2."""
+        try:
+            return pin(tensor)
+        except RuntimeError as error:
+            if came_from_handler(error, signal.valid_signals()):
+                raise
+            self.is_pinned = False
+            return tensor
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
         """Stand in for `tensor.pin_memory()` inside a method of an object in the batch.
@@ -125,7 +154,7 @@ class Sources:
                 self._slots_left_unpinned |= slots
                 return tensor
         if type(tensor) is not torch.Tensor:
-            return tensor.pin_memory()
+            return self._try_pinning(type(tensor).pin_memory, tensor)
         copy = self.source_for(tensor)
         # The copy is remembered so that `source_for` does not copy it a second time.
         self._pinned_copies.update((_address(part), part) for part in dense_parts(copy))
@@ -140,13 +169,16 @@ class Sources:
         for tensor in tensors_in(moved) if self._slots_left_unpinned else ():
             # The memory of a sparse or nested tensor cannot be replaced.
             if _lies_in(self._slots_left_unpinned, tensor) and not is_composite(tensor):
-                tensor.data = pinned_copy(tensor.as_subclass(torch.Tensor).detach())
+                in_slot = tensor.as_subclass(torch.Tensor).detach()
+                copy = self._try_pinning(pinned_copy, in_slot)
+                tensor.data = in_slot.clone() if copy is in_slot else copy
 
     def end_batch(self) -> None:
         """Forget the addresses of the present batch, which a later batch may use again."""
         self._slots_being_read.clear()
         self._slots_left_unpinned.clear()
         self._pinned_copies.clear()
+        self.is_pinned = True
 
 
 def _why_never_direct(device: torch.device) -> str:
@@ -192,6 +224,10 @@ class NotDirect(Exception):
     """A slot could not be registered. The message says why, and the tensor takes the fallback."""
 
 
+class OverBudget(NotDirect):
+    """The budget allows neither a registration nor a pinned copy, so the copy is a plain one."""
+
+
 @dataclass(eq=False)
 class _SealedSegment:
     """The second mapping of one segment, with the ranges of it that are registered."""
@@ -220,7 +256,7 @@ class Registry:
         self._segments: dict[Segment, _SealedSegment] = {}
         self._unsealable: weakref.WeakKeyDictionary[Segment, str] = weakref.WeakKeyDictionary()
         self._refusal = ""  # why CUDA refused to register. Once it has, it is not asked again
-        self._sizes_vary = False  # whether a batch has outgrown its slot's registration
+        self._met_budget = False  # whether the budget has kept a slot from being registered
 
     def reader_for(self, tensor: torch.Tensor, lease: Lease, device: torch.device) -> Reader:
         """Return the same tensor as seen through registered memory, or raise `NotDirect`.
@@ -230,7 +266,7 @@ class Registry:
         segment = lease.segment
         with self._lock:
             sealed = self._segments.get(segment) or self._seal(segment, device)
-            self._cover(sealed, lease.ref)
+            self._cover(sealed, lease)
             flat = torch.frombuffer(
                 sealed.mapping.buffer,
                 dtype=tensor.dtype,
@@ -241,26 +277,21 @@ class Registry:
             sealed.readers.add(reader)
         return reader
 
-    def release_spent(self) -> None:
-        """Unregister each segment that its worker no longer uses and in which no batch remains.
+    def release_stale(self) -> None:
+        """Between epochs, unregister each segment that its worker has left.
 
-        Use this in mid-epoch, when a batch that remains in a segment may have yet to be copied.
+        If the budget was met, slots that are no longer used may be filling it, so all go.
         """
         for segment in list(self._segments):
-            if segment.closed and not segment.borrowed:
+            if segment.closed or self._met_budget:
                 self._release(segment)
-
-    def release_closed(self) -> None:
-        """Unregister each segment that its worker has left, even if the caller keeps a batch."""
-        for segment in list(self._segments):
-            if segment.closed:
-                self._release(segment)
+        self._met_budget = False
 
     def release_all(self) -> None:
         """Unregister the segments of running workers too, and forget any refusal by CUDA."""
         for segment in list(self._segments):
             self._release(segment)
-        self._refusal, self._sizes_vary = "", False
+        self._refusal, self._met_budget = "", False
 
     def _seal(self, segment: Segment, device: torch.device) -> _SealedSegment:
         """Seal a segment and map it a second time, or raise `NotDirect`."""
@@ -276,29 +307,38 @@ class Registry:
             raise NotDirect(reason) from None
         return sealed
 
-    def _cover(self, sealed: _SealedSegment, slot: SlotRef) -> None:
-        """Make sure that one registration covers the slot's used bytes, or raise `NotDirect`."""
-        start = slot.slot_offset - slot.slot_offset % BLOCK
-        needed, present = slot.offset + slot.size - start, sealed.sizes.get(start, 0)
-        if needed <= present:
+    def _cover(self, sealed: _SealedSegment, lease: Lease) -> None:
+        """Make sure that one registration covers the lease's slot, or raise `NotDirect`.
+
+        A registration cannot grow, so it covers the whole slot, whatever the present batch uses.
+        """
+        start = lease.ref.slot_offset - lease.ref.slot_offset % BLOCK
+        if start in sealed.sizes:
             return
         if self._refusal:
             raise NotDirect(self._refusal)
-        if present:  # a registration cannot grow, so it is ended and made again
-            self._sizes_vary = True
-            _unregister(sealed, start)
-        # While batches have one size, only the blocks that they use are pinned. Once sizes have
-        # varied, whole slots are, so that no slot has to be registered over and over.
-        size = max(needed + -needed % BLOCK, slot.capacity if self._sizes_vary else 0)
-        size = min(size, sealed.mapping.size - start)
+        size = min(max(BLOCK, lease.ref.capacity), sealed.mapping.size - start)
+        self._check_budget(size)
         # CUDA keeps a failure as the thread's last error, and that thread's next kernel launch
         # raises it. So the call is made on a thread that ends, and the registration outlives it.
         run_on_threads([lambda: self._register(sealed, start, size)])
         if start not in sealed.sizes:
             raise NotDirect(self._refusal)
 
+    def _check_budget(self, size: int) -> None:
+        """Raise `NotDirect` unless the workers that have sent a batch allow `size` more bytes."""
+        inboxes = {segment.inbox() for segment in self._segments if not segment.closed}
+        shares = [2 * inbox.bytes_in_flight() for inbox in inboxes if inbox]
+        registered = sum(sum(sealed.sizes.values()) for sealed in self._segments.values())
+        if registered + size > sum(max(share, _LEAST_SHARE) for share in shares):
+            self._met_budget = True
+            are_small = max(shares, default=0) <= _LEAST_SHARE  # then pinned copies cost little
+            raise NotDirect(_OVER_BUDGET) if are_small else OverBudget()
+
     def _register(self, sealed: _SealedSegment, start: int, size: int) -> None:
         """Register one range of a segment, and record either the range or CUDA's refusal."""
+        if start in sealed.sizes:  # `run_on_threads` may call this twice
+            return
         # The pages are faulted in first, because kernel launches stall while CUDA does that.
         sealed.mapping.populate(start, size)
         torch.cuda.set_device(sealed.device)  # a new thread starts on device 0
@@ -317,25 +357,24 @@ class Registry:
         with self._lock:
             sealed = self._segments.get(segment)
             if sealed is not None and not sealed.readers:
-                for start in list(sealed.sizes):
-                    _unregister(sealed, start)
+                # On another thread, Ctrl-C cannot come between a call and our record of it.
+                run_on_threads([lambda: _unregister(sealed)])
                 del self._segments[segment]  # last, since this may let the memory be unmapped
 
 
-def _unregister(sealed: _SealedSegment, start: int) -> None:
-    """End the registration of the range that begins at `start`.
+def _unregister(sealed: _SealedSegment) -> None:
+    """End every registration of a segment.
 
-    The result is not checked. The call fails only if the context is lost, and then nothing is
+    The results are not checked. A call fails only if the context is lost, and then nothing is
     pinned any more.
     """
 
     def unregister() -> None:
-        torch.cuda.set_device(sealed.device)
-        del sealed.sizes[start]
-        torch.cuda.cudart().cudaHostUnregister(sealed.mapping.address + start)
+        while sealed.sizes:
+            start, _ = sealed.sizes.popitem()
+            torch.cuda.cudart().cudaHostUnregister(sealed.mapping.address + start)
 
-    # On another thread, Ctrl-C cannot come between the call and our record of it.
-    run_on_threads([unregister])
+    on_device(sealed.device, unregister)
 
 
 registry = Registry()

@@ -6,26 +6,23 @@ the tensors that cannot take the direct path, and `pin_as_torch_does` serves `pi
 One thread fills pinned memory several times more slowly than the GPU reads it, so a large tensor is
 split among threads. They are our own. torch's pool will not do, because torchrun cuts it to one
 thread, and because it stalls when the workers keep the cores busy.
-
-The threads copy between raw addresses, and nothing keeps that memory alive but the caller. So no
-thread may still be at work once `run_on_threads` has returned or raised, even after Ctrl-C.
 """
 
 from __future__ import annotations
 
-import _thread
 import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from safeloader._compat.cuda import leave_function_mode, pin_batch
-from safeloader._interrupts import new_lock, with_cleanup
+from safeloader._interrupts import uninterrupted, with_cleanup
 
 _T = TypeVar("_T")
 
@@ -65,21 +62,24 @@ def pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     copy = torch.empty_like(tensor, device="cpu", pin_memory=True)
     if tensor.nbytes < _SERIAL_BYTES or not is_one_run(tensor):
         return copy.copy_(tensor)
-    copy_bytes(copy.data_ptr(), tensor.data_ptr(), tensor.nbytes)
+    copy_bytes(copy, tensor)
     return copy
 
 
-def copy_bytes(target: int, source: int, size: int) -> None:
-    """Copy `size` bytes from one address to another, on several threads if there are enough."""
-    threads = min(size // _BYTES_PER_THREAD, _MOST_THREADS, _usable_cpus())
-    if threads < 2:
-        ctypes.memmove(target, source, size)
-        return
+def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copy one run of bytes to another of its size, on several threads if it is large."""
+    size = source.nbytes
+    threads = max(1, min(size // _BYTES_PER_THREAD, _MOST_THREADS, _usable_cpus()))
     step = -(-size // threads)
-    run_on_threads(
-        functools.partial(ctypes.memmove, target + at, source + at, min(step, size - at))
-        for at in range(0, size, step)
-    )
+
+    # Each thread holds the tensors, in case a signal handler's exception ends the wait for it.
+    def copy_part(at: int) -> None:
+        ctypes.memmove(target.data_ptr() + at, source.data_ptr() + at, min(step, size - at))
+
+    if threads == 1:
+        copy_part(0)
+    else:
+        run_on_threads([functools.partial(copy_part, at) for at in range(0, size, step)])
 
 
 def _usable_cpus() -> int:
@@ -131,73 +131,20 @@ def under_mode(mode: TorchFunctionMode, work: Callable[[], _T]) -> _T:
     return with_cleanup(lambda: leave_function_mode(mode), intercepted)
 
 
-def run_on_threads(calls: Iterable[Callable[[], object]]) -> None:
-    """Run each call on a thread of its own, wait for them all, and raise the first error.
+def run_on_threads(calls: Sequence[Callable[[], object]]) -> None:
+    """Run the calls on other threads, wait for them all, and raise the first error.
 
-    After Ctrl-C, each call has either run to its end or will never run. A call is not cut short,
-    because Python runs signal handlers only on the main thread.
-    """
-    jobs = [_Job(call) for call in calls]
-
-    def run_all() -> None:
-        for job in jobs:
-            job.start()
-        for job in jobs:
-            job.wait()
-
-    def cancel_all() -> None:
-        for job in jobs:
-            job.cancel()
-
-    with_cleanup(cancel_all, run_all)
-    for job in jobs:
-        if job.errors:
-            raise job.errors.pop()  # a job that kept its error would form a cycle with it
-
-
-class _Job:
-    """One call, and the thread that makes it.
-
-    `threading.Thread` will not do. Ctrl-C inside its `start` can leave a lock held, on which the
-    new thread, and so the process's exit, then waits for ever.
+    Ctrl-C is put off until they have ended. If threads run out, this thread makes every call
+    itself, so a call must do no harm when it is made twice.
     """
 
-    def __init__(self, call: Callable[[], object]) -> None:
-        self.errors: list[Exception] = []
-        self._call = call
-        self._cancelled = False
-        self._running = new_lock()  # held during the call
-        self._unfinished = _thread.allocate_lock()  # held from now until the call has returned
-        self._unfinished.acquire()
-
-    def start(self) -> None:
-        """Start the call on a new thread, or make it on this thread if no other can be started."""
+    def run() -> None:
         try:
-            _thread.start_new_thread(self._run, ())
-        except RuntimeError:  # at exit, or at the limit of threads
-            self._run()
+            with ThreadPoolExecutor(_MOST_THREADS) as pool:
+                jobs: list[Callable[[], object]] = [pool.submit(call).result for call in calls]
+        except RuntimeError:  # Python is exiting, or the process is at its limit of threads
+            jobs = list(calls)
+        for job in jobs:
+            job()
 
-    def wait(self) -> None:
-        """Wait until the call has returned. The job must have been started."""
-        self._unfinished.acquire()
-
-    def cancel(self) -> None:
-        """Keep the call from beginning, or wait for its end if it has begun.
-
-        This is safe on a job that was never started. After Ctrl-C, the caller cannot know which of
-        its jobs were.
-        """
-        # The flag comes first, so that a thread which takes the lock after us is sure to see it.
-        self._cancelled = True
-        with self._running:
-            pass
-
-    def _run(self) -> None:
-        try:
-            with self._running:
-                if not self._cancelled:
-                    self._call()
-        except Exception as error:
-            self.errors.append(error)
-        finally:
-            self._unfinished.release()
+    uninterrupted(run)

@@ -45,7 +45,7 @@ import torch
 
 from safeloader._device.choice import accelerator, backend, on_device, with_index
 from safeloader._device.copying import Copier, PendingCopy
-from safeloader._device.direct import DIRECT, Sources, registry
+from safeloader._device.direct import Sources, registry
 from safeloader._device.pinning import pin_as_torch_does
 from safeloader._interrupts import came_from_handler, new_lock
 from safeloader._transport import forks
@@ -67,7 +67,8 @@ class Transfer:
 
     def __init__(self, device: torch.device | None, pin: bool) -> None:
         _close_dropped_routes()
-        registry.release_closed()
+        if not _open_routes:
+            registry.release_stale()
         self._lock = new_lock()
         self._route = _choose_route(device, pin)
         _open_routes[self._route] = weakref.ref(self)
@@ -83,7 +84,6 @@ class Transfer:
             # Another thread may have closed this transfer, and what we start needs an owner.
             _open_routes[self._route] = weakref.ref(self)
             _close_dropped_routes()
-            registry.release_spent()
             moved = self._route.deliver(number, batch, upcoming)
             self.route, self.reason = self._route.describe()
         return moved
@@ -98,11 +98,9 @@ class Transfer:
 
 
 def release_unused() -> None:
-    """Give back the pinned memory of workers that have ended, or all of it if no epoch is open."""
+    """Give back all registered memory, unless an epoch is open."""
     _close_dropped_routes()  # first, since memory that their copies read cannot be released
-    if _open_routes:
-        registry.release_closed()
-    else:
+    if not _open_routes:
         registry.release_all()
 
 
@@ -189,8 +187,7 @@ class SideStream(Route):
     def describe(self) -> tuple[str, str]:
         if self._sources is None:
             return "plain", f"memory cannot be pinned for the {self._device.type} device"
-        reason = self._sources.reason()
-        return "direct" if reason == DIRECT else "pinned", reason
+        return self._sources.describe()
 
     def close(self) -> None:
         if self._pending:

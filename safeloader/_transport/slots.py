@@ -24,6 +24,7 @@ user has kept would silently change. Each process holds a *lease* while it has a
 A lease is a weak reference to that array, which every view, tensor and storage made from the array
 keeps alive. So nobody gives a slot back by hand: that happens when Python frees the array. A slot
 also waits for any child that the trainer forked while it held the lease; see `forks.py`.
+On a Mac it waits for the GPU as well; see `_MetalReaders`.
 
 **Spare memory goes back to the system**, or one burst of kept batches would cost memory for good.
 There are three ways:
@@ -70,6 +71,7 @@ _RETIRE_AFTER = 128  # for this many batches, a free slot keeps its segment from
 # If more than this many batches' worth of slots come back at once, the trainer discards the pages
 # of the excess itself.
 _SPARE_BATCHES = 6
+_USUAL_BATCHES = 3  # a worker has two batches prefetched, and a third on its way back
 
 
 class NewSegment(NamedTuple):
@@ -311,8 +313,9 @@ def _capacity(size: int) -> int:
 class Segment:
     """One of a worker's segments, as the trainer maps it."""
 
-    def __init__(self, mapping: Mapping) -> None:
+    def __init__(self, mapping: Mapping, inbox: Inbox) -> None:
         self.mapping = mapping
+        self.inbox = weakref.ref(inbox)
         self.borrowed: dict[int, SlotRef] = {}  # the slots that may still be read, by number
         self.closed = False  # whether the worker has retired it, or has ended
 
@@ -367,6 +370,29 @@ def _watch_child() -> None:
 forks.in_child(_leases.clear)
 
 
+class _MetalReaders:
+    """Keeps slots from their worker while Apple's GPU may still read them.
+
+    After `batch.to("mps", non_blocking=True)`, Metal reads the host's own pages later, in the order
+    of its queue, and some releases of torch do not keep the tensor alive until then. So an event is
+    queued after a slot's lease has ended, and the slot waits for that event. The host never waits.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Any, list[int]]] = deque()  # events with their slots, in order
+
+    def finished_with(self, slots: list[int]) -> list[int]:
+        """Take the slots whose leases have just ended, and return those that the GPU has left."""
+        if slots and torch.mps.current_allocated_memory():
+            event = torch.mps.Event()
+            event.record()
+            self._waiting.append((event, slots))
+            slots = []
+        while self._waiting and self._waiting[0][0].query():
+            slots += self._waiting.popleft()[1]
+        return slots
+
+
 class Inbox:
     """Maps one worker's segments, makes arrays in them, and collects the slots that can go back."""
 
@@ -376,6 +402,7 @@ class Inbox:
         self._returned: deque[int] = deque()
         self._returned_bytes = 0  # how much has come back since the last `take_returned`
         self._largest_batch = 0
+        self._metal = _MetalReaders() if torch.mps.is_available() else None
 
     def add(self, new: NewSegment) -> bool:
         """Map a new segment, and return whether that was possible.
@@ -383,7 +410,7 @@ class Inbox:
         If it was not, the error is raised later, for each batch that lies in the segment.
         """
         try:
-            self._segments[new.number] = Segment(Mapping(new.file))
+            self._segments[new.number] = Segment(Mapping(new.file), self)
         except OSError as error:
             self._segments[new.number] = copy.copy(error)  # a copy keeps no frames alive
             return False
@@ -419,6 +446,16 @@ class Inbox:
         if size > self._largest_batch:
             self._largest_batch = size
 
+    def bytes_in_flight(self) -> int:
+        """Return how many bytes of batches the worker has in flight.
+
+        The trainer sees only the batches that have come, so a worker that lags is taken to have the
+        usual number.
+        """
+        segments = [each for each in list(self._segments.values()) if isinstance(each, Segment)]
+        borrowed = sum(ref.size for each in segments for ref in list(each.borrowed.values()))
+        return max(borrowed, _USUAL_BATCHES * self._largest_batch)
+
     def take_returned(self) -> list[int]:
         """Return the numbers of the slots that can go back. The worker passes each to `recall`."""
         self._returned_bytes = 0
@@ -426,7 +463,8 @@ class Inbox:
             self._release_kept()
         returned = self._returned
         # A lease may end meanwhile. Copying the queue and then clearing it would lose that slot.
-        return [returned.popleft() for _ in range(len(returned))]
+        slots = [returned.popleft() for _ in range(len(returned))]
+        return slots if self._metal is None else self._metal.finished_with(slots)
 
     def abandon(self) -> None:
         """Let go of every segment, once the worker has ended. Any thread may call this."""

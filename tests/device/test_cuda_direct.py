@@ -15,7 +15,7 @@ from loopback import Loopback
 from tensor_samples import describe
 from test_cuda_transfer import CUDA, assert_overlapped, through
 
-from safeloader._device import Transfer, release_unused
+from safeloader._device import Transfer, direct, release_unused
 from safeloader._transport import memory
 
 pytestmark = [pytest.mark.cuda, needs_gpu, pytest.mark.filterwarnings("ignore:.*(beta|prototype)")]
@@ -51,14 +51,14 @@ def changing_sizes(count=600):
     return [int(2 ** draw.uniform(13, 20)) for _ in range(count)]
 
 
-@pytest.mark.parametrize("ahead", [0, 3])
-def test_batches_of_changing_size_go_directly(link, staged, ahead):
+@pytest.mark.parametrize(("ahead", "most_staged"), [(0, 0), (3, 200)])
+def test_batches_of_changing_size_go_directly_within_the_budget(link, staged, ahead, most_staged):
     with logged() as lines:
         assert wrong_batches(link, changing_sizes(), ahead) == 0
         release_unused()
     assert_overlapped(lines)
-    assert not staged and SIMULATED <= len(events(lines, "register")) <= 12
-    assert total(lines, "unregister") == total(lines, "register") <= 96 << 20
+    assert len(staged) <= most_staged and SIMULATED <= len(events(lines, "register")) <= 12
+    assert total(lines, "unregister") == total(lines, "register") <= 32 << 20
 
 
 @needs_simulator
@@ -81,12 +81,36 @@ def test_what_is_registered_stays_direct_after_a_refusal(link, staged, monkeypat
 
 
 @needs_simulator
-def test_a_large_slot_is_registered_as_far_as_it_is_used(link):
+def test_a_large_slot_is_registered_once_and_whole(link):
     with logged() as lines:
         for mebibytes in (17, 18, 30, 31):
             assert wrong_batches(link, [mebibytes << 18]) == 0
-    changes = [f"register {24 << 20}", f"unregister {24 << 20}", f"register {32 << 20}"]
-    assert events(lines, "register", "unregister") == changes
+    assert events(lines, "register", "unregister") == [f"register {32 << 20}"]
+
+
+@needs_simulator
+def test_pinned_memory_stays_within_twice_the_batches_in_flight(link):
+    sizes = [mebibytes << 18 for mebibytes in (9, 17, 33) for _ in range(6)]
+    with logged() as lines:
+        assert wrong_batches(link, sizes, ahead=1) == 0
+    assert total(lines, "register") + total(lines, "host_alloc") <= 2 * 3 * (33 << 20) + 64
+    assert not events(lines, "unregister")
+    with logged() as lines:  # the next epoch makes room for the slots that are now in use
+        assert wrong_batches(link, sizes[-6:], ahead=1) == 0
+    assert_overlapped(lines)
+
+
+@pytest.mark.parametrize("name", sorted(SHAPES))
+def test_without_pinned_memory_every_shape_takes_a_plain_copy(monkeypatch, name):
+    def refuse(tensor):
+        raise RuntimeError("CUDA error: out of memory")
+
+    monkeypatch.setattr(direct, "pinned_copy", refuse)
+    (put, get), transfer = SHAPES[name], Transfer(CUDA, False)
+    with logged():
+        moved = get(transfer.deliver(0, put(torch.arange(BIG))))
+    assert moved.is_cuda and moved.cpu().equal(torch.arange(BIG))
+    assert (transfer.route, transfer.reason) == ("plain", "the system has no more pinned memory")
 
 
 PICKLABLE = {name: SHAPES[name] for name in SHAPES.keys() - {"tuple subclass", "forwarding"}}
@@ -231,7 +255,7 @@ def test_the_caller_never_gets_registered_memory(link):
 
 
 @needs_simulator
-def test_memory_is_unregistered_when_its_worker_has_ended(link):
+def test_an_ended_workers_memory_is_unregistered_only_between_epochs(link):
     transfer, kept = Transfer(CUDA, False), link.send(np.ones(BIG))
     with logged() as lines:
         transfer.deliver(0, link.send(grid()))
@@ -243,20 +267,21 @@ def test_memory_is_unregistered_when_its_worker_has_ended(link):
         del last
         for number in range(3, 8):
             transfer.deliver(number, link.send(grid()))
-    assert len(events(lines, "register")) == 2 and len(events(lines, "unregister")) == 1
+        Transfer(CUDA, False).close()  # a validation loader runs in mid-epoch
+        release_unused()
+    assert len(events(lines, "register")) == 2 and not events(lines, "unregister")
     with logged() as lines:
         transfer.close()
         link.inbox.abandon()
-        other = Transfer(CUDA, False)
-        release_unused()
-    assert len(events(lines, "unregister")) == 1 and kept.all()
-    other.close()
+        Transfer(CUDA, False).close()
+    assert len(events(lines, "unregister")) == 2 and kept.all()
 
 
 @needs_simulator
-def test_pinned_memory_follows_the_batches_down(link):
+def test_pinned_memory_follows_the_batches_down_at_the_next_epoch(link):
     with logged() as lines:
         assert wrong_batches(link, [3 << 20] * 8 + [BIG] * 200) == 0
+        assert wrong_batches(link, [BIG] * 8) == 0
     assert total(lines, "register") - total(lines, "unregister") <= 16 << 20
 
 

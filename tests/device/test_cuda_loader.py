@@ -132,7 +132,7 @@ def test_errors_and_deaths_keep_their_place(box, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::safeloader.SafeLoaderWarning")
-def test_changing_sizes_go_directly_across_datasets_and_a_restart(box, tmp_path, staged):
+def test_changing_sizes_go_directly_across_datasets_and_a_restart(box, tmp_path):
     release_unused()
     with logged() as lines:
         assert last_elements(changing(toys.Map())) == list(range(600))
@@ -142,6 +142,5 @@ def test_changing_sizes_go_directly_across_datasets_and_a_restart(box, tmp_path,
             assert (loader.stats().transfer, loader.stats().restarts) == ("direct", 1)
     assert_overlapped(lines)
     assert not any(batch["image"].is_pinned() or batch["image"].any() for batch in on_host)
-    assert len(staged) <= 4  # what the dead worker had sent, from a segment that was not yet read
     assert SIMULATED <= len(events(lines, "register")) <= 36
     assert total(lines, "unregister") == total(lines, "register")

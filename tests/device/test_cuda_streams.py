@@ -49,6 +49,12 @@ def test_program(program, tmp_path):
     run_case(program, tmp_path)
 
 
+@needs_simulator
+@pytest.mark.parametrize("program", sorted(CASES.glob("devices/*.py")), ids=lambda path: path.stem)
+def test_program_on_the_simulator(program, tmp_path):
+    run_case(program, tmp_path)
+
+
 @pytest.mark.parametrize("ahead", [0, 3])
 @pytest.mark.parametrize("route", ["direct", "pinned"])
 def test_a_stream_that_waits_for_nothing_reads_whole_batches(link, route, ahead):

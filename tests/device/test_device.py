@@ -147,7 +147,7 @@ def test_a_large_copy_is_shared_among_threads(monkeypatch, size, threads):
     monkeypatch.setattr(pinning, "run_on_threads", counting)
     monkeypatch.setattr(pinning, "_usable_cpus", lambda: 64)
     source, target = np.resize(np.arange(1, 252, dtype="u1"), size + 1), np.zeros(size + 1, "u1")
-    pinning.copy_bytes(target.ctypes.data, source.ctypes.data, size)
+    pinning.copy_bytes(torch.from_numpy(target[:-1]), torch.from_numpy(source[:-1]))
     assert np.array_equal(target[:-1], source[:-1]) and target[-1] == 0 and len(seen) == threads
 
 
@@ -156,6 +156,16 @@ def test_an_error_on_a_thread_reaches_the_caller_once_all_have_ended():
     with pytest.raises(ZeroDivisionError):
         run_on_threads([lambda: 1 / 0, lambda: ran.append(threading.get_ident())])
     assert len(ran) == 1 and ran[0] != threading.get_ident()
+
+
+def test_the_caller_makes_the_calls_when_no_thread_can_start(monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    ran = []
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    run_on_threads([lambda: ran.append(1), lambda: ran.append(2)])
+    assert ran == [1, 2]
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="there is something to pin for")
