@@ -126,8 +126,8 @@ SUMMARY_WRITER = Kind(
 FORK_CONTEXT = Kind(
     "fork-context",
     "a {} from the fork context",
-    "Its lock has no name, so only a forked process can reach it. safeloader gives a Lock or a "
-    "Value a new one, unless that lock is held or a forked process shares it.",
+    "Its lock has no name, so only a forked process can reach it. safeloader gives it a new one, "
+    "unless it is in use, as a queue is after its first put(), or a forked process shares it.",
     "make it from the spawn context, as in safeloader.get_context().Value(...) or .Lock().",
 )
 NON_LEAF = Kind(

@@ -8,6 +8,7 @@ torch or Python breaks one, this is the place to repair it.
     forked.py          a child of `multiprocessing` that another process forks for us
     loading.py         the insides of torch's loader, its collating and its storages
     processes.py       starting a child of `multiprocessing`
+    semaphores.py      the insides of multiprocessing's locks, conditions and queues
     serialization.py   torch's file formats and Python's unpickler, for `load`
 
 `tests/test_public.py` fails if another package names a private attribute of torch. When you rely

@@ -241,21 +241,6 @@ def run_finalizers() -> None:
     weakref.finalize._exitfunc()  # type: ignore[attr-defined]
 
 
-def semaphore_of(lock: object) -> Any:
-    """The system's semaphore inside one of multiprocessing's locks, or None for anything else."""
-    return vars(lock).get("_semlock") if type(lock).__module__.endswith(".synchronize") else None
-
-
-def replace_semaphore(lock: Any, donor: Any, holder: Any) -> None:
-    """Make `lock` use the semaphore of another lock, `donor`.
-
-    `holder` is the `Value` that the lock guards, or else the lock itself. It keeps bound `acquire`
-    and `release` methods of its own, so those are replaced too.
-    """
-    vars(lock).update(vars(donor), _donor=donor)  # the name is deleted when the donor goes
-    holder.acquire, holder.release = lock.acquire, lock.release
-
-
 def open_descriptors() -> dict[int, os.stat_result]:
     """Return the `stat` of each file descriptor that this process has open, by its number."""
     numbers: Iterable[int] = range(256)

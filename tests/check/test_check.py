@@ -163,7 +163,7 @@ CARRIED = {
 }
 REFUSED = [
     ("generator", lambda: (n for n in range(3))),
-    ("sqlite", lambda: sqlite3.connect(":memory:")),
+    ("sqlite", lambda: sqlite3.connect("").execute("create temp table t (x)").connection),
     ("zip", lambda: zipfile.ZipFile(io.BytesIO(), "w")),
     ("mmap", lambda: mmap.mmap(-1, 16)),
     ("socket", socket.socket),
@@ -205,7 +205,7 @@ def test_multiprocessing_objects_need_the_spawn_context(pickler):
             pipe=context.Pipe(),
         )
 
-    names = ["value", "lock"] * (pickler == "pickle") + ["queue", "event", "barrier"]
+    names = ["value", "lock", "queue", "event", "barrier"] * (pickler == "pickle")
     expected = [(f"dataset.{name}", "fork-context") for name in names]
     assert summary(make(multiprocessing.get_context("fork")), pickler) == expected
     assert summary(make(SPAWN), pickler) == []

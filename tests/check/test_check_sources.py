@@ -132,6 +132,7 @@ def helper():
 def connect():
     global SHARED
     SHARED = sqlite3.connect(":memory:")  # global
+    SHARED.create_function("twice", 1, lambda x: 2 * x)
 
 
 def test_the_form_of_a_report(monkeypatch):

@@ -7,6 +7,7 @@ import importlib
 import io
 import lzma
 import mmap
+import multiprocessing
 import os
 import pathlib
 import pickle
@@ -25,6 +26,7 @@ import torch
 from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError, check_picklable
+from safeloader._snapshot.arrays import origins
 from safeloader._snapshot.handles import databases, files
 from safeloader._snapshot.handles import reducers as handles
 from safeloader._snapshot.pickling import unpacking
@@ -216,7 +218,6 @@ REFUSED = {
     "h5py in memory": lambda: hdf5(driver="core"),
     "closed h5py": lambda: after(hdf5(), lambda file: file.close()),
     "lmdb that writes": writing_transaction,
-    "sqlite in memory": lambda: database(":memory:"),
     "sqlite with changes": lambda: after(database(), lambda x: x.execute("delete from t")),
     "sqlite temporary table": lambda: after(
         database(), lambda x: x.execute("create temp table u (x)")
@@ -225,9 +226,8 @@ REFUSED = {
         database(),
         lambda x: x.executescript("pragma locking_mode=exclusive; pragma journal_mode=wal"),
     ),
-    "sqlite in memory under a file's name": lambda: (
-        database(),
-        sqlite3.connect("file:a.db?vfs=memdb", uri=True),
+    "sqlite in memory that hides its changes": lambda: after(
+        database("file:a.db?vfs=memdb", uri=True), lambda x: x.execute("delete from t")
     ),
     "sqlite collation in place of a built-in": lambda: after(
         database(), lambda x: x.create_collation("nocase", lambda a, b: a.lower() != b.lower())
@@ -427,6 +427,119 @@ def test_sqlite_adapters_reach_workers_for_one_epoch(box, monkeypatch):
         patch.setitem(sqlite3.adapters, key, int)  # without it, the number is bound as its bytes
         assert in_worker(box, day_of, connection) == [(738001,)]
     assert in_worker(box, day_of, connection) == day_of(connection) == []
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs serialize()")
+@pytest.mark.parametrize("address", [":memory:", "", "file:a.db?mode=memory"])
+def test_a_sqlite_database_in_memory_is_copied_with_its_newest_rows(box, address):
+    def change_and_read(connection):
+        connection.execute("insert into t values (7)")
+        return connection.execute("select x from t union all select y from extra.u").fetchall()
+
+    database().close()  # a file that only shares the name
+    connection = database(address, uri=True)
+    connection.executescript("attach ':memory:' as extra; attach ':memory:' as empty")
+    connection.executescript("create table extra.u (y); insert into u values (9)")
+    for newest in 1, 2:
+        connection.execute("update t set x = ?", [newest])  # not committed
+        assert in_worker(box, change_and_read, connection) == [(newest,), (newest,), (7,), (9,)]
+    assert connection.in_transaction
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs serialize()")
+def test_sqlite_databases_in_memory_and_on_disk_keep_their_order():
+    database().close()
+    connection = sqlite3.connect(":memory:")
+    connection.executescript("attach ':memory:' as a; create table a.t (x); attach 'a.db' as b")
+    query = "select (select count(*) from t), count(*) from b.t"
+    assert reopened(connection).execute(query).fetchall() == [(0, 2)]
+
+
+@pytest.mark.parametrize("has_authorizer", [True, False])
+def test_a_sqlite_authorizer_travels_and_other_callbacks_stay(box, has_authorizer):
+    def hide(*asked):
+        return sqlite3.SQLITE_IGNORE if asked[2] == "x" else sqlite3.SQLITE_OK
+
+    def read(connection):
+        return connection.execute("select x from t").fetchone()
+
+    connection, traced = database(), []
+    connection.set_trace_callback(traced.append)
+    connection.set_progress_handler(lambda *_: 0, 5)
+    if has_authorizer:
+        connection.set_authorizer(hide)
+    expected = (None if has_authorizer else 738000,)
+    assert in_worker(box, read, connection) == read(connection) == expected
+    assert traced[-1] == "select x from t"
+
+
+@linux_only
+@pytest.mark.parametrize("subdir", [True, False])
+def test_lmdb_environments_of_one_relative_name_stay_apart(box, subdir):
+    lmdb, opened = pytest.importorskip("lmdb"), []
+    for value in b"train", b"test":
+        os.mkdir("next")
+        os.chdir("next")
+        opened.append(lmdb.open("images", subdir=subdir))
+        with opened[-1].begin(write=True) as transaction:
+            transaction.put(b"k", value)
+    assert in_worker(box, lambda x: [e.begin().get(b"k") for e in x], opened) == [b"train", b"test"]
+
+
+@linux_only
+def test_a_relative_name_that_fits_two_open_files_is_refused():
+    os.mkdir("masks")
+    with open("a.tif", "w"), open("masks/a.tif", "w"):
+        assert files.OpenFiles().path("masks/a.tif").path == os.path.realpath("masks/a.tif")
+        with pytest.raises(pickle.PicklingError, match="absolute path"):
+            files.OpenFiles().path("a.tif")
+
+
+@linux_only
+def test_idle_objects_of_the_fork_context_stay_shared(box):
+    def use(parts):
+        jobs, joinable, simple, is_set, unset, permits, condition, values = parts
+        for each in jobs, joinable, simple:
+            each.put("made")
+        unset.set()
+        for lock in condition, *values:
+            assert lock.acquire(False)
+            lock.release()
+        values[0].get_lock().acquire()
+        return is_set.is_set(), [permits.acquire(False) for _ in range(3)]
+
+    fork = multiprocessing.get_context("fork")
+    queues, lock = (fork.Queue(), fork.JoinableQueue(), fork.SimpleQueue()), fork.Lock()
+    is_set, unset, values = fork.Event(), fork.Event(), [fork.Value("i", lock=lock) for _ in "ab"]
+    is_set.set()
+    parts = *queues, is_set, unset, fork.BoundedSemaphore(2), fork.Condition(), values
+    assert in_worker(box, use, parts) == (True, [True, True, False])
+    assert [each.get() for each in queues] == ["made"] * 3 and unset.is_set()
+    assert not any(value.acquire(False) for value in values)
+
+
+@linux_only
+def test_objects_of_the_fork_context_that_are_in_use_are_refused():
+    fork = multiprocessing.get_context("fork")
+    filled, awaited = fork.Queue(), fork.Event()
+    filled.put(1)
+    waiter = threading.Thread(target=awaited.wait, daemon=True)
+    waiter.start()
+    while not awaited._cond._sleeping_count.get_value():
+        waiter.join(0.01)
+    for each in filled, awaited, fork.Semaphore(0):
+        with pytest.raises(PicklabilityError, match=r"dataset\.part.*fork context"):
+            check(Holder(each), pickling="quiet")
+    awaited.set()
+    waiter.join()
+    assert filled.get() == 1
+
+
+def test_a_read_only_mapping_of_a_deleted_file_is_copied_without_a_word(monkeypatch):
+    monkeypatch.setattr(origins.Origins, "_file", lambda *_: None)  # no path leads to it
+    np.arange(2000).tofile("a.bin")
+    for mode, lost in ("r", 0), ("r+", 1):
+        assert len(pack(np.memmap("a.bin", int, mode)).arrays.lost_sharing) == lost
 
 
 def test_sqlite_converts_when_all_tables_are_attached(box, monkeypatch):

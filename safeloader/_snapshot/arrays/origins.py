@@ -87,6 +87,7 @@ class _Range(NamedTuple):
     end: int
     offset: int  # of `start` in the source
     source: Callable[[], object]  # gives None if no other process can reach the memory
+    is_writable: bool = True
 
 
 class Origins:
@@ -117,7 +118,10 @@ class Origins:
         origin: Any = None
         at = bisect.bisect_right(self._ranges, start, key=lambda found: found.start) - 1
         if at >= 0 and start < (found := self._ranges[at]).end:
-            origin = found.source(), found.offset + start - found.start
+            source = found.source()
+            # Nothing is lost by copying a read-only mapping of a file that has been deleted.
+            if source is not None or found.is_writable:
+                origin = source, found.offset + start - found.start
         if origin is None or isinstance(origin[0], MappedFile):
             forget = functools.partial(_known.pop, key)
             _known[key] = weakref.ref(holder, forget), origin
@@ -150,7 +154,7 @@ class Origins:
             def source(path: str = path, inode: str = inode, access: str = access) -> object:
                 return self._file(self._live_path(path, int(inode)), access[1] == "w")
 
-            yield _Range(start, end, int(offset, 16), source)
+            yield _Range(start, end, int(offset, 16), source, access[1] == "w")
 
     def _live_path(self, path: str, inode: int) -> str:
         """A path to the mapped file. A deleted one is reached through a descriptor for it."""
@@ -171,7 +175,8 @@ class Origins:
             cls = type(obj)
             if issubclass(cls, np.memmap) and type(obj.base) is mmap.mmap and obj.mode != "c":
                 source = functools.partial(self._file_of, obj)
-                yield _Range(obj.ctypes.data, obj.ctypes.data + obj.nbytes, obj.offset, source)
+                start = obj.ctypes.data
+                yield _Range(start, start + obj.nbytes, obj.offset, source, obj.mode != "r")
             elif issubclass(cls, SharedMemory) and obj.buf is not None:
                 yield _range(np.frombuffer(obj.buf, np.uint8).ctypes.data, obj.size, 0, obj)
             elif is_shared_ctypes(obj):

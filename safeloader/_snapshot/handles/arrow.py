@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import importlib
+import inspect
 import os
 import pickle
 import weakref
@@ -78,7 +79,8 @@ def reduce_parquet_file(file: Any, open_files: OpenFiles) -> Reduction:
     """Reduce a `ParquetFile` to its source.
 
     The object does not keep its options. `read_dictionary=` is worked out from the schema, and the
-    worker checks that no other option has changed the columns or the rows.
+    worker checks that no other option has changed the columns or the rows. Workers always verify
+    the checksums of pages that have them, since the trainer's handle may have asked for that.
     """
     parts = gc.get_referents(file.reader)
     sources = [each for each in parts if isinstance(each, str) or hasattr(each, "seek")]
@@ -86,6 +88,8 @@ def reduce_parquet_file(file: Any, open_files: OpenFiles) -> Reduction:
     source = open_files.path(sources[0]) if isinstance(sources[0], str) else sources[0]
     encoded = [x.name for x in file.schema_arrow if _pyarrow().types.is_dictionary(x.type)]
     options = {"read_dictionary": encoded or None, "common_metadata": file.common_metadata}
+    if "page_checksum_verification" in inspect.signature(type(file)).parameters:  # pyarrow 15
+        options["page_checksum_verification"] = True
     return files.reopen, (type(file), source, options, 0, _parquet_facts, _parquet_facts(file))
 
 

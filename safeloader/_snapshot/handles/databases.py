@@ -1,8 +1,7 @@
-"""Opens SQLite and LMDB databases again in a worker, for reading.
+"""Opens a SQLite connection again in a worker.
 
-Neither library tells all that an object was opened with. A SQLite connection is therefore asked
-small queries whose answers give its options away. An LMDB transaction or database is recognised
-by its contents.
+A database on disk is opened for reading, and a database in memory is copied. A connection does not
+tell all that it was opened with, so it is asked small queries whose answers give its options away.
 """
 
 from __future__ import annotations
@@ -10,18 +9,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import hashlib
-import importlib
-import itertools
 import os
 import pathlib
 import pickle
 import sys
 import urllib.parse
-import weakref
+from collections import Counter
 from typing import Any
 
 from safeloader._inspection.graph import Reduction
+from safeloader._interrupts import uninterrupted
 from safeloader._snapshot.handles import files
 from safeloader._snapshot.handles.files import OpenFiles
 
@@ -29,31 +26,31 @@ _SETTINGS = "row_factory", "text_factory", "isolation_level"
 # These pragmas change the order of rows, or the names of columns.
 _PRAGMAS = "reverse_unordered_selects", "automatic_index", "full_column_names", "short_column_names"
 _DEFAULT_TIMEOUT = 5000  # milliseconds for which `sqlite3.connect` waits for a lock
-_MOST_NAMED = 128  # databases in one LMDB environment
 
-# In a worker: the payload's LMDB environments by their data files, each with its open databases.
-_environments: dict[str, tuple[Any, list[Any]]] = {}
-_found_before: weakref.WeakSet[Any] = weakref.WeakSet()  # environments that modules have opened
+Types = tuple[dict[type, Any], dict[str, Any]]  # adapters by class, and converters by name
 
 
 def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
-    """Reduce a SQLite connection to its files and the options that shape its results.
+    """Reduce a SQLite connection to its databases and the options that shape its results.
 
-    A connection is refused if it holds something that its files do not, such as uncommitted rows,
-    temporary tables or functions of its own.
+    A connection is refused if it holds something that its databases do not, such as rows that are
+    not yet committed to a file, temporary tables or functions of its own.
     """
     import sqlite3
 
-    if connection.in_transaction and _has_changes(connection):
+    paths = _paths(connection)
+    on_disk = {name: path for name, path in paths.items() if os.path.isabs(path)}
+    has_changes = connection.in_transaction and _has_changes(connection)
+    # Only a plain `:memory:` database, which SQLite holds as it does an immutable file, has its
+    # uncommitted rows in its bytes. One from `deserialize` or `vfs=memdb` does not.
+    if has_changes and (on_disk or not all(_is_immutable(connection, x) for x in paths)):
         raise pickle.PicklingError("the connection has changes that are not committed")
     with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
         if _extensions(connection) - _extensions(fresh):
             raise pickle.PicklingError("the connection has temporary tables or its own functions")
-    paths = _paths(connection)
-    files.require_read_only(all(map(os.path.isabs, paths.values())))
     databases = {
         name: (open_files.path(path), _is_immutable(connection, name))
-        for name, path in paths.items()
+        for name, path in on_disk.items()
     }
     detect_types = _detect_types(connection)
     pragmas = {x: _rows(connection, f"pragma {x}")[0][0] for x in (*_PRAGMAS, "busy_timeout")}
@@ -62,13 +59,55 @@ def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
         "pragmas": pragmas,
         "databases": databases,
         "detect_types": detect_types,
-        "adapters": _users_own({cls: x for (cls, _), x in sqlite3.adapters.items()}),
-        "converters": _users_own(sqlite3.converters) if detect_types else {},
+        "in_memory": {name: _contents(connection, name) for name in paths if name not in on_disk},
+        "order": [*paths],
+        "types": users_types(with_converters=bool(detect_types)),
+        "authorizer": _authorizer(connection),
         "settings": {name: getattr(connection, name) for name in _SETTINGS},
     }
     # `total_changes` counts rows, so it misses an open transaction's `create`, `alter` and `drop`.
     expected = _schema_versions(connection) if connection.in_transaction else {}
-    return files.reopen, (_connect, databases["main"][0], options, 0, _schema_versions, expected)
+    main = databases["main"][0] if "main" in databases else ":memory:"
+    return files.reopen, (_connect, main, options, 0, _schema_versions, expected)
+
+
+def _contents(connection: Any, name: str) -> bytes:
+    """Return the bytes of a database that is in memory."""
+    if not hasattr(connection, "serialize"):
+        raise pickle.PicklingError("a database in memory can be sent only from Python 3.11 on")
+    is_empty = _rows(connection, f"pragma {_quoted(name)}.page_count") == [(0,)]
+    return b"" if is_empty else bytes(connection.serialize(name=name))
+
+
+def _authorizer(connection: Any) -> Any:
+    """Find the function that `set_authorizer` was given, or return None.
+
+    No attribute has it, and the connection refers to a trace callback in the same way. So the
+    authorizer is replaced for a moment, to see which function the connection lets go of.
+    """
+    import sqlite3
+
+    def callbacks() -> list[Any]:
+        return [x for x in gc.get_referents(connection) if callable(x) and not isinstance(x, type)]
+
+    def find() -> Any:
+        # Another thread's query must fail in this moment, sooner than see what is hidden from it.
+        connection.set_authorizer(lambda *_: sqlite3.SQLITE_DENY)
+        gone = Counter(map(id, before)) - Counter(map(id, callbacks()))
+        found = next((each for each in before if id(each) in gone), None)
+        nothing = None if sys.version_info >= (3, 11) else _allow  # 3.10 cannot remove one
+        connection.set_authorizer(nothing if found is None else found)
+        return found
+
+    before, usual = callbacks(), (connection, connection.row_factory, connection.text_factory)
+    # The connection's cache of statements wraps the connection itself.
+    if all(any(getattr(x, "__wrapped__", x) is y or x is y for y in usual) for x in before):
+        return None
+    return uninterrupted(find)
+
+
+def _allow(*_: object) -> int:
+    return 0  # SQLITE_OK
 
 
 def _schema_versions(connection: Any) -> files.Facts:
@@ -156,6 +195,19 @@ def _detect_types(connection: Any) -> int:
     return sum(flag for flag, rows in found if (...,) in rows)
 
 
+def users_types(with_converters: bool = True) -> Types:
+    """Return the adapters and converters that this process has registered with `sqlite3`."""
+    if (sqlite3 := sys.modules.get("sqlite3")) is None:
+        return {}, {}
+    adapters = _users_own({cls: x for (cls, _), x in sqlite3.adapters.items()})
+    return adapters, _users_own(sqlite3.converters) if with_converters else {}
+
+
+def register_types(adapters: dict[type, Any], converters: dict[str, Any]) -> None:
+    """In a worker, register what `users_types` returned, until the epoch ends."""
+    files.closed_later(_registered(adapters, converters))
+
+
 def _users_own(table: dict[Any, Any]) -> dict[Any, Any]:
     """Copy a table of adapters or converters, without the defaults that `sqlite3` has for dates."""
     return {k: x for k, x in table.items() if getattr(x, "__module__", "") != "sqlite3.dbapi2"}
@@ -195,29 +247,38 @@ def _read_only_uri(path: pathlib.PurePath) -> str:
 def _connect(
     _main: str,
     databases: dict[str, tuple[str, bool]],
+    in_memory: dict[str, bytes],
+    order: list[str],
     pragmas: dict[str, int],
     detect_types: int,
-    adapters: dict[type, Any],
-    converters: dict[str, Any],
+    types: Types,
+    authorizer: Any,
     settings: dict[str, Any],
 ) -> Any:
-    """Connect for reading. `databases` gives each one's path, and whether it is immutable."""
+    """Connect in a worker. `databases` gives each file's path, and whether it is immutable.
+
+    `order` lists the names of all databases. A query takes a table from the first that has it.
+    """
     import sqlite3
 
-    addresses = {
-        name: _read_only_uri(pathlib.Path(path)) + "&immutable=1" * is_immutable
-        for name, (path, is_immutable) in databases.items()
-    }
-    connection = sqlite3.connect(
+    addresses = dict.fromkeys(order, ":memory:")
+    for name, (path, is_immutable) in databases.items():
+        addresses[name] = _read_only_uri(pathlib.Path(path)) + "&immutable=1" * is_immutable
+    connection: Any = sqlite3.connect(
         addresses.pop("main"), detect_types=detect_types, check_same_thread=False, uri=True
     )
-    files.closed_later(_registered(adapters, converters))
+    register_types(*types)
     for name, number in pragmas.items():
         _rows(connection, f"pragma {name} = {number}")
     for name, address in addresses.items():
         connection.execute("attach ? as ?", (address, name))
+    for name, contents in in_memory.items():
+        if contents:
+            connection.deserialize(contents, name=name)
     for name, value in settings.items():
         setattr(connection, name, value)
+    if authorizer is not None:
+        connection.set_authorizer(authorizer)
     return connection
 
 
@@ -254,165 +315,3 @@ def _cursor_without_rows() -> type:
 
     names = "fetchone", "fetchmany", "fetchall", "__next__"
     return type("Cursor", (sqlite3.Cursor,), {name: guarded(name) for name in names})
-
-
-class Lmdb:
-    """Reduces the LMDB objects of one pickle.
-
-    A transaction or a database does not tell its environment or its name. So it is sent as a list
-    of the environments that it may belong to, and a fingerprint of its contents. The worker opens
-    the databases of those environments, and picks the one with that fingerprint.
-    """
-
-    def __init__(self, open_files: OpenFiles) -> None:
-        self._open_files = open_files
-        self._met: list[Any] = []
-
-    def environment(self, environment: Any) -> Reduction:
-        """Reduce an environment. A worker opens it for reading, even if the trainer's writes."""
-        flags, path = environment.flags(), _data_file(environment, self._open_files)
-        options = {name: flags[name] for name in ("subdir", "lock", "readahead", "meminit")}
-        options["max_readers"] = environment.max_readers()
-        options["map_size"] = environment.info()["map_size"]  # the room for a database to grow
-        self._met.append(environment)
-        return _environment, (path, options)
-
-    def transaction(self, transaction: Any) -> Reduction:
-        """Reduce a transaction that reads the newest state of its database."""
-        lmdb = importlib.import_module("lmdb")
-        for environment in reversed(self._met):
-            with contextlib.suppress(lmdb.Error):  # it refuses another environment's database
-                transaction.stat(environment.open_db())
-                if transaction.id() != environment.info()["last_txnid"]:
-                    raise pickle.PicklingError("the transaction writes, or reads an older state")
-                candidates = [environment]
-                break
-        else:
-            candidates = self._all_open()
-        with transaction.cursor() as cursor:
-            buffers = cursor.first() and type(cursor.key()) is not bytes
-        return _transaction, (candidates, _fingerprint(transaction), buffers)
-
-    def database(self, database: Any) -> Reduction:
-        """Reduce what `open_db` returned. The pickler must have met its environment before."""
-        lmdb = importlib.import_module("lmdb")
-        for environment in reversed(self._met):
-            with contextlib.suppress(lmdb.Error), environment.begin(database) as transaction:
-                return _database, ([environment], _fingerprint(transaction))
-        raise pickle.PicklingError("its environment must be kept too, in an earlier attribute")
-
-    def _all_open(self) -> list[Any]:
-        """List the arguments for `_environment` of every environment that this process has open."""
-        paths = self._open_files.descriptors
-        found = [path for path in paths if os.path.basename(path) == "data.mdb"]
-        files.require_read_only(found)
-        locks = {path: os.path.join(os.path.dirname(path), "lock.mdb") in paths for path in found}
-        return [(files.path_of(paths[x], x), {"subdir": True, "lock": locks[x]}) for x in found]
-
-
-def _fingerprint(transaction: Any) -> tuple[Any, ...]:
-    """Summarise a transaction's database by its version, its size, and the records at its ends."""
-    digest = hashlib.sha256()
-    with transaction.cursor() as cursor:
-        for move, items in ((cursor.first, cursor.iternext), (cursor.last, cursor.iterprev)):
-            move()
-            for key, value in itertools.islice(items(), 4):
-                digest.update(key)
-                digest.update(value[:4096])
-    return transaction.id(), transaction.stat(), digest.digest()
-
-
-def _environment(data_file: str, options: dict[str, Any]) -> Any:
-    """In a worker, open the environment of this data file, or return it if it is already open.
-
-    LMDB does not let a process open an environment twice. If one of the user's modules opened it as
-    the worker imported that module, that handle is used, and it stays open after the epoch.
-    """
-    lmdb, path = importlib.import_module("lmdb"), os.path.realpath(data_file)
-    if path not in _environments:
-        name = os.path.dirname(data_file) if options["subdir"] else data_file
-        try:
-            environment = lmdb.open(name, readonly=True, max_dbs=_MOST_NAMED, **options)
-            files.closed_later(environment)
-        except lmdb.Error as error:
-            environment = _workers_own(path) if "already open" in str(error) else None
-            if environment is None:
-                raise files.not_the_same(name, f"opening it raised {error!r}") from error
-        _environments[path] = environment, []
-        files.closers.append(lambda: _environments.pop(path))
-    return _environments[path][0]
-
-
-def _workers_own(path: str) -> Any:
-    """Find the environment that this worker already has open for a data file, or return None.
-
-    LMDB keeps no list of its environments, and the garbage collector does not track them. So this
-    follows references from `sys.modules`. The search is breadth-first, so it soon ends if the
-    environment is a global. Later epochs first try the environments found before.
-    """
-    lmdb, open_files = importlib.import_module("lmdb"), OpenFiles()
-    seen: set[int] = set()
-    level: list[Any] = [*_found_before, sys.modules]
-    while level:
-        for environment in [obj for obj in level if type(obj) is lmdb.Environment]:
-            with contextlib.suppress(lmdb.Error, pickle.PicklingError):  # it is closed, or gone
-                if os.path.samefile(_data_file(environment, open_files).path, path):
-                    _found_before.add(environment)
-                    return environment
-        seen.update(map(id, level))
-        level = [*{id(x): x for x in gc.get_referents(*level) if id(x) not in seen}.values()]
-    return None
-
-
-def _data_file(environment: Any, open_files: OpenFiles) -> files.KnownFile:
-    name, has_folder = environment.path(), environment.flags()["subdir"]
-    return open_files.path(os.path.join(name, "data.mdb") if has_folder else name)
-
-
-def _open_databases(environment: Any) -> list[Any]:
-    """Open the main database and the named ones, whose names are keys of the main one.
-
-    They are all opened now, because a transaction cannot use a database opened after it began.
-    """
-    lmdb, databases = importlib.import_module("lmdb"), [environment.open_db()]
-    if environment.stat()["entries"] <= _MOST_NAMED:
-        with environment.begin() as transaction:
-            names = list(transaction.cursor().iternext(values=False))
-        for name in names:
-            with contextlib.suppress(lmdb.Error):  # an ordinary key
-                databases.append(environment.open_db(name.rstrip(b"\0"), create=False))
-    return databases
-
-
-def _find(candidates: list[Any], fingerprint: tuple[Any, ...]) -> tuple[Any, Any]:
-    """Find the one environment and database with this fingerprint, or raise.
-
-    A candidate is an environment, or the arguments with which `_environment` gives one.
-    """
-    wanted = [_environment(*each) if type(each) is tuple else each for each in candidates]
-    found = []
-    for environment, databases in _environments.values():
-        if environment not in wanted:
-            continue
-        if not databases:
-            databases += _open_databases(environment)
-        for database in databases:
-            with environment.begin(database) as transaction:
-                if _fingerprint(transaction) == fingerprint:
-                    found.append((environment, database))
-    if len(found) != 1:
-        raise pickle.PicklingError(
-            f"An LMDB transaction or database of the dataset matches {len(found)} databases on "
-            "disk, so it cannot be opened again. Fix: keep the environment, commit what was "
-            "written, and call open_db() and begin() on first use in __getitem__."
-        )
-    return found[0]
-
-
-def _transaction(candidates: list[Any], fingerprint: tuple[Any, ...], buffers: bool) -> Any:
-    environment, database = _find(candidates, fingerprint)
-    return environment.begin(database, buffers=buffers)
-
-
-def _database(candidates: list[Any], fingerprint: tuple[Any, ...]) -> Any:
-    return _find(candidates, fingerprint)[1]

@@ -4,7 +4,7 @@ The name that a handle was opened with is not enough. It may be relative to a fo
 program has left, or another file may have taken its place. So the trainer checks the name against
 the files that it has open, and sends a `KnownFile`, which the worker checks once more.
 
-`handles.py` explains how these parts are used.
+`reducers.py` explains how these parts are used.
 """
 
 from __future__ import annotations
@@ -120,22 +120,31 @@ class OpenFiles:
         """Tell whether this process is known to have no descriptor for this file."""
         return _can_list() and file.st_ino not in self._inodes
 
+    def fitting(self, name: str) -> list[str]:
+        """List the open files that a relative name may have meant. An absolute name gives none."""
+        if os.path.isabs(name):
+            return []
+        ending = os.sep + os.path.normpath(name).replace(os.pardir + os.sep, "")
+        target = os.path.realpath(name)
+        return [each for each in self.descriptors if each == target or each.endswith(ending)]
+
     def path(self, name: Any, kept_open: bool = True) -> KnownFile:
         """Find the full path of the file that a handle opened as `name`.
 
         The working directory may have changed since then, so a relative name is also looked for
-        among the open files. Pass `kept_open=False` if the handle may hold no descriptor.
+        among the open files. If it fits several of them, the handle is refused. Pass
+        `kept_open=False` if the handle may hold no descriptor.
         """
         name = os.fsdecode(name)
         path, target = _full_path(name), os.path.realpath(name)
         if f"{target} (deleted)" in self.descriptors:
             raise _gone(name)
-        if target not in self.descriptors and not os.path.isabs(name):
-            ending = os.sep + os.path.normpath(name).replace(os.pardir + os.sep, "")
-            moved = [each for each in self.descriptors if each.endswith(ending)]
-            if len(moved) > 1:
-                raise pickle.PicklingError(f"{name!r} was opened from another directory")
-            path = moved[0] if moved else path
+        if len(fitting := self.fitting(name)) > 1:
+            raise pickle.PicklingError(
+                f"{name!r} fits several open files, so it must be opened by its absolute path"
+            )
+        if fitting and fitting[0] != target:
+            path = fitting[0]
         status = _status(path)
         if not status or (kept_open and self._is_closed(status)):
             raise _gone(name)

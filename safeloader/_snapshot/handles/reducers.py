@@ -58,7 +58,7 @@ import torch
 
 from safeloader._inspection.graph import Reduction
 from safeloader._snapshot.arrays.origins import MappedFile, Origins
-from safeloader._snapshot.handles import arrow, databases, files
+from safeloader._snapshot.handles import arrow, databases, files, lmdb_files
 
 _LOCK_WAIT = 0.5  # seconds: another thread may hold a lock for a moment
 # These say where an HDF5 dataset finds the data that it keeps in other files.
@@ -74,7 +74,7 @@ class Handles:
     def __init__(self) -> None:
         self.origins = Origins(from_proc=sys.platform == "linux")
         self.open_files = files.OpenFiles()
-        self.lmdb = databases.Lmdb(self.open_files)
+        self.lmdb = lmdb_files.Lmdb(self.open_files)
         self.hdf5_files: dict[object, Any] = {}  # h5py makes a new File each time that it is asked
         self.met_held_lock = False
 

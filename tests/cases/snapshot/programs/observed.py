@@ -11,7 +11,6 @@ import itertools
 import multiprocessing
 import operator
 import random
-import sqlite3
 import sys
 import tempfile
 import threading
@@ -23,7 +22,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from app import config, tables
+from app import config, tables, unsendable
 from app.forked import Holder, loader, ours, run_scenarios, scenario
 
 import safeloader
@@ -213,7 +212,7 @@ def a_flag_goes_with_its_set_up_or_not_at_all():
 @scenario
 def a_handle_that_was_replaced_is_not_the_workers_own():
     yield lambda: tables.DATABASE.execute("select 1").fetchone()
-    tables.OTHER = sqlite3.connect(":memory:")
+    tables.OTHER = unsendable.connect()
     with pytest.raises(safeloader.PicklabilityError, match=r"observed.py:\d+: app.tables.OTHER"):
         ours(lambda: tables.OTHER.total_changes)
 
@@ -269,7 +268,7 @@ def a_shared_value_in_a_global():
 
 class Store:
     def open(self, name):
-        self.connection = sqlite3.connect(name)
+        self.connection = unsendable.connect(name)
 
     def reopen(self, name):
         self.open(name)
@@ -300,10 +299,10 @@ def a_handle_that_a_method_has_replaced():
 @scenario
 def a_handle_that_was_given_is_not_made_on_first_use():
     def read():
-        LINKED.link = LINKED.link or sqlite3.connect(":memory:")
+        LINKED.link = LINKED.link or unsendable.connect()
         return LINKED.link.total_changes
 
-    LINKED.link = sqlite3.connect(":memory:")
+    LINKED.link = unsendable.connect()
     with pytest.raises(safeloader.PicklabilityError, match=r"LINKED\.link"):
         ours(read)
 
@@ -370,7 +369,7 @@ class Lazy:
         self._local = threading.local()
 
     def _connect(self):
-        self._connection, self._ready = sqlite3.connect(":memory:"), True
+        self._connection, self._ready = unsendable.connect(), True
 
     def __call__(self):
         self.__pool = self.__pool or ThreadPoolExecutor(1)
@@ -379,9 +378,9 @@ class Lazy:
         if not hasattr(self, "_numbers"):
             self._numbers = (number for number in itertools.repeat(1))
         if "a" not in self._by_name:
-            self._by_name["a"] = sqlite3.connect(":memory:")
+            self._by_name["a"] = unsendable.connect()
         if getattr(self._local, "connection", None) is None:
-            self._local.connection = sqlite3.connect(":memory:")
+            self._local.connection = unsendable.connect()
         connections = self._connection, self._by_name["a"], self._local.connection
         changes = [each.total_changes for each in connections]
         return self.__pool.submit(abs, -1).result(), next(self._numbers), changes

@@ -5,13 +5,13 @@ import functools
 import operator
 import os
 import pickle
-import sqlite3
 import tempfile
 import threading
 import weakref
 import zipfile
 
 import pytest
+from app import unsendable
 from app.forked import ours, run_scenarios, scenario
 
 try:
@@ -46,7 +46,7 @@ class Database:
         self.open(value)
 
     def open(self, value):
-        self.name, self.connection = value, sqlite3.connect(":memory:")
+        self.name, self.connection = value, unsendable.connect()
         self.connection.execute("create table t as select ?", (value,))
 
     def __getstate__(self):
@@ -141,7 +141,7 @@ def a_container_that_the_script_fills_with_handles():
 
 def opened(name):
     if name not in OPENED:
-        OPENED[name] = sqlite3.connect(":memory:")
+        OPENED[name] = unsendable.connect()
     return sorted(OPENED)
 
 
@@ -151,7 +151,7 @@ def connected(function):
     @functools.wraps(function)
     def wrapper():
         nonlocal connection
-        was_open, connection = connection is not None, sqlite3.connect(":memory:")
+        was_open, connection = connection is not None, unsendable.connect()
         return was_open, function(connection)
 
     return wrapper

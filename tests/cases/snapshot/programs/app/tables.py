@@ -1,12 +1,13 @@
 import codecs
-import sqlite3
 
 import numpy as np
+
+from app import unsendable
 
 FEATURES = np.ones(3_000_000)
 ROWS = [1] * 100_000
 REGISTERED = []
-DATABASE, OTHER = sqlite3.connect(":memory:"), sqlite3.connect(":memory:")
+DATABASE, OTHER = unsendable.connect(), unsendable.connect()
 _has_codec = _has_words = False
 _words = []
 
@@ -33,4 +34,4 @@ def count():
 
 
 NUMBERS = (number for number in range(9))
-TRACED = sqlite3.connect(":memory:")
+TRACED = unsendable.connect()
