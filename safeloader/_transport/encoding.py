@@ -380,6 +380,8 @@ def decode(encoded: bytes | SlotRef, inbox: Inbox) -> Any:
             borrowed += memory.size
         else:
             array = np.ndarray(shape, dtype, memory, 0, strides)
+            if inbox.metal:
+                inbox.metal.watch(array, memory)
         made.append(tensor_over(array) if is_tensor else array)
     inbox.note_batch(borrowed)
     arrays = [made[gap] if type(gap) is int else _view(gap, made) for gap in gaps]

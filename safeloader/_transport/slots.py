@@ -24,7 +24,7 @@ user has kept would silently change. Each process holds a *lease* while it has a
 A lease is a weak reference to that array, which every view, tensor and storage made from the array
 keeps alive. So nobody gives a slot back by hand: that happens when Python frees the array. A slot
 also waits for any child that the trainer forked while it held the lease; see `forks.py`.
-On a Mac it waits for the GPU as well; see `_MetalReaders`.
+On a Mac it waits for the GPU as well; see `MetalReaders`.
 
 **Spare memory goes back to the system**, or one burst of kept batches would cost memory for good.
 There are three ways:
@@ -370,23 +370,29 @@ def _watch_child() -> None:
 forks.in_child(_leases.clear)
 
 
-class _MetalReaders:
-    """Keeps slots from their worker while Apple's GPU may still read them.
+class MetalReaders:
+    """Keeps a batch's memory from being used again while Apple's GPU may still read it.
 
     After `batch.to("mps", non_blocking=True)`, Metal reads the host's own pages later, in the order
     of its queue, and some releases of torch do not keep the tensor alive until then. So an event is
-    queued after a slot's lease has ended, and the slot waits for that event. The host never waits.
+    queued after an array has been freed, and its memory waits for that event. The host never waits.
     """
 
     def __init__(self) -> None:
-        self._waiting: deque[tuple[Any, list[int]]] = deque()  # events with their slots, in order
+        self._freed: deque[object] = deque()  # the bytes of small arrays, which had no slots
+        self._waiting: deque[tuple[Any, list[int], list[object]]] = deque()  # event, slots, bytes
+
+    def watch(self, array: Array, memory: object) -> None:
+        """Hold the bytes of a small array once it is freed, or Python would give them out again."""
+        weakref.finalize(array, self._freed.append, memory)
 
     def finished_with(self, slots: list[int]) -> list[int]:
         """Take the slots whose leases have just ended, and return those that the GPU has left."""
-        if slots and torch.mps.current_allocated_memory():
+        freed = [self._freed.popleft() for _ in range(len(self._freed))]
+        if (slots or freed) and torch.mps.current_allocated_memory():
             event = torch.mps.Event()
             event.record()
-            self._waiting.append((event, slots))
+            self._waiting.append((event, slots, freed))
             slots = []
         while self._waiting and self._waiting[0][0].query():
             slots += self._waiting.popleft()[1]
@@ -402,7 +408,7 @@ class Inbox:
         self._returned: deque[int] = deque()
         self._returned_bytes = 0  # how much has come back since the last `take_returned`
         self._largest_batch = 0
-        self._metal = _MetalReaders() if torch.mps.is_available() else None
+        self.metal = MetalReaders() if torch.mps.is_available() else None
 
     def add(self, new: NewSegment) -> bool:
         """Map a new segment, and return whether that was possible.
@@ -464,7 +470,7 @@ class Inbox:
         returned = self._returned
         # A lease may end meanwhile. Copying the queue and then clearing it would lose that slot.
         slots = [returned.popleft() for _ in range(len(returned))]
-        return slots if self._metal is None else self._metal.finished_with(slots)
+        return slots if self.metal is None else self.metal.finished_with(slots)
 
     def abandon(self) -> None:
         """Let go of every segment, once the worker has ended. Any thread may call this."""

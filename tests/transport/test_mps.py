@@ -50,8 +50,8 @@ def metal(monkeypatch):
     return metal
 
 
-def row(number):
-    return torch.full((WIDTH,), number, dtype=torch.int32)
+def row(number, width=WIDTH):
+    return torch.full((width,), number, dtype=torch.int32)
 
 
 @pytest.mark.parametrize("lag", [0, 3, 10])
@@ -65,6 +65,15 @@ def test_a_late_copy_reads_its_own_batch_and_slots_still_go_back(metal, lag):
         metal.run(leave=lag)
     metal.run()
     assert metal.seen == list(range(40)) and len(addresses) <= lag + 2
+
+
+def test_a_late_copy_of_a_small_tensor_reads_its_own_bytes(metal):
+    link = Loopback()
+    for number in range(40):
+        metal.copy(link.send(row(number, width=50)))
+        metal.run(leave=10)
+    metal.run()
+    assert metal.seen == list(range(40))
 
 
 def test_no_event_is_queued_while_mps_is_unused(metal):
