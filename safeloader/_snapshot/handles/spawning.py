@@ -9,7 +9,6 @@ substitute for that process, and `AtStart` marks what can really only be given t
 from __future__ import annotations
 
 import ctypes
-import functools
 import io
 import os
 import pickle
@@ -22,6 +21,7 @@ from multiprocessing import reduction
 from typing import Any, TypeVar
 
 from safeloader._compat.processes import as_if_starting
+from safeloader._snapshot.handles.descriptors import inherited
 from safeloader._snapshot.handles.fork_locks import make_shareable
 from safeloader._snapshot.program.modules import layers
 from safeloader._transport.backends import descriptor_path, uses_proc
@@ -141,34 +141,10 @@ class _Duplicate:
             flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
             position = os.lseek(self.descriptor, 0, os.SEEK_CUR)
             return _open, (descriptor_path(self.descriptor), flags, position)
-        return os.dup, (AtStart(_inherited(self.descriptor, status.st_dev, status.st_ino)),)
+        return os.dup, (AtStart(inherited(self.descriptor, status.st_dev, status.st_ino)),)
 
 
 def _open(path: str, flags: int, position: int) -> int:
     descriptor = os.open(path, flags)
     os.lseek(descriptor, position, os.SEEK_SET)
     return descriptor
-
-
-@dataclass
-class _Inherited:
-    """Unpickles as a descriptor that the process was started with."""
-
-    descriptor: int
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _detach, (getattr(reduction, "DupFd")(self.descriptor),)  # noqa: B009
-
-
-@functools.cache
-def _inherited(descriptor: int, _device: int, _inode: int) -> _Inherited:
-    """Return one `_Inherited` for each open file, whose device and inode are in the cache's key.
-
-    Objects that are given at a worker's start are told apart by id. With a new object in each
-    epoch, the worker could not be used again.
-    """
-    return _Inherited(descriptor)
-
-
-def _detach(duplicate: Any) -> int:
-    return int(duplicate.detach())
