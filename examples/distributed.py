@@ -27,7 +27,7 @@ def train(dataset, device, epochs, checkpoint):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     sampler = DistributedSampler(dataset)
     loader = safeloader.DataLoader(
-        dataset, batch_size=8, sampler=sampler, num_workers=1, device=device
+        dataset, batch_size=8, sampler=sampler, num_workers=1, device=device, max_restarts=3
     )
 
     steps = 0

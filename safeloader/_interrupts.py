@@ -17,14 +17,18 @@ A worker imports this module before torch.
 from __future__ import annotations
 
 import _thread
+import contextlib
 import functools
 import gc
+import inspect
+import itertools
 import signal
 import sys
 import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, ParamSpec, TypeVar
 
 _T = TypeVar("_T")
@@ -104,37 +108,79 @@ def without_collector(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Decorate a function that makes many objects and little garbage, as pickling does.
 
     The garbage collector is off while it runs, since each of its passes would walk the dataset.
+    A call that finds the collector off leaves it alone: another thread may be about to turn it on.
     """
 
     @functools.wraps(function)
     def paused(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        work = functools.partial(function, *args, **kwargs)
-        return with_setting(_switch_collector, gc.isenabled(), False, work)
+        def work() -> _T:
+            gc.disable()
+            return function(*args, **kwargs)
+
+        return with_cleanup(gc.enable, work) if gc.isenabled() else function(*args, **kwargs)
 
     return paused
 
 
-def _switch_collector(on: bool) -> None:
-    if on:
-        gc.enable()
-    else:
-        gc.disable()
+_quiet = threading.local()
+
+
+class _MatchesInQuietThreads(type):
+    def __subclasscheck__(cls, category: type) -> bool:
+        return getattr(_quiet, "is_on", False)
+
+
+class _QuietWarning(Warning, metaclass=_MatchesInQuietThreads):
+    """As a filter's category, it matches any warning of a thread inside `without_warnings`."""
 
 
 def without_warnings(work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call `work(*arguments)`, which must be short, and show none of its warnings."""
+    """Call `work(*arguments)`, which must be short, and show none of its warnings.
+
+    `warnings.catch_warnings` would hide other threads' warnings too, and two threads that overlap
+    in it restore each other's filters. So this adds one filter, and takes that one away again.
+    """
 
     def quietly() -> _T:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        filters: Any = warnings.filters
+        filters.insert(0, ignoring := ("ignore", None, _QuietWarning, None, 0))
+        _quiet.is_on = True
+        try:
             return work(*arguments)
+        finally:
+            _quiet.is_on = False
+            with contextlib.suppress(ValueError):  # another thread has reset the filters
+                filters.remove(ignoring)
 
     return uninterrupted(quietly)
 
 
 def came_from_handler(error: BaseException, signals: Iterable[int]) -> bool:
-    """Whether the present handler of one of these signals raised `error`."""
-    handlers = [signal.getsignal(number) for number in signals]
+    """Whether a handler of one of these signals raised `error`.
+
+    A handler is known by its code. One that is an object, or has uninstalled itself, is known by
+    its arguments instead: the signal's number, and the frame that it has interrupted.
+    """
+    numbers = set(signals)
+    handlers = [signal.getsignal(number) for number in numbers]
     codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
-    frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is code for frame, _ in frames for code in codes)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_code is code for frame in frames for code in codes) or any(
+        second is interrupted and type(first) is int and first in numbers
+        for interrupted, frame in itertools.pairwise(frames)
+        for first, second in itertools.pairwise(_arguments_of(frame))
+    )
+
+
+def _arguments_of(frame: FrameType) -> list[object]:
+    if str(frame.f_globals.get("__name__")).startswith("safeloader."):
+        return []  # reading its locals would copy them, and so keep the error alive in a cycle
+    names, rest, _, values = inspect.getargvalues(frame)
+    more = values.get(rest or "")
+    return [*map(values.get, names), *(more if type(more) is tuple else ())]
+
+
+def raise_if_from_handler(error: Exception) -> None:
+    """Raise `error` again if a signal handler raised it. Call this before hiding an error."""
+    if came_from_handler(error, signal.valid_signals()):
+        raise error

@@ -251,3 +251,15 @@ def open_descriptors() -> dict[int, os.stat_result]:
         with contextlib.suppress(OSError):
             found[number] = os.fstat(number)
     return found
+
+
+def has_managers_lock_or_queue() -> bool:
+    """Whether this process has a proxy for a manager's lock, semaphore, barrier or queue."""
+    proxy = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())
+    # Every proxy is in this table, so that it can connect again after a fork.
+    registered = [*vars(util)["_afterfork_registry"].values()]
+    return any(
+        issubclass(type(obj), proxy) and hasattr(type(obj), method)
+        for obj in registered
+        for method in ("acquire", "abort", "put")
+    )

@@ -10,7 +10,7 @@ differ in when they draw:
 - "now", when the state is saved.
 
 Resuming restores "at_start" and "at_first" at the same moments, draws as many batches as had been
-drawn, and then restores "now". A checksum of the last batch shows whether the order was the same.
+drawn, and then restores "now". Checksums of a few batches show whether the order was the same.
 A sampler with a `state_dict` is put back to a later checkpoint instead, so less is drawn again.
 """
 
@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import zlib
 from collections import deque
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -30,7 +29,8 @@ from safeloader._engine import samplers
 from safeloader._engine.samplers import Checkpoint, SamplerCheckpoints
 from safeloader._errors import warn
 from safeloader._worker import seeding
-from safeloader._worker.batches import is_stateful
+from safeloader._worker.checksums import checksum, is_checked
+from safeloader._worker.dataset_state import is_stateful
 from safeloader._worker.failures import LocalFailure
 from safeloader._worker.seeding import seed_globals
 from safeloader._worker.signals import raised_by_handler
@@ -42,6 +42,7 @@ _ANOTHER_ORDER = (
     "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, let the sampler "
     "draw from a generator of its own, or give it state_dict and load_state_dict."
 )
+_OR_TRUST = ' Pass resume="trust" to go on all the same.'
 
 
 class Refused(NamedTuple):
@@ -79,6 +80,7 @@ class SamplerCursor:
         self._ahead: deque[Any] = deque()  # drawn from the sampler, and not yet given out
         # `drawn` and the last indices. They are one value, since a signal handler may read them.
         self._last: tuple[int, Any] = 0, None
+        self._checksums: dict[int, int] = {}  # of the indices of a few batches, counting from 1
         self._generator = loader.generator
         self._own_globals: list[Any] | None = None
         if self.seed is not None:
@@ -165,6 +167,8 @@ class SamplerCursor:
         try:
             indices = self._next_in_isolation() if self._isolating else next(self._iterator)
             self._last = self.drawn + 1, indices
+            if is_checked(self.drawn + 1) and not self._streaming:
+                self._checksums = {**self._checksums, self.drawn + 1: checksum(indices)}
         except StopIteration:
             # A restored sampler that gives nothing was saved at the end of the previous epoch, so
             # start it over.
@@ -178,7 +182,7 @@ class SamplerCursor:
             if raised_by_handler(error):
                 raise
             indices = Refused(LocalFailure(error))
-            self._last = self.drawn + 1, self._last[1]
+            self._last = self.drawn + 1, None
         self.drawn += 1
         if self.checkpoints.active and not self._is_short(indices):
             self.checkpoints.note(self.drawn)
@@ -213,19 +217,30 @@ class SamplerCursor:
             "drawn": 0 if self._streaming else drawn,
             "exhausted": self.exhausted,
             "epochs": self._epochs,
-            "checksum": _checksum(last),
+            "checksum": None,  # earlier releases read this key
+            "checksums": self._checksums_up_to(drawn, last),
             "at_start": self._at_start,
             "at_first": self._at_first,
             "now": self._get_random(),
             **({} if self.seed is None else {"seed": self.seed}),
         }
 
+    def _checksums_up_to(self, drawn: int, last: Any) -> dict[int, int]:
+        """The checksums that were taken on the way, and that of the last batch."""
+        return self._checksums if last is None else {**self._checksums, drawn: checksum(last)}
+
     @contextlib.contextmanager
-    def catching_up(self, position: int, wanted: Container[int]) -> Iterator[dict[int, Any]]:
+    def catching_up(
+        self, position: int, wanted: Container[int], exact: bool = False
+    ) -> Iterator[dict[int, Any]]:
         """Draw as far as the saved cursor had drawn. `draw` then goes on from batch `position`.
 
         The block is given the indices of the `wanted` earlier batches, by number. After the block,
         the generators stand where they stood when the state was saved.
+
+        If the sampler gives another order, that is a ValueError with `exact`, and else a warning.
+        A sampler that keeps drawing from the global generators cannot help it, since the training
+        loop draws from them too. It only ever gets the warning.
         """
         saved, found, after_first = self._saved, {}, None
         self._set_random({**(saved.get("at_first") or {}), **self._restored})
@@ -240,13 +255,22 @@ class SamplerCursor:
             elif self.drawn - 1 in wanted:
                 found[self.drawn - 1] = indices
         self.uses_global_generators = after_first not in (None, seeding.get_states())
-        expected = saved["checksum"] if self.drawn > start else None
-        if self.drawn < saved["drawn"] or expected not in (None, _checksum(self._last[1])):
+        if position and not self._has_repeated(saved):
+            if exact and not self.uses_global_generators:
+                raise ValueError(_ANOTHER_ORDER + _OR_TRUST)
             warn(_ANOTHER_ORDER)
         if saved["exhausted"] and (indices := self._draw()) is not END:
             self._ahead.append(indices)
         yield found
         self._set_random(saved.get("now"))
+
+    def _has_repeated(self, saved: dict[str, Any]) -> bool:
+        """Whether the batches just drawn are the saved ones, as far as the state can tell."""
+        if not (expected := saved.get("checksums")):
+            return True
+        got = self._checksums_up_to(*self._last)
+        is_whole = self.drawn >= saved["drawn"]
+        return is_whole and all(expected.get(count, x) == x for count, x in got.items())
 
     def wind_up(self) -> None:
         """Draw once more after catching up with a finished epoch, so that the sampler ends."""
@@ -306,11 +330,3 @@ def _iterate(sampler: Any, whole: bool) -> Iterator[Any]:
 def _load(holder: Any, states: dict[str, Any], name: str) -> None:
     if name in states:
         holder.load_state_dict(copy.deepcopy(states[name]))
-
-
-def _checksum(indices: Any) -> int | None:
-    """A checksum of a batch's indices, or None if they are not plain numbers or strings."""
-    items = indices if isinstance(indices, (list, tuple)) else [indices]
-    if not all(isinstance(item, (int, str)) for item in items):
-        return None
-    return zlib.crc32(ascii(items).encode())

@@ -16,8 +16,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from safeloader._device import release_unused
 from safeloader._engine import limits, saved_state
 from safeloader._engine.delivery import preparation, share_libraries
-from safeloader._engine.iterator import Iterator, LocalIterator
+from safeloader._engine.iterator import Iterator
 from safeloader._engine.loader_state import LoaderState, state_of
+from safeloader._engine.local_iterator import LocalIterator
 from safeloader._engine.pool import shared_pool
 from safeloader._engine.samplers import generators_of
 from safeloader._engine.stats import Stats
@@ -75,6 +76,8 @@ def new_iterator(loader: DataLoader[Any]) -> Iterator:
     else:
         iterator = LocalIterator(loader, state)
         state.dataset_at_end &= bool(state.resumption and state.resumption.state)
+    if state.resumption and state.resumption.batches_to_drop:
+        iterator.drop(state.resumption.batches_to_drop)
     state.resumption = None
     state.iterators.add(iterator)
     state.measure_parts(loader)  # while the workers are loading

@@ -24,6 +24,7 @@ from safeloader._compat.forked import LOST_EXIT_CODE
 from safeloader._engine import limits, start_costs
 from safeloader._engine.cursor import SamplerCursor
 from safeloader._engine.delivery import PayloadSender
+from safeloader._engine.iterator import outside_inference_mode
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.pool import Loan, Needs, shared_pool
 from safeloader._engine.process import Died, Worker, close_all
@@ -31,7 +32,6 @@ from safeloader._engine.scheduler import (
     Command,
     Death,
     Release,
-    Replay,
     Revoke,
     Rewind,
     Scheduler,
@@ -43,19 +43,22 @@ from safeloader._engine.scheduler import (
 )
 from safeloader._engine.stats import EpochCounters
 from safeloader._errors import warn
-from safeloader._interrupts import with_cleanup
+from safeloader._interrupts import raise_if_from_handler, with_cleanup
+from safeloader._snapshot.handles.spawning import is_spawn_only
 from safeloader._transport.channel import Waiter
 from safeloader._user_code import is_user_file
 from safeloader._worker import messages
-from safeloader._worker.batches import NO_BATCH, Batching, describe, show
+from safeloader._worker.batches import NO_BATCH, describe, show
 from safeloader._worker.failures import LocalFailure
-from safeloader._worker.messages import REPLAY
+from safeloader._worker.messages import REPLAY, Batching
+from safeloader._worker.replay import SlowReplayNotice
 from safeloader._worker.status import (
     ANSWER,
     BATCH,
     DOING,
     DROPPING,
     FETCHING,
+    HAS_MANAGERS_LOCK,
     IDLE,
     INITIALISING,
     POSITION,
@@ -64,6 +67,10 @@ from safeloader._worker.status import (
 )
 
 _MEASURING_SECONDS = 60.0  # the longest wait for the first worker, to see how much memory it takes
+_SHARED_LOCK = (
+    "It is not replaced, whatever max_restarts says, since it shared a lock or a queue with other "
+    "processes. It may have left the lock held, or taken samples from the queue."
+)
 
 
 class WorkerGroup:
@@ -87,7 +94,7 @@ class WorkerGroup:
         self._loan = Loan(state)
         self._workers: dict[int, Worker] = {}
         self._needs: Needs | None = None
-        self._blank = b""  # the pickled "indices" of a stream's batch, which only give its size
+        self._replay_notice: SlowReplayNotice | None = None
         self._has_room = False  # whether the memory for its workers has been checked
         self._waiter = Waiter()
         self._pid = os.getpid()
@@ -95,7 +102,11 @@ class WorkerGroup:
     def send_dataset(self, loader: DataLoader[Any], counters: EpochCounters) -> None:
         """Pickle the dataset as it is now, for every worker that this group will start."""
         self.sender, self._needs = self._state.share(loader, counters)
-        self._blank = pickle.dumps([None] * loader.batch_size if loader.batch_size else None)
+
+    @property
+    def shares_lock(self) -> bool:
+        """Whether workers are given a lock, queue or value of `multiprocessing`."""
+        return self._needs is not None and any(is_spawn_only(type(x)) for x in self._needs.at_start)
 
     @property
     def is_inherited(self) -> bool:
@@ -121,6 +132,7 @@ class WorkerGroup:
         try:
             task.message = self.sender.dumps(task.indices)
         except Exception as error:
+            raise_if_from_handler(error)
             refusal = pickle.PicklingError(
                 f"The sampler gave {show(task.indices)}, which cannot be sent to a worker: {error}."
                 " Fix: make it yield plain values, such as integers, strings or tuples of them."
@@ -143,8 +155,6 @@ class WorkerGroup:
         match command:
             case Start():
                 self._start(command)
-            case Replay(worker, message):
-                self._workers[worker].send_task(messages.REPLAY, message or self._blank)
             case Rewind(worker):
                 config = self.config._replace(worker_id=worker)
                 self._workers[worker].begin_epoch(messages.Rewind(config))
@@ -169,7 +179,7 @@ class WorkerGroup:
         self._waiter.selector.register(worker.channel.socket, selectors.EVENT_READ, (at, worker))
         warm = worker.has_served
         config = self.config._replace(worker_id=at, unthreaded=command.fatal_batch)
-        worker.begin_epoch(messages.Load(self.sender.delivery, config, command.snapshot))
+        worker.begin_epoch(messages.Load(self.sender.delivery, config, command.log))
         self.scheduler.on_started(at, warm)
 
     def _check_room(self, missing: int) -> None:
@@ -213,7 +223,7 @@ class WorkerGroup:
             at, worker = key.data
             if worker not in self._workers.values():  # an earlier message has let it go
                 continue
-            for message in worker.receive():
+            for message in outside_inference_mode(worker.receive):
                 if type(message) is messages.Done:
                     counters.made += 1
                     counters.busy += message.busy_seconds
@@ -241,7 +251,15 @@ class WorkerGroup:
         match message:
             case messages.Ready():
                 self._note_ready(self._workers[at], message.time)
-                scheduler.on_ready(at, message.replayable)
+                self._replay_notice = None
+                if message.refusal:
+                    text = f"DataLoader worker {at} cannot carry on."
+                    scheduler.on_death(at, Death(text, obstacle=message.refusal))
+                else:
+                    scheduler.on_ready(at)
+            case messages.CatchingUp(done, total):
+                self._replay_notice = self._replay_notice or SlowReplayNotice()
+                self.notices += filter(None, [self._replay_notice.text(done, total)])
             case messages.Rewound(snapshot):
                 scheduler.on_rewound(at, snapshot)
             case messages.Returned(number):
@@ -249,13 +267,13 @@ class WorkerGroup:
             case Died():
                 worker, tasks = self._workers[at], scheduler.queue.unfinished(at)
                 self._waiter.selector.unregister(worker.channel.socket)
-                scheduler.on_death(at, _death_of(worker, at, self.config.batching, tasks))
+                death = _death_of(worker, at, self.config.batching, tasks)
+                if self.shares_lock or worker.status.words[HAS_MANAGERS_LOCK]:
+                    death = death._replace(obstacle=_SHARED_LOCK)
+                scheduler.on_death(at, death)
             case messages.Question(key, fingerprint) if self.sender:
                 is_equal = self.sender.kept.matches(key, fingerprint)
                 self._workers[at].status.words[ANSWER] = 1 if is_equal else -1
-            case messages.Sighting():
-                self.notices += self._state.repeats.note(message, at, self.config)
-                return False
             case _:
                 self.notices.append(message)
                 return False
@@ -310,9 +328,10 @@ class WorkerGroup:
     def _is_starting(self, at: int) -> bool:
         """Whether this worker is still importing, loading or replaying."""
         worker = self._workers[at]
-        if self.scheduler.workers[at].state is WorkerState.READY:
-            return worker.stage != IDLE and worker.status.words[BATCH] == messages.REPLAY
-        return worker.stage < INITIALISING and worker.stage != DROPPING
+        if worker.stage >= FETCHING:
+            return worker.status.words[BATCH] == REPLAY
+        is_ready = self.scheduler.workers[at].state is WorkerState.READY
+        return not is_ready and worker.stage < INITIALISING and worker.stage != DROPPING
 
     def _stacks(self) -> str:
         """Describe what each awaited worker is doing, with its stack."""

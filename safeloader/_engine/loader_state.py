@@ -30,7 +30,6 @@ from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.script import note_loader_use
 from safeloader._user_code import namespace_of
 from safeloader._worker.relay import Announcer
-from safeloader._worker.repeats import Repeats
 
 ATTRIBUTE = "_safeloader"
 
@@ -64,7 +63,6 @@ class LoaderState:
 
         # What earlier epochs have found out.
         self.announcer = Announcer()
-        self.repeats = Repeats()
         self.tuner: Tuner | None = None
         self.cannot_send = False  # with "auto": the dataset cannot be pickled, so no workers run
         self.worker_bytes: int | None = None  # the memory of one worker, if it has been measured

@@ -1,31 +1,23 @@
-"""The arguments that safeloader adds to torch's loader, and how a loader comes by them.
+"""How a loader comes by its options, which are the `Arguments` and a number of workers.
 
-`Options` lists them. A loader's options have up to three sources: the attributes of a
-`safeloader.DataLoader`, the `CarriedOptions` of a loader that a framework has rebuilt from such a
-loader, and a call of `install`. `combine` puts them together.
-
-To add an argument, give `Options` a field and a check, and add it to the constructor in
-`_loader/dataloader.py`, which must store it with `set_late_arguments`. `install` then accepts it
-too. If workers need it, add it to `Batching`, which `iterator.py` fills in. If the scheduler needs
-it, add it to `Rules`, which `worker_iterator.py` fills in.
+A loader's options have up to three sources: the attributes of a `safeloader.DataLoader`, the
+`CarriedOptions` of a loader that a framework has rebuilt from such a loader, and a call of
+`install`. `combine` puts them together.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import numbers
+import inspect
 import os
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeloader._device import resolve_device
+from safeloader._engine.arguments import ARGUMENTS, Accepts, Arguments
 from safeloader._engine.limits import share_of_cpus
-
-_PICKLING = ("warn", "strict", "quiet")
-_SEEDING = ("worker", "batch")
+from safeloader._worker.messages import Batching
 
 
 class AutoWorkers(int):
@@ -51,43 +43,16 @@ def as_count(num_workers: Any) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """A loader's options, which are checked as this object is made.
+class Options(Arguments):
+    """A loader's options. `num_workers`, if given, replaces the loader's own count."""
 
-    `safeloader.DataLoader` explains each of them. `num_workers`, if given, replaces the loader's
-    own count.
-    """
-
-    device: torch.device | str | int | None = None
-    pickling: Literal["warn", "strict", "quiet"] = "warn"
-    reuse_workers: bool = True
-    import_script: bool | None = None
-    max_restarts: int = 3
-    max_skipped: int = 0
-    seeding: Literal["worker", "batch"] = "worker"
-    fetch_threads: int = 1
-    verify: int = 0
-    share_imports: bool = False
     num_workers: Any = None
 
     def __post_init__(self) -> None:
-        resolve_device(self.device)
-        for name, known in (("pickling", _PICKLING), ("seeding", _SEEDING)):
-            if (value := getattr(self, name)) not in known:
-                raise ValueError(f"{name}={value!r} is unknown. Fix: pass one of {known}.")
-        for name in ("reuse_workers", "share_imports"):
-            if (value := getattr(self, name)) not in (True, False):
-                raise TypeError(f"{name}={value!r}. Fix: pass True or False.")
-        if self.import_script not in (True, False, None):
-            raise TypeError(f"import_script={self.import_script!r}. Fix: pass True, False or None.")
-        for name, least in (("max_restarts", 0), ("max_skipped", 0), ("fetch_threads", 1)):
-            _check_count(name, getattr(self, name), least)
-        if isinstance(self.verify, bool):
-            raise TypeError(f"verify={self.verify} is not a count. Fix: pass one, as in verify=8.")
-        _check_count("verify", self.verify, 0)
+        super().__post_init__()
         if self.num_workers is not None:
             object.__setattr__(self, "num_workers", as_count(self.num_workers))
-            _check_count("num_workers", self.num_workers, 0)
+            Accepts("", least=0).check("num_workers", self.num_workers)
 
     def workers_for(self, loader: DataLoader[Any]) -> int:
         """The loader's number of workers. With "auto", it is this rank's share of the CPUs."""
@@ -109,23 +74,23 @@ class Options:
         """Whether each batch has a seed of its own. Tuning the number of workers implies that."""
         return self.seeding == "batch" or self.is_tuned(loader)
 
-
-# The options that are also arguments and attributes of `safeloader.DataLoader`.
-ARGUMENTS = tuple(x.name for x in dataclasses.fields(Options) if x.name != "num_workers")
-
-
-def _check_count(name: str, count: Any, least: int) -> None:
-    whole = isinstance(count, numbers.Integral)
-    if not whole or count < least:
-        kind = ValueError if whole else TypeError
-        raise kind(f"{name}={count!r} is not a count. Fix: pass an integer, {least} or more.")
+    def batching_of(self, loader: DataLoader[Any]) -> Batching:
+        """How this loader's samples become batches."""
+        return Batching(
+            iterable=isinstance(loader.dataset, IterableDataset),
+            auto_collation=loader.batch_sampler is not None,
+            size=loader.batch_size or 1,
+            drop_last=loader.drop_last,
+            max_skipped=self.max_skipped,
+            seeded=self.is_seeded_by_batch(loader),
+            threads=self.fetch_threads,
+        )
 
 
 DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
-_LATE = "_safeloader_arguments"  # the attribute in which `set_late_arguments` keeps its record
-
-# The arguments of the first release. All others are stored with `set_late_arguments`.
-_FIRST = {"device", "pickling", "reuse_workers", "import_script", "max_restarts", "max_skipped"}
+# The attribute with the arguments whose names a subclass uses for something else.
+_HIDDEN = "_safeloader_hidden_arguments"
+_ABSENT = object()
 
 
 class CarriedOptions(str):
@@ -148,42 +113,48 @@ def carrying(text: str, options: dict[str, Any]) -> str:
     return carrier
 
 
-def set_late_arguments(loader: Any, **arguments: Any) -> None:
-    """Store arguments as attributes of the loader, unless a subclass uses their names for itself.
+def store_arguments(loader: Any, arguments: Mapping[str, Any]) -> None:
+    """Make each argument an attribute of the loader, from which its option is read in each epoch.
 
-    These arguments were added after the first release. A subclass that was written before may have
-    its own attribute `seeding`, say, which must neither be overwritten nor be read as our option.
+    A subclass may have such an attribute already. A valid value, such as `seeding = "batch"`, is
+    the option unless an argument overrides it. Anything else, such as a method named `resume`, is
+    the subclass's own, and the argument is kept apart. So is a `device` of its own, since many
+    subclasses of torch's loader have one, and move their batches themselves.
     """
-    taken = [x for x in arguments if x not in non_default(arguments) and hasattr(loader, x)]
-    vars(loader)[_LATE] = arguments, taken
+    hidden = vars(loader).setdefault(_HIDDEN, {})
     for name, value in arguments.items():
-        if name not in taken:
+        if inspect.getattr_static(loader, name, _ABSENT) is _ABSENT:
+            setattr(loader, name, value)
+        elif (present := getattr(loader, name, _ABSENT)) == value:
+            continue
+        elif (name == "device" and present is not None) or not _is_valid(name, present):
+            hidden[name] = value
+        elif value != DEFAULTS[name]:
             setattr(loader, name, value)
 
 
-def add_missing_arguments(loader: Any) -> None:
+def _is_valid(name: str, value: Any) -> bool:
+    try:
+        ARGUMENTS[name].check(name, value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def complete_arguments(loader: Any) -> None:
     """Give a loader from an earlier release's pickle the arguments that have been added since."""
-    if _LATE in vars(loader):
-        arguments, taken = vars(loader)[_LATE]
-        missing = [name for name in ARGUMENTS if name not in _FIRST and name not in arguments]
-        set_late_arguments(loader, **{name: DEFAULTS[name] for name in missing})
-        added, also_taken = vars(loader)[_LATE]
-        vars(loader)[_LATE] = {**arguments, **added}, [*taken, *also_taken]
+    given, taken = vars(loader).pop("_safeloader_arguments", ({}, ()))
+    hidden = vars(loader).setdefault(_HIDDEN, {name: given[name] for name in taken})
+    missing = ARGUMENTS.keys() - vars(loader).keys() - hidden.keys()
+    store_arguments(loader, {name: DEFAULTS[name] for name in missing})
 
 
 def own_options(loader: Any) -> dict[str, Any]:
     """The options in the attributes of a `safeloader.DataLoader`."""
-    if _LATE not in vars(loader):  # a mixed class that never calls our constructor
+    hidden = vars(loader).get(_HIDDEN)
+    if hidden is None:  # a mixed class that never calls our constructor
         return {}
-    arguments, taken = vars(loader)[_LATE]
-    options = {name: getattr(loader, name) for name in ARGUMENTS if name not in taken}
-    if type(loader).__module__ != "safeloader":  # a subclass may have reused a name since
-        for name in arguments.keys() & options.keys():
-            try:
-                Options(**{name: options[name]})
-            except (TypeError, ValueError):
-                options[name] = arguments[name]
-    return options
+    return {name: hidden[name] if name in hidden else getattr(loader, name) for name in ARGUMENTS}
 
 
 def non_default(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,29 +18,19 @@ from __future__ import annotations
 import itertools
 from collections import deque
 
-from safeloader._engine.saved_state import Position, ReplayLog
+from safeloader._engine.saved_state import Position
 from safeloader._engine.scheduler import (
     NOBODY,
     Death,
     Phase,
     Policy,
     Release,
-    Replay,
     Scheduler,
     Task,
     WorkerState,
 )
-from safeloader._worker.batches import Batching
-from safeloader._worker.messages import Done
+from safeloader._worker.messages import Batching, Done, ReplayLog
 
-_NO_REPLAY = (
-    "It is not replaced: an iterable dataset without state_dict cannot be put back where it was, "
-    "so samples would be lost or repeated. Fix: give it state_dict and load_state_dict."
-)
-_FROM_STATE = (
-    " It goes on from the dataset's state_dict. Samples that this leaves out, as in a shuffle "
-    "buffer, are lost for this epoch; max_restarts=0 raises instead."
-)
 _TAKING_TASKS = (WorkerState.READY, WorkerState.LOADING)
 
 
@@ -74,8 +64,7 @@ class Rotation(Policy):
         self._turn = position.next_worker
         for worker, log in enumerate(logs):
             if worker not in scheduler.workers:
-                scheduler.start(worker, log.snapshot)
-                self._replay(scheduler, worker, log)
+                scheduler.start(worker, log)
         return position._replace(logs=logs)
 
     def has_room(self, scheduler: Scheduler) -> bool:
@@ -106,14 +95,8 @@ class Rotation(Policy):
         logs, streaming = position.logs, scheduler.rules.streaming
         self._held[worker] -= 1
         if type(done) is Done and task.message is not None:
-            snapshot, since, streamed, _ = logs[worker]
-            if done.snapshot is not None:
-                snapshot, since, streamed = done.snapshot, (), 0
-            elif streaming:
-                streamed += 1
-            else:
-                since += ((task.number, task.message),)
-            logs = _replaced(logs, worker, ReplayLog(snapshot, since, streamed, done.exhausted))
+            log = logs[worker].after(done, None if streaming else task.message)
+            logs = _replaced(logs, worker, log)
             if done.exhausted:
                 del self._held[worker]
                 scheduler.queue.cancel(worker)
@@ -122,7 +105,8 @@ class Rotation(Policy):
         return Position(number, missing, (worker + 1) % len(logs), logs)
 
     def on_rewound(self, scheduler: Scheduler, worker: int, snapshot: bytes | None) -> None:
-        logs = _replaced(scheduler.position.logs, worker, ReplayLog(snapshot))
+        log = ReplayLog(snapshot, origin=snapshot if scheduler.rules.streaming else None)
+        logs = _replaced(scheduler.position.logs, worker, log)
         scheduler.position = scheduler.position._replace(logs=logs)
         for task in scheduler.queue.tasks_of(worker):
             task.message = None  # the snapshot includes its effect, so it must not be replayed
@@ -132,30 +116,24 @@ class Rotation(Policy):
         if scheduler.queue.unfinished(worker) or worker in scheduler.rewinding:
             scheduler.replace(worker)
 
-    def cannot_restart(self, scheduler: Scheduler, worker: int) -> str | None:
-        can = scheduler.workers[worker].replayable or worker in scheduler.rewinding
-        return None if can else _NO_REPLAY
+    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> None:
+        """Have a new process replay all that the dead worker had made, and send it the rest.
 
-    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> str:
-        log, replayable = scheduler.position.logs[worker], scheduler.workers[worker].replayable
-        scheduler.start(worker, log.snapshot, death.batch)
-        if replayable:
-            self._replay(scheduler, worker, log)
-        return _FROM_STATE if scheduler.rules.streaming and log.snapshot else ""
-
-    def _replay(self, scheduler: Scheduler, worker: int, log: ReplayLog) -> None:
-        """Have a new process repeat every batch that the dead worker made since its snapshot.
-
-        First come the batches that were handed out, and then the open tasks. Only the open tasks
-        that have no result yet are sent back to the trainer.
+        A worker that was being rewound had the rest of its tasks to make too, though nobody wants
+        their batches. Nor does it matter then whether its stream repeats itself.
         """
-        commands = scheduler.commands
-        commands += [Replay(worker, None)] * log.streamed
-        commands += [Replay(worker, message) for _, message in log.since]
+        log, is_rewinding = scheduler.position.logs[worker], worker in scheduler.rewinding
+        wanted = []
         for task in scheduler.queue.tasks_of(worker):
-            if task.message is not None:
-                wanted = task.result is None and worker not in scheduler.rewinding
-                commands.append(task if wanted else Replay(worker, task.message))
+            if task.message is None:
+                continue
+            if task.result is None and not is_rewinding:
+                wanted.append(task)
+            else:
+                done = task.result or Done(task.number, None)
+                log = log.after(done, None if scheduler.rules.streaming else task.message)
+        scheduler.start(worker, log._replace(batches=None) if is_rewinding else log, death.batch)
+        scheduler.commands += wanted
 
 
 def _replaced(logs: tuple[ReplayLog, ...], worker: int, log: ReplayLog) -> tuple[ReplayLog, ...]:
@@ -246,9 +224,8 @@ class Balancing(Policy):
         self._take_back(scheduler, worker, self._held[worker])
         self.on_resized(scheduler)
 
-    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> str:
+    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> None:
         scheduler.start(worker, None, death.batch)
-        return ""
 
     def _take_back(self, scheduler: Scheduler, worker: int, tasks: list[Task]) -> None:
         """Move these tasks from a worker to the backlog, and give them out again."""

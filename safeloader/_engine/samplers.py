@@ -18,9 +18,10 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 from safeloader._compat.loading import index_sampler
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
 from safeloader._user_code import namespace_of
-from safeloader._worker.batches import is_stateful
+from safeloader._worker.dataset_state import is_stateful
 from safeloader._worker.failures import summarise
 from safeloader._worker.timing import Pace
 
@@ -166,6 +167,7 @@ class SamplerCheckpoints:
             states = {name: x.state_dict() for name, x in self.holders.items() if is_stateful(x)}
             return Checkpoint(drawn, copy.deepcopy(states))
         except Exception as error:
+            raise_if_from_handler(error)
             self._error = summarise(error)
             return Checkpoint(drawn, {})
 
@@ -182,5 +184,6 @@ def _same(one: Any, other: Any) -> bool:
         return one.shape == other.shape and bool((one == other).all())
     try:
         return bool(one == other)
-    except Exception:
+    except Exception as error:
+        raise_if_from_handler(error)
         return False

@@ -22,7 +22,7 @@ import copy
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
@@ -34,34 +34,38 @@ from safeloader._engine.samplers import epochs_of, set_epochs
 from safeloader._errors import warn
 from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._worker import seeding
-from safeloader._worker.batches import load_dataset_state
+from safeloader._worker.batches import BatchMaker
+from safeloader._worker.messages import ReplayLog, Snapshot
+from safeloader._worker.replay import has_state
+from safeloader._worker.status import private_words
 
 
-class ReplayLog(NamedTuple):
-    """A worker's last snapshot, and the batches that it has made since and that were handed out.
+class Lane(TypedDict):
+    """A `ReplayLog` in its saved form. The states of earlier releases lack the last four keys."""
 
-    A new process loads the snapshot and makes those batches again. It is then in the worker's
-    state.
-    """
-
-    snapshot: bytes | None = None  # None means the worker's state just after it was seeded
-    since: tuple[tuple[int, bytes], ...] = ()  # of a map-style dataset: numbers, pickled indices
-    streamed: int = 0  # of an iterable dataset: only the number of batches
-    ended: bool = False
-
-    def state(self) -> dict[str, Any]:
-        """The log in its saved form."""
-        snapshot = pickle.loads(self.snapshot) if self.snapshot else None
-        return log_state(snapshot, [number for number, _ in self.since], self.streamed, self.ended)
+    snapshot: Snapshot | None
+    since: list[int]  # only the batches' numbers, since the sampler gives their indices again
+    streamed: int
+    ended: bool
+    batches: int | None
+    checksums: dict[int, int]
+    origin: Snapshot | None
+    random_before: dict[int, list[Any]]
 
 
-def log_state(
-    snapshot: dict[str, Any] | None, since: list[int], streamed: int, ended: bool
-) -> dict[str, Any]:
-    """The saved form of a replay log with these parts."""
-    if snapshot and "error" in snapshot:
-        raise RuntimeError(f"The dataset's state could not be saved: {snapshot['error']}")
-    return {"snapshot": snapshot, "since": since, "streamed": streamed, "ended": ended}
+def _lane_of(log: ReplayLog) -> Lane:
+    """The saved form of a log whose snapshots are not pickled."""
+    if log.snapshot and "error" in log.snapshot:
+        raise RuntimeError(f"The dataset's state could not be saved: {log.snapshot['error']}")
+    numbers = [number for number, _ in log.since]
+    return cast("Lane", {**log._asdict(), "since": numbers, "checksums": {**log.checksums}})
+
+
+def log_of(lane: Lane, found: Mapping[int, Any]) -> ReplayLog:
+    """Rebuild a log from its saved form. `found` has the indices of the `wanted_batches`."""
+    fields: dict[str, Any] = {"batches": None, **lane}
+    fields["since"] = tuple((number, found[number]) for number in lane["since"] if number in found)
+    return ReplayLog(**{name: fields[name] for name in fields.keys() & ReplayLog._fields})
 
 
 class Position(NamedTuple):
@@ -93,8 +97,12 @@ class Position(NamedTuple):
         return min([self.number, *self.missing, *firsts])
 
 
-# The position, the number of batches handed out, and the number of samples skipped.
-Handed = tuple[Position, int, int]
+class Handed(NamedTuple):
+    """What the training loop has been given."""
+
+    position: Position
+    batches: int = 0
+    skipped: int = 0  # samples
 
 
 @dataclass
@@ -108,8 +116,15 @@ class Progress:
     shared_seed: int | None
     seeded: bool  # whether it has seeding="batch"
     handed: Handed
-    local_log: Callable[[int], dict[str, Any]] | None = None  # the log, if there are no workers
+    before_last: Handed  # what `handed` was before the last batch
+    # With no workers, this gives the log, for a number of batches that have been handed out.
+    local_log: Callable[[int], ReplayLog] | None = None
+    is_read_ahead: bool = False  # whether a framework holds the last batch, and has not used it
     ended: bool = False
+
+    def used(self) -> Handed:
+        """What has been trained on, which is where a saved state resumes."""
+        return self.before_last if self.is_read_ahead and not self.ended else self.handed
 
     def state(self, length: int | None) -> dict[str, Any]:
         """The saved form of this progress.
@@ -117,10 +132,13 @@ class Progress:
         The epoch counts as finished after `length` batches, since frameworks stop there without
         asking for one more.
         """
-        position, batches, skipped = self.handed
+        position, batches, skipped = self.used()
         count = batches if self.streaming else position.number - len(position.missing)
-        logs = [log.state() for log in position.logs]
-        state = {
+        if self.local_log:
+            logs = [self.local_log(position.number)]
+        else:
+            logs = [_with_snapshots_unpickled(log) for log in position.logs]
+        return {
             "finished": self.ended or count == length,
             "position": position.number,
             "missing": sorted(position.missing),
@@ -130,11 +148,14 @@ class Progress:
             "base_seed": self.base_seed,
             "shared_seed": self.shared_seed,
             "num_workers": self.workers,
-            "order": self.cursor.state(position.oldest()),
-            "lanes": [self.local_log(position.number)] if self.local_log else logs,
+            "order": copy.deepcopy(self.cursor.state(position.oldest())),
+            "lanes": [*map(_lane_of, logs)],
             **({"seeding": "batch"} if self.seeded else {}),
         }
-        return copy.deepcopy(state)
+
+
+def _with_snapshots_unpickled(log: ReplayLog) -> ReplayLog:
+    return log._replace(since=()).converted(pickle.loads)._replace(since=log.since)
 
 
 VERSION = 1
@@ -158,10 +179,11 @@ def _length(loader: DataLoader[Any]) -> int | None:
     """
     if isinstance(loader.dataset, IterableDataset) and not loading.was_measured(loader):
         return None
-    return _len(loader)
+    return length_of(loader)
 
 
-def _len(obj: Any) -> int | None:
+def length_of(obj: Any) -> int | None:
+    """The length of a loader or a dataset, or None if it has none."""
     with contextlib.suppress(TypeError, NotImplementedError):
         return len(obj)
     return None
@@ -178,7 +200,7 @@ def _outline(loader: DataLoader[Any]) -> dict[str, Any]:
     batch_size = getattr(batcher, "batch_size", None)
     return {
         "kind of dataset": "iterable" if streaming else "map",
-        "len(dataset)": None if streaming else _len(loader.dataset),
+        "len(dataset)": None if streaming else length_of(loader.dataset),
         "batch_size": int(batch_size) if isinstance(batch_size, (int, np.integer)) else None,
         "drop_last": bool(getattr(batcher, "drop_last", False)),
         "sampler": type(batcher if own_batches else loader.sampler).__name__,
@@ -203,10 +225,24 @@ class Resumption:
         self.ends_dataset = False  # the trainer's own dataset is given the state of an epoch's end
         state = copy.deepcopy(self.given)
         self.epoch_seed: int | None = None
-        self._workers = options.workers_for(loader)
+        self.batches_to_drop = 0  # from the start of the epoch, if the state is another rank's
+        self._workers, self._batching = options.workers_for(loader), options.batching_of(loader)
         if not _fits(state, loader, self._workers):
             return
-        _adapt(state, loader, self._workers, options.is_seeded_by_batch(loader))
+        streaming = isinstance(loader.dataset, IterableDataset)
+        is_foreign = state["rank"] != rank_and_world_size()[0]
+        if is_foreign or state["finished"]:  # there is nothing to check against, or nothing to lose
+            state["order"]["checksums"] = None
+            for lane in state["lanes"]:
+                lane["batches"] = None
+        if streaming and is_foreign and options.resume == "exact" and not state["finished"]:
+            # Another rank's state says only how many batches this rank has had. The seed is kept,
+            # since ranks may share out a shuffle that is drawn from it.
+            self.batches_to_drop = state["batches"]
+            state.update(position=0, next_worker=0, batches=0, skipped=0, lanes=[])
+            _remove_random_states(state)
+        else:
+            _adapt(state, loader, self._workers, options.is_seeded_by_batch(loader))
         self.epoch_seed = state["base_seed"]
         local = [] if self._workers else [lane["snapshot"] or {} for lane in state["lanes"]]
         self.ends_dataset = any(
@@ -234,28 +270,19 @@ class Resumption:
         lanes = state["lanes"]
         if loader.persistent_workers and lanes and not any(map(_is_replayed, lanes)):
             self.state = state
-        elif self.ends_dataset:
-            load_dataset_state(loader.dataset, lanes[0]["snapshot"]["dataset"])
+        elif lanes and not self._workers:
+            self._end_dataset(lanes[0]["snapshot"] or Snapshot(), loader)
+
+    def _end_dataset(self, snapshot: Snapshot, loader: DataLoader[Any]) -> None:
+        """Put the trainer's own dataset where the end of the saved epoch has left it."""
+        maker = BatchMaker(loader.dataset, loader.collate_fn, self._batching, private_words())
+        maker.restore(snapshot)
+        maker.stop()
 
 
 def wanted_batches(state: dict[str, Any]) -> set[int]:
     """The numbers of the earlier batches whose indices are needed again."""
     return {*state["missing"], *(number for lane in state["lanes"] for number in lane["since"])}
-
-
-def saved_logs(
-    state: dict[str, Any], found: dict[int, Any], dumps: Callable[[object], bytes]
-) -> tuple[ReplayLog, ...]:
-    """Rebuild the workers' replay logs. `found` has the indices of the `wanted_batches`."""
-    return tuple(
-        ReplayLog(
-            log["snapshot"] and dumps(log["snapshot"]),
-            tuple((number, dumps(found[number])) for number in log["since"] if number in found),
-            log["streamed"],
-            log["ended"],
-        )
-        for log in state["lanes"]
-    )
 
 
 def _check_format(state: object) -> None:
@@ -313,10 +340,7 @@ def _adapt(state: dict[str, Any], loader: DataLoader[Any], workers: int, seeded:
     """
     rank, was_seeded = rank_and_world_size()[0], state.get("seeding") == "batch"
     if state["rank"] != rank:  # or every rank would make the same random draws
-        for key in ("at_start", "at_first", "now", "checksum"):
-            state["order"][key] = None
-        for lane in state["lanes"]:
-            (lane["snapshot"] or {}).pop("random", None)
+        _remove_random_states(state)
     change = None
     if seeded != was_seeded:
         change = f'{"with" if was_seeded else "without"} seeding="batch", unlike this loader'
@@ -339,9 +363,17 @@ def _adapt(state: dict[str, Any], loader: DataLoader[Any], workers: int, seeded:
         )
 
 
-def _is_replayed(lane: dict[str, Any]) -> bool:
+def _remove_random_states(state: dict[str, Any]) -> None:
+    state["order"].update(at_start=None, at_first=None, now=None)
+    for lane in state["lanes"]:
+        lane["random_before"] = {}
+        for key in ("random", "generators"):
+            (lane["snapshot"] or {}).pop(key, None)
+
+
+def _is_replayed(lane: Lane) -> bool:
     """Whether this log's stream has no state, and so must be read again from its start."""
-    return bool(lane["streamed"]) and {"dataset", "iterator"}.isdisjoint(lane["snapshot"] or ())
+    return bool(lane["streamed"]) and not has_state(lane["snapshot"])
 
 
 def _reseed(state: dict[str, Any], rank: int) -> None:

@@ -19,8 +19,7 @@ one `WorkerState`:
 No batch is lost or given twice when a worker dies, because of one rule: a task stays in the queue,
 with its indices, until it is handed out, and only its first result counts. `replace` decides
 whether a new process may take the dead worker's place. The policy then has the open tasks made
-again. The exception is an iterable dataset, which can be put back only as far as its `state_dict`
-allows.
+again.
 """
 
 from __future__ import annotations
@@ -32,6 +31,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safeloader._engine.saved_state import Position
+from safeloader._worker.messages import ReplayLog
 
 NOBODY = -1  # as a task's worker
 STALL_SECONDS = 300.0
@@ -39,6 +39,11 @@ _TICK = 1.0
 _REBALANCE_SECONDS = 0.005  # of waiting, after which tasks are moved to an idle worker
 _LAST_BATCHES_SECONDS = 5.0  # for which the batches before a lost batch are still waited for
 _TWICE = "That has now killed a worker twice. Fix: run it with num_workers=0 to see why."
+_NO_RESTARTS = (
+    "With max_restarts=0 it is not replaced. Fix: remove the cause, or pass max_restarts=3 to have "
+    "a new worker take over. That worker lacks what the dataset has changed in itself, unless the "
+    "dataset has a state_dict."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -56,15 +61,8 @@ class Start(NamedTuple):
     """Get a process for this worker, ending the process that it had, and send it the dataset."""
 
     worker: int
-    snapshot: bytes | None = None  # the state to carry on from
+    log: ReplayLog | None = None  # to carry on from
     fatal_batch: int | None = None  # the batch on which the last process died
-
-
-class Replay(NamedTuple):
-    """Have a batch made only for its effect on the worker's state, and not sent."""
-
-    worker: int
-    message: bytes | None  # None for a stream, whose batches have no indices
 
 
 class Rewind(NamedTuple):
@@ -91,7 +89,7 @@ class Warn(NamedTuple):
     text: str
 
 
-Command = Task | Start | Replay | Rewind | Revoke | Release | Warn
+Command = Task | Start | Rewind | Revoke | Release | Warn
 
 
 class Phase(enum.Enum):
@@ -123,6 +121,7 @@ class Death(NamedTuple):
     text: str
     cause: object = None  # equal for two deaths that plainly have one cause, such as one sample
     batch: int | None = None  # the batch that it was making
+    obstacle: str | None = None  # why no other process could take its place
 
 
 class Lost(NamedTuple):
@@ -151,7 +150,6 @@ class WorkerRecord:
     """What the scheduler knows about one worker."""
 
     state: WorkerState = WorkerState.STARTING
-    replayable: bool = True  # whether a new process could be brought to where this one stands
     death: Death | None = None
 
 
@@ -236,13 +234,9 @@ class Policy:
         """See to a dead worker's tasks. `scheduler.replace` asks for a new process."""
         raise NotImplementedError
 
-    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> str:
-        """Put a new process where a dead worker stood. Returns any words to add to the warning."""
+    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> None:
+        """Put a new process where a dead worker stood."""
         raise NotImplementedError
-
-    def cannot_restart(self, scheduler: Scheduler, worker: int) -> str | None:
-        """Why this policy cannot put a new process in this worker's place, if it cannot."""
-        return None
 
     def overloaded(self, scheduler: Scheduler) -> int | None:
         """A worker whose queued tasks should be taken back, if the trainer has to wait."""
@@ -353,8 +347,8 @@ class Scheduler:
             self.workers[worker].state = WorkerState.LOADING if warm else WorkerState.STARTING
             self.policy.on_state_changed(self)
 
-    def on_ready(self, worker: int, replayable: bool) -> None:
-        self.workers[worker] = WorkerRecord(WorkerState.READY, replayable)
+    def on_ready(self, worker: int) -> None:
+        self.workers[worker] = WorkerRecord(WorkerState.READY)
         self.policy.on_state_changed(self)
 
     def on_result(self, worker: int, number: int, result: Any) -> None:
@@ -425,16 +419,16 @@ class Scheduler:
 
     # What a policy calls.
 
-    def start(self, worker: int, snapshot: bytes | None = None, batch: int | None = None) -> None:
+    def start(self, worker: int, log: ReplayLog | None = None, batch: int | None = None) -> None:
         """Ask for a process for this worker. `Start` explains the arguments."""
         self.workers[worker] = WorkerRecord()
-        self.commands.append(Start(worker, snapshot, batch))
+        self.commands.append(Start(worker, log, batch))
 
     def replace(self, worker: int) -> None:
         """Restart a dead worker. If that is not allowed, its tasks are lost and the epoch fails."""
         death = self.workers[worker].death
         assert death is not None
-        if refusal := self._refusal(worker, death):
+        if refusal := self._refusal(death):
             self.phase = Phase.FAILING
             self.lost = self.lost or Lost(f"{death.text}\n{refusal}")
             for task in self.queue.unfinished(worker):
@@ -442,21 +436,23 @@ class Scheduler:
             return
         self._causes.add(death.cause)
         self.restarts += 1
-        remark = self.policy.restart(self, worker, death)
+        self.policy.restart(self, worker, death)
         if worker in self.rewinding:
             self.commands.append(Rewind(worker))
         count = f"restart {self.restarts} of max_restarts={self.rules.max_restarts}"
-        warning = f"A new worker takes its place and makes its batches again ({count}).{remark}"
+        warning = f"A new worker takes its place and makes its batches again ({count})."
         self.commands.append(Warn(f"{death.text}\n{warning}"))
 
-    def _refusal(self, worker: int, death: Death) -> str | None:
+    def _refusal(self, death: Death) -> str | None:
         """Why this worker may not be replaced, or None if it may."""
         if self.lost:
             return "Another worker has failed for good."
-        if obstacle := self.policy.cannot_restart(self, worker):
-            return obstacle
+        if death.obstacle:
+            return death.obstacle
         if death.cause is not None and death.cause in self._causes:
             return _TWICE
+        if not self.rules.max_restarts:
+            return _NO_RESTARTS
         if self.restarts >= self.rules.max_restarts:
             return (
                 f"It is not replaced: max_restarts={self.rules.max_restarts} allows no more in "

@@ -17,8 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset
 from safeloader._check.packing import present
 from safeloader._check.report import Report
 from safeloader._compat import loading
+from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.loader_state import LoaderState, state_of
-from safeloader._engine.options import ARGUMENTS, Options
+from safeloader._engine.options import Options
 from safeloader._engine.worker_iterator import WorkerIterator
 from safeloader._errors import PicklabilityError
 

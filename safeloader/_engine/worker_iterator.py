@@ -21,12 +21,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader._compat import loading
+from safeloader._engine import repeats
 from safeloader._engine.cursor import END, Refused, SamplerCursor
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.iterator import Iterator, Taken
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.policies import policy_for
-from safeloader._engine.saved_state import Position, saved_logs, wanted_batches
+from safeloader._engine.saved_state import Position, log_of, wanted_batches
 from safeloader._engine.scheduler import Lost, Phase, Rules, Scheduler, Task
 from safeloader._engine.stats import EpochCounters
 from safeloader._engine.tuner import Tuner, Tuning
@@ -55,6 +56,7 @@ class WorkerIterator(Iterator):
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
         super().__init__(loader, state)
         self._tuning: Tuning | None = None
+        self._has_new_checksum = False
         resumption = state.resumption
         # After loading a finished epoch, Lightning calls `iter` first and `set_epoch` second. So
         # the sampler is not drawn from until the first `next()`.
@@ -81,7 +83,6 @@ class WorkerIterator(Iterator):
             tuner = state.tuner = state.tuner or Tuner(count)
             self._persistent_workers, self._num_workers, count = False, tuner.most, tuner.count
         self._scheduler = Scheduler(policy_for(self._batching), self._rules(loader), count)
-        self._watch_repeats = state.repeats.begin_epoch() and not self._batching.seeded
         self._group = WorkerGroup(self._scheduler, state)
         self._finalizer = weakref.finalize(self, self._group.close)
         self._finalizer.atexit = False
@@ -98,7 +99,8 @@ class WorkerIterator(Iterator):
         cursor = self._new_cursor(loader, saved)
         self._shared_seed = shared_seed  # torch draws another here, but its workers get the first
         if saved:
-            with cursor.catching_up(saved["position"], wanted_batches(saved)) as found:
+            exact = self._state.options.resume == "exact"
+            with cursor.catching_up(saved["position"], wanted_batches(saved), exact) as found:
                 pass
             if not cursor.uses_global_generators:
                 seeding.set_states(callers)
@@ -124,7 +126,7 @@ class WorkerIterator(Iterator):
             shared_seed,
             self._batching,
             cursor.is_stateful,
-            self._watch_repeats,
+            self._state.options.resume == "exact",
             signals.survived(),
         )
 
@@ -141,8 +143,9 @@ class WorkerIterator(Iterator):
         """
         group, scheduler, position = self._group, self._scheduler, Position()
         self._configure(cursor, saved["shared_seed"] if saved else self._shared_seed)
-        if saved:
-            logs = saved_logs(saved, found, group.sender.dumps) if group.sender else ()
+        if saved and group.sender:
+            dumps = group.sender.dumps
+            logs = tuple(log_of(lane, found).converted(dumps) for lane in saved["lanes"])
             position = Position.saved_in(saved)._replace(logs=logs)
         # The batches that a saved epoch had left out come first.
         self._late = deque((n, found[n]) for n in sorted(position.missing) if n in found)
@@ -204,13 +207,22 @@ class WorkerIterator(Iterator):
             scheduler.submit(task)
             group.obey()
 
+    def drop(self, count: int) -> None:
+        rules = self._scheduler.rules
+        self._scheduler.rules = rules._replace(timeout=0)  # no training step hides these waits
+        super().drop(count)
+        self._scheduler.rules = rules
+
     def _take(self) -> Taken | None:
         if self._group.is_inherited:
             raise RuntimeError(_FORKED)
-        if self._scheduler.position is not self.progress.handed[0]:
+        if self._scheduler.position is not self.progress.handed.position:
             self._abort(None)  # a batch was taken, and never reached the caller
             self._raise_if_failed()
+        if self._has_new_checksum and repeats.are_alike(self._scheduler.position.logs):
+            self._state.warn_once(repeats.WARNING.format(count=self._num_workers))
         taken: Taken | None = self._guarded(self._advance)
+        self._has_new_checksum = bool(taken and (taken.done.checksum or taken.done.exhausted))
         return taken
 
     def _advance(self) -> Taken | None:
@@ -230,7 +242,7 @@ class WorkerIterator(Iterator):
         if type(done) is Lost:
             raise done.error
         self._fill()
-        return scheduler.position, done, task.indices
+        return Taken(scheduler.position, done, task.indices)
 
     def _upcoming(self) -> Iterable[tuple[int, Any]]:
         self._guarded(self._group.listen, 0)

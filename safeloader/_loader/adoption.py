@@ -19,8 +19,9 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._engine import engine
-from safeloader._engine.iterator import Iterator, LocalIterator
+from safeloader._engine.iterator import Iterator
 from safeloader._engine.loader_state import ATTRIBUTE, LoaderState, existing_state, state_of
+from safeloader._engine.local_iterator import LocalIterator
 from safeloader._engine.options import CarriedOptions, Options, combine, non_default, own_options
 from safeloader._errors import PicklabilityError
 from safeloader._loader import interception

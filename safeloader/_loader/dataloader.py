@@ -6,6 +6,7 @@ its class with their own. Most of the odd code here keeps the options through th
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
@@ -13,20 +14,23 @@ import torch
 from torch.utils import data
 
 from safeloader._engine import engine
+from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.loader_state import ATTRIBUTE, state_of
 from safeloader._engine.options import (
     AutoWorkers,
     Options,
-    add_missing_arguments,
     as_count,
     carrying,
+    complete_arguments,
     own_options,
-    set_late_arguments,
+    store_arguments,
 )
+from safeloader._engine.saved_state import length_of
 from safeloader._engine.stats import Stats
 from safeloader._errors import warn
 from safeloader._loader import interception
 from safeloader._loader.adoption import OwnLoader, adoption, always_spawns
+from safeloader._user_code import frames
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -36,6 +40,7 @@ if TYPE_CHECKING:
 T = TypeVar("T", covariant=True)
 
 _LIGHTNINGS_RECORD = "__pl_saved_kwargs"
+_LIGHTNINGS_PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _torchs_context: Any = data.DataLoader.multiprocessing_context
 
 
@@ -53,7 +58,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             lambdas: "warn" once and carry them, "strict" to raise, or "quiet".
         reuse_workers: False starts new processes for each epoch, as torch does.
         import_script: Whether workers import the main script. None decides by its source.
-        max_restarts: How many dead workers are replaced in an epoch.
+        max_restarts: How many dead workers are replaced in an epoch. With 0, a death is an error.
         max_skipped: How many failing samples are dropped in an epoch.
         seeding: "worker" for torch's random draws. With "batch" they depend on the batch alone,
             and so are the same for any number of workers. That needs a map-style dataset.
@@ -62,6 +67,8 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             process's. A difference is a `PicklabilityError` that names the sample and the field.
         share_imports: True forks workers from one spawned process that has imported the libraries,
             so that each starts at once and takes little memory. It has no effect off Linux.
+        resume: With "exact", resuming gives the rest of the epoch or raises, and reads a stream
+            again if its state is not enough. "trust" believes any saved state, and checks nothing.
 
     Raises:
         PicklabilityError: The dataset, `collate_fn` or `worker_init_fn` cannot be sent to workers.
@@ -76,10 +83,17 @@ class DataLoader(data.DataLoader[T], OwnLoader):
     __module__ = "safeloader"
 
     _started: Any = None  # the iterator that `state_dict` has started, for `iter()` to return
+    device: torch.device | str | int | None
+    pickling: Literal["warn", "strict", "quiet"]
+    reuse_workers: bool
+    import_script: bool | None
+    max_restarts: int
+    max_skipped: int
     seeding: Literal["worker", "batch"]
     fetch_threads: int
     verify: int
     share_imports: bool
+    resume: Literal["exact", "trust"]
 
     def __init__(
         self,
@@ -105,28 +119,16 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         pickling: Literal["warn", "strict", "quiet"] = "warn",
         reuse_workers: bool = True,
         import_script: bool | None = None,
-        max_restarts: int = 3,
+        max_restarts: int = 0,
         max_skipped: int = 0,
         seeding: Literal["worker", "batch"] = "worker",
         fetch_threads: int = 1,
         verify: int = 0,
         share_imports: bool = False,
+        resume: Literal["exact", "trust"] = "exact",
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each must be an argument.
-        if device is not None or "device" not in vars(self):  # a subclass may have set its own
-            self.device = device
-        self.pickling = pickling
-        self.reuse_workers = reuse_workers
-        self.import_script = import_script
-        self.max_restarts = max_restarts
-        self.max_skipped = max_skipped
-        set_late_arguments(
-            self,
-            seeding=seeding,
-            fetch_threads=fetch_threads,
-            verify=verify,
-            share_imports=share_imports,
-        )
+        store_arguments(self, {name: x for name, x in locals().items() if name in ARGUMENTS})
         Options(**own_options(self))  # which checks them
         keep_own_arguments = _keeper_for_lightning(self)
         super().__init__(
@@ -187,7 +189,10 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         started, self._started = self._started, None
         if self._iterator is not None:  # persistent workers are about to be rewound
             self._update_options()
-        return super().__iter__() if started is None else started
+        iterator = super().__iter__() if started is None else started
+        if (progress := state_of(self).progress) and _is_read_ahead_by_lightning():
+            progress.is_read_ahead = True
+        return iterator
 
     def _get_iterator(self) -> Any:
         if interception.makes_own_iterator(type(self)):
@@ -255,7 +260,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         vars(self).pop("_engine", None)  # which the pickles of earlier releases have
-        add_missing_arguments(self)
+        complete_arguments(self)
         adoption.follow_own()
 
 
@@ -286,3 +291,19 @@ def _keeper_for_lightning(loader: object) -> Callable[[], None]:
     own = {name: value for name, value in vars(loader).items() if not name.startswith("_")}
     missing = {} if _LIGHTNINGS_RECORD in vars(loader) else own
     return lambda: vars(loader).get(_LIGHTNINGS_RECORD, {}).update(missing)
+
+
+def _is_read_ahead_by_lightning() -> bool:
+    """Whether the caller of `iter()` is Lightning, and will always hold one batch in reserve.
+
+    It does so if its loaders have no length, to know which batch is the last.
+    """
+    if not any(name in sys.modules for name in _LIGHTNINGS_PACKAGES):
+        return False
+    callers: dict[str, Any] = {}  # the innermost `self` in each of Lightning's files
+    for frame, _ in frames():
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_LIGHTNINGS_PACKAGES) and "self" in frame.f_code.co_varnames:
+            callers.setdefault(module.rpartition(".")[2], frame.f_locals.get("self"))
+    prefetches = getattr(callers.get("fetchers"), "prefetch_batches", 0)
+    return bool(prefetches) and length_of(callers.get("combined_loader")) is None

@@ -36,7 +36,7 @@ from safeloader._compat.loading import unwrapped
 from safeloader._engine import shared_imports
 from safeloader._engine.limits import default_workers, usable_cpus
 from safeloader._engine.loader_state import state_of
-from safeloader._engine.options import ARGUMENTS, AutoWorkers
+from safeloader._engine.options import AutoWorkers, own_options
 from safeloader._engine.pool import shared_pool
 from safeloader._engine.samplers import generators_of
 from safeloader._loader import interception
@@ -438,13 +438,14 @@ def _arguments_of(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> di
 
     They are read from its attributes, since a subclass may have any constructor.
     """
-    names = [*_PLAIN, *_NEED_WORKERS, *(ARGUMENTS if isinstance(loader, DataLoader) else ())]
-    names = [name for name in names if name != "verify"]  # its time would count as start-up
+    own = own_options(loader)
+    own.pop("verify", None)  # its time would count as start-up
+    names = [*_PLAIN, *_NEED_WORKERS]
     if loader.collate_fn not in (data.default_collate, data.default_convert):
         names.append("collate_fn")
     if "batch_sampler" not in overrides:
         names += _batching_names(loader, overrides)
-    return {name: getattr(loader, name) for name in names}
+    return {name: getattr(loader, name) for name in names} | own
 
 
 def _batching_names(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> list[str]:

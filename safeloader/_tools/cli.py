@@ -23,6 +23,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from safeloader._engine.arguments import ARGUMENTS
 from safeloader._tools import launcher, subcommands
 from safeloader._tools.lint import PICKLERS
 from safeloader._tools.target import BadCall, exit_status, is_target
@@ -32,12 +33,9 @@ _TARGET_HELP = (
     "that returns one; or `-- script.py ARGUMENTS`, or `-- -m module ARGUMENTS`, for the loaders "
     "that it builds"
 )
+_FLAGS = {"--" + name.replace("_", "-"): accepts for name, accepts in ARGUMENTS.items()}
 # The options of `run` that also have a form such as --no-reuse-workers.
-_SWITCHES = {
-    "--reuse-workers": "keep workers warm between epochs (the default)",
-    "--import-script": "have workers import the script (default: decide by its source)",
-    "--share-imports": "fork workers from one process that has imported the libraries (Linux)",
-}
+_SWITCHES = [flag for flag, accepts in _FLAGS.items() if accepts.switch]
 # Every other option of `run` takes a value. `split_run_arguments` must know which do not.
 _WITHOUT_VALUE = {"-h", "--help", "--quiet", *_SWITCHES, *(f"--no{x[1:]}" for x in _SWITCHES)}
 
@@ -99,21 +97,17 @@ def _add_run(subparsers: Any) -> None:
     )
     add = parser.add_argument
     add("--quiet", action="store_true", default=False, help="print no summary at exit")
-    add("--device", type=_device, help="deliver batches to this device, such as cuda or auto")
     add("--num-workers", type=_workers, metavar="N|auto", help="replace each loader's count")
-    add("--seeding", choices=("worker", "batch"), help="what a batch's random draws depend on")
-    add(
-        "--fetch-threads",
-        type=positive_count,
-        metavar="N",
-        help="threads that fetch a batch's samples",
-    )
-    add("--max-skipped", type=_count, metavar="N", help="failing samples to drop in an epoch")
-    add("--max-restarts", type=_count, metavar="N", help="dead workers to replace in an epoch")
-    add("--verify", type=_count, metavar="N", help="first compare N samples with a worker's")
-    add("--pickling", choices=("warn", "strict", "quiet"), help="what to do about lambdas")
-    for name, text in _SWITCHES.items():
-        add(name, action=argparse.BooleanOptionalAction, help=text)
+    for flag, accepts in _FLAGS.items():
+        if accepts.switch:
+            add(flag, action=argparse.BooleanOptionalAction, help=accepts.help)
+        elif accepts.choices:
+            add(flag, choices=accepts.choices, help=accepts.help)
+        elif accepts.least is not None:
+            count = positive_count if accepts.least else _count
+            add(flag, type=count, metavar="N", help=accepts.help)
+        else:
+            add(flag, type=_device, help=accepts.help)
     parser.set_defaults(run=subcommands.run)
 
 

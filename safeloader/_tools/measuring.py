@@ -34,7 +34,8 @@ from torch.utils import data
 from safeloader._device import resolve_device
 from safeloader._device.choice import backend
 from safeloader._device.walk import UNHANDLED, Rebuilder, attributes
-from safeloader._engine.options import ARGUMENTS, AutoWorkers
+from safeloader._engine.arguments import ARGUMENTS
+from safeloader._engine.options import AutoWorkers
 from safeloader._engine.tuner import UNDECIDED
 from safeloader._loader.dataloader import DataLoader
 from safeloader._worker.timing import queued_seconds

@@ -15,24 +15,24 @@ can be traced to the very sample. It also looks there whether the epoch has been
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
+import functools
 import inspect
-import itertools
-import queue
 import reprlib
-import threading
 import traceback
-import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch.utils.data import Subset
 
+from safeloader._interrupts import raise_if_from_handler
+from safeloader._snapshot.program.generators import all_generators
 from safeloader._worker import seeding
+from safeloader._worker.checksums import checksum, is_checked
+from safeloader._worker.dataset_state import HuggingFaceStreams, is_stateful, load_dataset_state
 from safeloader._worker.debugging import is_from_debugger
 from safeloader._worker.failures import Failure, LocalFailure
+from safeloader._worker.fetch_threads import FetchThreads
+from safeloader._worker.messages import Batching, Done, Snapshot
 from safeloader._worker.signals import raised_by_handler
 from safeloader._worker.status import (
     COLLATING,
@@ -40,11 +40,8 @@ from safeloader._worker.status import (
     DROPS_DONE,
     DROPS_SENT,
     FETCHING,
-    MOST_THREADS,
     POSITION,
-    SEVERAL,
     STAGE,
-    THREADS,
     WHOLE_BATCH,
     positions,
 )
@@ -54,40 +51,6 @@ NO_BATCH: Any = object()
 
 # Turns an error, and the words for what was being done, into the failure that is handed on.
 Capture = Callable[[Exception, str], Failure | LocalFailure]
-
-
-class Batching(NamedTuple):
-    """The settings of a loader that decide how samples become batches."""
-
-    iterable: bool
-    auto_collation: bool  # false with batch_size=None, where a batch is one sample
-    drop_last: bool
-    max_skipped: int
-    seeded: bool  # whether each batch is seeded by its number
-    threads: int
-
-
-def is_stateful(obj: object) -> bool:
-    """Whether an object has `state_dict` and `load_state_dict`."""
-    try:
-        return callable(obj.state_dict) and callable(obj.load_state_dict)  # type: ignore[attr-defined]
-    except Exception:  # a wrapper's `__getattr__` may raise anything
-        return False
-
-
-def load_dataset_state(dataset: Any, state: Any) -> None:
-    """Give a dataset its saved state.
-
-    A dataset that is its own iterator may accept a state only after `iter()`. So if loading fails
-    for such a dataset, it is tried again after `iter()`.
-    """
-    try:
-        dataset.load_state_dict(state)
-    except Exception:
-        if not hasattr(type(dataset), "__next__"):
-            raise
-        iter(dataset)
-        dataset.load_state_dict(state)
 
 
 def describe(batching: Batching, stage: int, places: list[int], indices: Any) -> str:
@@ -154,7 +117,11 @@ class BatchMaker:
         self.ended = False  # whether the stream has ended
         self.drawn = 0  # the number of items that the stream has been asked for
         self.just_loaded = False  # the dataset has been given a state, and not been read since
-        self.on_sample: Callable[[Any], None] | None = None  # sees a stream's items as they come
+        self.batches = 0  # the number that the stream has been asked for
+        self._was_loaded = False  # whether this epoch has begun from a state of the dataset
+        self._found: dict[str, Any] | None = None  # see `generators`
+        self._streams = HuggingFaceStreams()
+        self._unfinished: Snapshot | None = None  # see `_finish_restoring`
         self._count = 0  # of the samples in the batch
         self._in_trainer = capture is None
         self._capture = capture or _as_itself
@@ -162,7 +129,7 @@ class BatchMaker:
         self._drops = words[DROPS_DONE]  # once the trainer has sent more, the epoch is abandoned
         self._iterator: Any = None
         self._whole_batches = False
-        self._threads: _FetchThreads | None = None
+        self._threads: FetchThreads | None = None
         self._seeder: seeding.BatchSeeder | None = None
 
     @property
@@ -170,15 +137,23 @@ class BatchMaker:
         """Whether the dataset, or its iterator, can save its state."""
         return is_stateful(self.dataset) or is_stateful(self._iterator)
 
-    def start(self, epoch_seed: int, snapshot: dict[str, Any] | None = None) -> None:
+    def generators(self) -> dict[str, Any]:
+        """The random generators whose states belong in a snapshot, by path.
+
+        The first call searches the dataset for them.
+        """
+        if self._found is None:
+            roots = {"dataset": self.dataset, "collate_fn": self.collate_fn}
+            nodes = {} if self.batching.iterable or self.batching.seeded else all_generators(roots)
+            self._found = {path: node.obj for path, node in nodes.items()}
+        return self._found
+
+    def start(self, epoch_seed: int, snapshot: Snapshot | None = None) -> None:
         """Begin an epoch, or carry on from a `snapshot`."""
         saved = snapshot or {}
-        if "dataset" in saved:
-            load_dataset_state(self.dataset, saved["dataset"])
-            self.just_loaded = True
-        if "random" in saved:
-            seeding.set_states(saved["random"])
-        self.ended, self.drawn = saved.get("ended", False), saved.get("drawn", 0)
+        self.restore(saved)
+        self._was_loaded |= self.just_loaded
+        self.ended, self.drawn, self.batches = saved.get("ended", False), saved.get("drawn", 0), 0
         self._iterator = iter(self.dataset) if self.batching.iterable and not self.ended else None
         self._whole_batches = not self.batching.iterable and reads_whole_batches(self.dataset)
         if "iterator" in saved and self._iterator is not None:
@@ -188,19 +163,58 @@ class BatchMaker:
         if self.batching.seeded:
             self._seeder = seeding.BatchSeeder(self.dataset, self.collate_fn, epoch_seed)
 
+    def restore(self, saved: Snapshot) -> None:
+        """Give the dataset and the random generators their states from a snapshot."""
+        if "dataset" in saved:
+            load_dataset_state(self.dataset, saved["dataset"])
+            self.just_loaded = self._was_loaded = True
+            self._streams.search(self.dataset)
+            if not saved.get("drawn"):  # the state is from the end of the epoch before
+                self.forget_loaded_state()
+        if "random" in saved:
+            seeding.set_states(saved["random"])
+        for path, state in saved.get("generators", {}).items():
+            if path in self.generators():
+                seeding.set_states([state], [self.generators()[path]])
+            else:
+                self._unfinished = saved
+
+    def _finish_restoring(self, saved: Snapshot, indices: Any) -> None:
+        """Restore a generator that the dataset makes on first use, by making a batch to drop."""
+        self._unfinished = None
+        seeding.undisturbed(functools.partial(self.make, 0, indices))
+        self._found = None
+        self.restore(saved)
+        self._unfinished = None
+
+    def forget_loaded_state(self) -> None:
+        """Keep the state from which this epoch has begun from serving a later epoch too."""
+        if self._was_loaded:
+            self._streams.forget_loaded_states()
+
     def stop(self) -> None:
         """Leave the epoch. A snapshot that is taken after this is the start of the next epoch."""
         self._iterator, self.ended, self.drawn = None, False, 0
+        self.forget_loaded_state()
+        self._was_loaded = False
         if self._threads:
             self._threads.close()
             self._threads = None
 
-    def snapshot(self) -> dict[str, Any]:
+    def snapshot(self) -> Snapshot:
         """Where the dataset stands, in the form that `start` takes."""
-        saved: dict[str, Any] = {"ended": self.ended, "drawn": self.drawn}
-        for name, holder in (("dataset", self.dataset), ("iterator", self._iterator)):
-            if is_stateful(holder):
-                saved[name] = holder.state_dict()
+        saved = Snapshot(ended=self.ended, drawn=self.drawn)
+        if is_stateful(self.dataset):
+            saved["dataset"] = self.dataset.state_dict()
+        if is_stateful(self._iterator):
+            saved["iterator"] = self._iterator.state_dict()
+        if self._streams.has_shuffle_buffer:
+            saved["is_partial"] = True
+        if generators := self.generators():
+            states = seeding.get_states([*generators.values()])
+            saved["generators"] = dict(zip(generators, states, strict=True))
+        if self._unfinished:
+            saved["generators"] = self._unfinished["generators"]
         return saved
 
     def make(
@@ -209,21 +223,27 @@ class BatchMaker:
         indices: Any,
         threaded: bool = True,
         encode: Callable[[list[Any], Any], Any] | None = None,
-    ) -> tuple[Any, Any, bool, int, Any]:
-        """Make a batch, and return `(batch, failure, exhausted, samples, skipped)` as in `Done`.
+    ) -> Done:
+        """Make the batch with this number. A stream ignores `indices`.
 
         If `encode` is given, it is called with the batch and its indices, and its result is
         returned in place of the batch. It gets the batch in a list of one item, so that it can drop
         the last reference by emptying the list. The batch's memory may be reused once nothing holds
         it.
         """
-        batch, failure = NO_BATCH, None
+        if self._unfinished:
+            self._finish_restoring(self._unfinished, indices)
+        batch, failure, checked = NO_BATCH, None, None
+        self.batches += 1
         try:
             if self._seeder:
                 seeded = self._seeder.call if self._in_trainer else self._seeder.call_in_worker
                 held = [seeded(number, self._fetch, indices, threaded)]
             else:
                 held = [self._fetch(indices, threaded)]
+            if self.batching.iterable and is_checked(self.batches) and held[0] is not NO_BATCH:
+                checked = checksum(held[0])
+                self._streams.search(self.dataset, self._iterator)
             batch = encode(held, indices) if encode and held[0] is not NO_BATCH else held[0]
         except Exception as error:
             if self._in_trainer and raised_by_handler(error):
@@ -239,7 +259,7 @@ class BatchMaker:
                 for at, error in self.skipped
             ]
             self.skipped = []
-        return batch, failure, self.ended, self._count, skipped
+        return Done(number, batch, failure, self.ended, self._count, skipped, checked)
 
     def _fetch(self, indices: Any, threaded: bool) -> Any:
         """Fetch and collate.
@@ -251,7 +271,7 @@ class BatchMaker:
         auto = self.batching.auto_collation
         try:
             if self.batching.iterable:
-                samples = self._draw(len(indices) if auto else 1) or NO_BATCH
+                samples = self._draw(self.batching.size) or NO_BATCH
             elif not auto:
                 samples = self._get_each([indices])
             elif self._whole_batches:
@@ -291,7 +311,7 @@ class BatchMaker:
 
     def _get_on_threads(self, indices: Any) -> Any:
         words, samples = self._words, []
-        self._threads = self._threads or _FetchThreads(self.batching.threads, words)
+        self._threads = self._threads or FetchThreads(self.batching.threads, words)
         results = self._threads.fetch(self.dataset, list(indices))
         if words[DROPS_SENT] > self._drops:
             return NO_BATCH
@@ -352,15 +372,14 @@ class BatchMaker:
                 # A restored dataset that gives nothing was saved at the end of an epoch, so start
                 # it over.
                 if self.just_loaded and self.drawn == 1:
+                    self._streams.search(self.dataset)
+                    self.forget_loaded_state()
                     iterator = self._iterator = iter(self.dataset)
                     self.drawn = 0
                 else:
                     self.ended = True
             except Exception as error:
                 self._skip(self.drawn - 1, error)
-            else:
-                if self.on_sample:
-                    self.on_sample(samples[-1])
             self.just_loaded = False
         if self.ended and self.skipped and self._ended_early(*self.skipped[-1]):
             words[POSITION], error_that_ended_it = self.skipped.pop()
@@ -389,92 +408,11 @@ def _as_itself(error: Exception, doing: str) -> LocalFailure:
 
 def _stream_length(dataset: Any) -> int | None:
     """The length that an iterable dataset states, if it states one."""
-    with contextlib.suppress(Exception):
+    try:
         return len(dataset)
-    return None
-
-
-_Result = tuple[Any, BaseException | None]  # a sample, or the error in its place
-
-
-class _ThreadedBatch:
-    """A batch whose samples are being fetched on threads."""
-
-    def __init__(self, dataset: Any, indices: list[Any]) -> None:
-        self.dataset, self.indices = dataset, indices
-        self.results: list[_Result] = [(None, None)] * len(indices)
-        self.modes = _torch_modes()
-        self.is_wanted = True
-        self.answered = itertools.count(1)
-        self.finished: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-
-class _FetchThreads:
-    """Threads that fetch the samples of one batch at a time, for datasets that mostly wait.
-
-    Each thread notes its sample in the status page. An executor is not used, because its futures
-    would cost about as much as a sample from a nearby store takes.
-    """
-
-    def __init__(self, count: int, words: memoryview) -> None:
-        self._words = words
-        self._jobs: queue.SimpleQueue[tuple[_ThreadedBatch, int] | None] = queue.SimpleQueue()
-        self.close = weakref.finalize(self, self._jobs.put, None)
-        for number in range(count):
-            arguments = _work, self._jobs, words, THREADS + number % MOST_THREADS
-            run = contextvars.copy_context().run
-            threading.Thread(None, run, "safeloader-fetch", arguments, daemon=True).start()
-
-    def fetch(self, dataset: Any, indices: list[Any]) -> list[_Result]:
-        """Fetch these samples, and return them in order.
-
-        If the epoch is abandoned, some are missing.
-        """
-        batch = _ThreadedBatch(dataset, indices)
-        self._words[POSITION] = SEVERAL
-        try:
-            for position in range(len(indices)):
-                self._jobs.put((batch, position))
-            if indices:
-                batch.finished.get()
-        finally:
-            batch.is_wanted = False
-        return batch.results
-
-
-def _work(
-    jobs: queue.SimpleQueue[tuple[_ThreadedBatch, int] | None], words: memoryview, word: int
-) -> None:
-    """Fetch samples until told to end. `word` is this thread's word in the status page."""
-    modes = None
-    while job := jobs.get():
-        batch, position = job
-        if batch.modes != modes:
-            _set_torch_modes(*(modes := batch.modes))
-        if batch.is_wanted and words[DROPS_SENT] <= words[DROPS_DONE]:
-            words[word] = position + 1
-            try:
-                batch.results[position] = batch.dataset[batch.indices[position]], None
-            except BaseException as error:
-                batch.results[position] = None, error
-            words[word] = 0
-        finished = batch.finished if next(batch.answered) == len(batch.indices) else None
-        del job, batch  # an idle thread must not keep the dataset
-        if finished:
-            finished.put(None)
-    jobs.put(None)  # for the next thread
-
-
-def _torch_modes() -> tuple[bool, bool, torch.dtype]:
-    """The settings that torch keeps for each thread, which a fetching thread must take over."""
-    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), *autocast
-
-
-def _set_torch_modes(grad: bool, autocast: bool, dtype: torch.dtype) -> None:
-    torch.set_grad_enabled(grad)
-    torch.set_autocast_enabled("cpu", autocast)
-    torch.set_autocast_dtype("cpu", dtype)
+    except Exception as error:
+        raise_if_from_handler(error)
+        return None
 
 
 def _is_never_skipped(error: Exception) -> bool:

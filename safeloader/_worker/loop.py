@@ -9,18 +9,19 @@ status page before it sends `Drop`. Until that `Drop` arrives, the loop skips ev
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import pickle
 import selectors
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
-from safeloader._compat import loading
+from safeloader._compat import loading, processes
 from safeloader._snapshot.pickling import unpacking
 from safeloader._snapshot.pickling.tokens import reduce_copy
 from safeloader._snapshot.program.settings import rank_and_world_size
@@ -29,13 +30,12 @@ from safeloader._transport.channel import Channel, Waiter
 from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder, TokenPickler
 from safeloader._transport.slots import Arena
-from safeloader._worker import cuda_guard, failures, messages, relay, seeding, signals
+from safeloader._worker import cuda_guard, failures, messages, relay, replay, seeding, signals
 from safeloader._worker.batches import NO_BATCH, BatchMaker
 from safeloader._worker.debugging import save_coverage
 from safeloader._worker.failures import Failure
 from safeloader._worker.loading import CleanlinessCheck, DatasetLoader
 from safeloader._worker.output import Redirection
-from safeloader._worker.repeats import GeneratorWatch, StreamWatch
 from safeloader._worker.startup import flush_output
 from safeloader._worker.status import (
     ANSWER,
@@ -44,6 +44,7 @@ from safeloader._worker.status import (
     DROPPING,
     DROPS_DONE,
     DROPS_SENT,
+    HAS_MANAGERS_LOCK,
     IDLE,
     IMPORTING,
     INITIALISING,
@@ -55,6 +56,9 @@ from safeloader._worker.status import (
     Status,
 )
 from safeloader._worker.timing import CpuShare, Pace
+
+_REPORTING_SECONDS = 1.0  # between two `CatchingUp` messages
+_SNAPSHOT = messages.Done._fields.index("snapshot")
 
 
 def serve(end: socket.socket, status: Status, given: bytes) -> None:
@@ -114,17 +118,31 @@ class _Loop:
         if self._is_abandoned():
             return
         signals.note_survived(message.config.survived_signals)
-        epochs = self._epochs = _Epochs(message.config, self._encoder, self._words, self._send)
+        epochs = self._epochs = _Epochs(message.config, self._encoder, self._words)
+        refusal = None
         try:
             relay.forward_to(self._send)
             contents = self._loader.load(message.delivery)
             relay.forward_to(self._send)  # imports may have added handlers
             self._cleanliness.note_loaded(contents["dataset"])
             if not self._is_abandoned():
-                epochs.set_up(contents, message.snapshot)
+                self._catch_up(epochs.set_up(contents, message.log))
+        except replay.StreamChangedError as error:
+            refusal = str(error)
+            epochs.fail(error)
         except Exception as error:
             epochs.fail(error)
-        self._send(messages.Ready(time.time(), self._loader.sound, epochs.replayable))
+        self._send(messages.Ready(time.time(), self._loader.sound, refusal))
+
+    def _catch_up(self, replaying: Iterator[tuple[int, int]]) -> None:
+        """Run a replay, and keep the trainer informed, unless it abandons the epoch."""
+        self._words[BATCH], reported = messages.REPLAY, time.monotonic()
+        for done, total in replaying:
+            if self._is_abandoned():
+                break
+            if time.monotonic() > reported + _REPORTING_SECONDS:
+                self._send(messages.CatchingUp(done, total))
+                reported = time.monotonic()
 
     def task(self, task: messages.Task) -> None:
         """Make a batch and send it, unless the trainer has taken the task back."""
@@ -139,10 +157,8 @@ class _Loop:
         words[BATCH] = number
         self._cpu.begin(began)
         made = self._epochs.make(number, indices)
-        if number != messages.REPLAY:
-            busy = time.perf_counter() - began
-            cpu = self._cpu.end(began, busy)
-            self._send((number, *made, busy, cpu, self._arena.filled, take_usage()))
+        busy = time.perf_counter() - began
+        self._send((*made, busy, self._cpu.end(began, busy), self._arena.filled, take_usage()))
 
     def rewind(self, message: messages.Rewind) -> None:
         self._output.follow(message.output)
@@ -201,54 +217,35 @@ class _Epochs:
     If setting it up fails, that error is the result of each batch.
     """
 
-    def __init__(
-        self,
-        config: messages.WorkerConfig,
-        encoder: Encoder,
-        words: memoryview,
-        send: Callable[[object], None],
-    ) -> None:
-        self.replayable = True
-        self._config, self._encoder, self._words, self._send = config, encoder, words, send
+    def __init__(self, config: messages.WorkerConfig, encoder: Encoder, words: memoryview) -> None:
+        self._config, self._encoder, self._words = config, encoder, words
         self._dumps = TokenPickler(reduce_copy).dumps
         self._maker: BatchMaker | None = None
-        self._watches: list[GeneratorWatch | StreamWatch] = []
         self._broken: Failure | None = None  # why there can be no batches
-        self._pace = Pace(eager=False)
+        self._pace: Pace | None = None  # None if snapshots in mid-epoch would be of no use
 
-    def set_up(self, contents: dict[str, Any], snapshot: bytes | None) -> None:
-        """Seed the generators, run `worker_init_fn` and begin the epoch, in torch's order."""
-        config, init = self._config, contents["worker_init_fn"]
-        dataset = loading.wrapped(contents["dataset"])
-        self._words[STAGE] = INITIALISING
-        seeding.seed_worker(config.base_seed, config.worker_id)
-        _seed_datapipe(dataset, config.shared_seed)
-        seed = config.base_seed + config.worker_id
-        loading.set_worker_info(
-            id=config.worker_id, num_workers=config.num_workers, seed=seed, dataset=dataset
-        )
-        if dataset is not contents["dataset"]:  # a DataPipe
-            rank, world_size = rank_and_world_size()
-            loading.sharding_init_fn(init, world_size, rank, config.worker_id)
-        elif init is not None:
-            init(config.worker_id)
+    def set_up(
+        self, contents: dict[str, Any], log: messages.ReplayLog | None
+    ) -> Iterator[tuple[int, int]]:
+        """Become this worker and begin the epoch. Returns the replay of `log`, yet to be run."""
+        config, words = self._config, self._words
+        words[STAGE] = INITIALISING
+        words[HAS_MANAGERS_LOCK] = processes.has_managers_lock_or_queue()
+        dataset = become_worker(contents["dataset"], contents["worker_init_fn"], config)
+        words[HAS_MANAGERS_LOCK] |= processes.has_managers_lock_or_queue()
         capture = functools.partial(_capture, config.worker_id, self._dumps)
-        maker = BatchMaker(dataset, contents["collate_fn"], config.batching, self._words, capture)
-        self._maker = maker
-        if config.watch_repeats and snapshot is None:
-            self._watches.append(GeneratorWatch(maker, self._send))
-            if config.batching.iterable and config.num_workers > 1:
-                self._watches.append(StreamWatch(maker, self._send))
-        self._begin(maker, snapshot)
+        self._maker = BatchMaker(dataset, contents["collate_fn"], config.batching, words, capture)
+        return replay.catch_up(self._maker, self._begin(self._maker, log))
 
-    def _begin(self, maker: BatchMaker, snapshot: bytes | None) -> None:
-        """Start the maker's epoch, from the pickled `snapshot` if there is one."""
-        saved = pickle.loads(snapshot) if snapshot else None
-        if saved and "error" in saved:
-            raise RuntimeError(f"the dataset's state could not be saved: {saved['error']}")
-        maker.start(self._config.base_seed, saved)
-        self._pace = Pace(eager=maker.stateful or self._config.snapshot_always)
-        self.replayable = maker.stateful or not maker.batching.iterable
+    def _begin(self, maker: BatchMaker, log: messages.ReplayLog | None) -> messages.ReplayLog:
+        """Start the maker's epoch, from the pickled `log` if there is one. See `replay.start`."""
+        config = self._config
+        log = log.converted(pickle.loads) if log else messages.ReplayLog()
+        rest = replay.start(maker, config.base_seed, log, config.is_exact)
+        has_use = maker.stateful or not config.batching.iterable
+        eager = maker.stateful or config.snapshot_always
+        self._pace = Pace(eager) if has_use and not config.batching.seeded else None
+        return rest
 
     def fail(self, error: Exception) -> None:
         """Make `error` the result of every batch."""
@@ -271,31 +268,25 @@ class _Epochs:
         return snapshot
 
     def stop(self) -> None:
-        self._watches.clear()
         if self._maker is not None:
-            self._maker.on_sample = None
             self._maker.stop()
 
     def make(self, number: int, pickled: bytes) -> tuple[Any, ...]:
         """Make a batch from its pickled indices.
 
-        Returns `(batch, failure, exhausted, samples, skipped, snapshot)`, as in `Done`.
+        Returns the fields of `Done` up to `snapshot`, with the batch encoded.
         """
-        maker, wanted = self._maker, number != messages.REPLAY
+        maker, pace = self._maker, self._pace
         if maker is None or self._broken is not None:
-            return None, self._broken, self._config.batching.iterable, 0, (), None
+            return _failed(number, self._broken, self._config.batching.iterable)
         self._words[STAGE] = LOADING
         try:
             indices = pickle.loads(pickled)
         except Exception as error:
-            return None, self._failure(error), maker.ended, 0, (), None
-        threaded = number != self._config.unthreaded
-        batch, *outcome = maker.make(number, indices, threaded, self._encode if wanted else None)
-        for watch in self._watches:
-            watch.after_batch()
-        due = maker.ended or (self.replayable and not maker.batching.seeded and self._pace.due())
-        snapshot = self._snapshot(maker) if wanted and due else None
-        return None if batch is NO_BATCH else batch, *outcome, snapshot
+            return _failed(number, self._failure(error), maker.ended)
+        done = maker.make(number, indices, number != self._config.unthreaded, self._encode)
+        snapshot = self._snapshot(maker) if maker.ended or (pace and pace.due()) else None
+        return number, None if done.batch is NO_BATCH else done.batch, *done[2:_SNAPSHOT], snapshot
 
     def _encode(self, held: list[Any], indices: Any) -> Any:
         """Put the batch in `held` into shared memory, and return the description to send."""
@@ -319,14 +310,36 @@ class _Epochs:
         If the dataset's `state_dict` fails, the error is pickled instead. The epoch can go on, and
         only resuming it fails.
         """
-        with self._pace.taking():
-            try:
+        try:
+            maker.generators()  # the search is made once, so it must not count as a snapshot's cost
+            with self._pace.taking() if self._pace else contextlib.nullcontext():
                 return self._dumps({"random": seeding.get_states(), **maker.snapshot()})
-            except Exception as error:
-                return pickle.dumps({"error": failures.summarise(error)})
+        except Exception as error:
+            return pickle.dumps({"error": failures.summarise(error)})
 
     def _failure(self, error: Exception) -> Failure:
         return _capture(self._config.worker_id, self._dumps, error, DOING[self._words[STAGE]])
+
+
+def become_worker(given: Any, init: Any, config: messages.WorkerConfig) -> Any:
+    """Seed the generators and run `worker_init_fn`, in torch's order. Returns the dataset."""
+    dataset = loading.wrapped(given)
+    seeding.seed_worker(config.base_seed, config.worker_id)
+    _seed_datapipe(dataset, config.shared_seed)
+    seed = config.base_seed + config.worker_id
+    loading.set_worker_info(
+        id=config.worker_id, num_workers=config.num_workers, seed=seed, dataset=dataset
+    )
+    if dataset is not given:  # a DataPipe
+        rank, world_size = rank_and_world_size()
+        loading.sharding_init_fn(init, world_size, rank, config.worker_id)
+    elif init is not None:
+        init(config.worker_id)
+    return dataset
+
+
+def _failed(number: int, failure: Failure | None, exhausted: bool) -> tuple[Any, ...]:
+    return messages.Done(number, None, failure, exhausted)[: _SNAPSHOT + 1]
 
 
 def _capture(

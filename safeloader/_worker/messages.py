@@ -3,6 +3,7 @@
     trainer                      worker
     Prepare -------------------> imports what a loader that has just been built will need
     Load ----------------------> rebuilds the dataset, seeds, runs worker_init_fn
+         <---------------------- CatchingUp, each second while it replays the Load's log
          <---------------------- Ready
     Task ----------------------> fetches and collates; every Task gets one answer, in order
          <---------------------- Done, or Returned if the trainer revoked it in time
@@ -11,21 +12,19 @@
     Drop ----------------------> forgets the dataset, and is warm for the next Load
          <---------------------- Dropped
 
-A worker may send NewSegment, Logged, Warned, Question and Sighting at any time. It ends when the
-socket closes. Task and Done, one of each for every batch, travel as plain tuples, which pickle
-faster.
+A worker may send NewSegment, Logged, Warned and Question at any time. It ends when the socket
+closes. Task and Done, one of each for every batch, travel as plain tuples, which pickle faster.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from safeloader._snapshot.pickling.unpacking import PayloadRef
     from safeloader._snapshot.program.settings import Settings
     from safeloader._snapshot.shared_cache import Usage
-    from safeloader._worker.batches import Batching
     from safeloader._worker.failures import Failure, LocalFailure
     from safeloader._worker.output import Stream
 
@@ -55,6 +54,73 @@ class Prepare(NamedTuple):
     libraries: list[str]  # the modules that the dataset's pickle names
 
 
+class Batching(NamedTuple):
+    """The settings of a loader that decide how samples become batches."""
+
+    iterable: bool
+    auto_collation: bool  # false with batch_size=None, where a batch is one sample
+    size: int  # the number of samples in a stream's batch
+    drop_last: bool
+    max_skipped: int
+    seeded: bool  # whether each batch is seeded by its number
+    threads: int
+
+
+class Snapshot(TypedDict, total=False):
+    """Where a dataset stands between two batches. Saved states hold it, so keys only get added."""
+
+    ended: bool  # whether the stream has ended
+    drawn: int  # the number of items that the stream has been asked for
+    dataset: Any  # its `state_dict`
+    iterator: Any  # the `state_dict` of the stream's iterator
+    is_partial: bool  # whether those two leave out the samples in a shuffle buffer
+    generators: dict[str, Any]  # the states of those that a map-style dataset holds, by path
+    random: list[Any]  # the states of a worker's global generators
+    error: str  # in place of all the rest, if `state_dict` has raised
+
+
+class ReplayLog(NamedTuple):
+    """A dataset's last snapshot, and the batches that it has made since. `replay.py` reads it.
+
+    Between the trainer and a worker, the snapshots and the indices are each pickled.
+    """
+
+    snapshot: Any = None  # None means the worker's state just after it was seeded
+    since: tuple[tuple[int, Any], ...] = ()  # of a map-style dataset: numbers and indices
+    streamed: int = 0  # of a stream: only the number of batches
+    ended: bool = False
+    # The rest serves to read a stream again from the epoch's start.
+    batches: int | None = 0  # the number in the whole epoch; None if it is not to be read again
+    checksums: dict[int, int] = {}  # of a few batches, by their count from 1
+    origin: Any = None  # a persistent worker's snapshot at the epoch's start
+    # With no workers, the training loop also draws from the global generators. So these are their
+    # states before each batch that has a checksum.
+    random_before: dict[int, list[Any]] = {}
+
+    def after(self, done: Done, indices: bytes | None) -> ReplayLog:
+        """The log once a worker has also made this batch. A stream's batch has no indices."""
+        snapshot, since, streamed, _, batches, checksums, origin, _ = self
+        if indices is None and batches is not None:
+            batches += 1
+            if done.checksum is not None:
+                checksums = {**checksums, batches: done.checksum}
+        if done.snapshot is not None:
+            snapshot, since, streamed = done.snapshot, (), 0
+        elif indices is None:
+            streamed += 1
+        else:
+            since += ((done.number, indices),)
+        return ReplayLog(snapshot, since, streamed, done.exhausted, batches, checksums, origin)
+
+    def converted(self, convert: Callable[[Any], Any]) -> ReplayLog:
+        """The log with its snapshots and indices pickled, or unpickled, by `convert`."""
+        return self._replace(
+            snapshot=self.snapshot and convert(self.snapshot),
+            origin=self.origin and convert(self.origin),
+            since=tuple((number, convert(indices)) for number, indices in self.since),
+        )
+
+
 class WorkerConfig(NamedTuple):
     """One worker's part in an epoch."""
 
@@ -66,7 +132,7 @@ class WorkerConfig(NamedTuple):
     # Whether to take a snapshot after every batch, as long as that is cheap. It is true if the
     # sampler has a `state_dict`.
     snapshot_always: bool
-    watch_repeats: bool  # whether to send `Sighting`s
+    is_exact: bool  # whether the loader has resume="exact"
     survived_signals: frozenset[int]
     unthreaded: int | None = None  # a batch that killed a worker, to be fetched sample by sample
 
@@ -76,12 +142,12 @@ class Load(NamedTuple):
 
     delivery: Delivery
     config: WorkerConfig
-    snapshot: bytes | None  # to carry on from
+    log: ReplayLog | None  # to carry on from
     output: tuple[Stream, ...] = ()
 
 
 Task = tuple[int, bytes, list[int]]  # the batch's number, its pickled indices, slots given back
-REPLAY = -1  # in place of a batch's number: make the batch, but do not send it
+REPLAY = -1  # in place of a batch's number: the batch is made again, and not sent
 
 
 class Rewind(NamedTuple):
@@ -97,12 +163,19 @@ class Drop(NamedTuple):
     returned: list[int]
 
 
+class CatchingUp(NamedTuple):
+    """Says how many of its log's batches a worker has made again."""
+
+    done: int
+    total: int
+
+
 class Ready(NamedTuple):
     """Answers `Load`. If loading failed, the error comes as the result of each batch."""
 
     time: float
     reusable: bool  # false if importing the script failed half-way
-    replayable: bool  # whether a new worker could be brought to where this one stands
+    refusal: str | None  # why it could not get to where its log says, if it could not
 
 
 class Done(NamedTuple):
@@ -115,6 +188,7 @@ class Done(NamedTuple):
     samples: int = 0
     # The samples that were dropped, each with its position in the batch or in the stream.
     skipped: tuple[tuple[int, Failure | LocalFailure], ...] = ()
+    checksum: int | None = None  # only a few batches of a stream have one
     snapshot: bytes | None = None  # the worker's state after this batch
     busy_seconds: float = 0.0
     cpu_seconds: float = 0.0
@@ -165,17 +239,6 @@ class Warned(NamedTuple):
     filename: str
     lineno: int
     module: str | None
-
-
-class Sighting(NamedTuple):
-    """Reports a hash of a worker's random state or of its samples.
-
-    The trainer warns of repeated data if two workers report the same hash.
-    """
-
-    generator: str | None  # its path; None for the stream's samples
-    digest: bytes
-    across_epochs: bool = False  # whether an equal one from another epoch counts too
 
 
 # What a process of `get_context` is told as it starts.

@@ -21,6 +21,7 @@ from safeloader._transport.memory import Mapping, SharedFile, SharedLog
 SIZE = 4096
 # The words that the worker writes: where it is, and how many Tasks and Drops it has come to.
 STAGE, BATCH, POSITION, TASKS_BEGUN, DROPS_DONE = range(5)
+HAS_MANAGERS_LOCK = 5  # the worker writes 1 if it shares a manager's lock or queue
 # The trainer writes these: the number of Drops sent, and the serial of the last revoked Task.
 DROPS_SENT, TASKS_REVOKED = range(8, 10)
 ANSWER = 10  # to a Question: the worker clears it, and the trainer then writes 1 for yes or -1

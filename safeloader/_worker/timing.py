@@ -85,6 +85,8 @@ class Pace:
         self._batches += 1
         if self._cost < _CHEAP and (self._eager or self._batches >= _MOST_BATCHES):
             return True
+        if self._batches == 1 and not self._eager:  # the epoch's start waits for its first batch
+            return False
         return time.perf_counter() - self._last > max(_LEAST_GAP, 20 * self._cost)
 
     @contextlib.contextmanager

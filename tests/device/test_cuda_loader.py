@@ -51,7 +51,7 @@ def changing(box, offset=0, crash=None):
         return torch.full((sizes[index],), offset + index, dtype=torch.int32)
 
     sizes = changing_sizes()
-    return toys.loader(box.fill(read, len(sizes)), batch_size=None, device="cuda")
+    return toys.loader(box.fill(read, len(sizes)), batch_size=None, device="cuda", max_restarts=1)
 
 
 def last_elements(loader):
@@ -125,7 +125,7 @@ def test_errors_and_deaths_keep_their_place(box, tmp_path):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", safeloader.SafeLoaderWarning)
-        loader = toys.loader(box.fill(read, 7), batch_size=None, device="cuda")
+        loader = toys.loader(box.fill(read, 7), batch_size=None, device="cuda", max_restarts=1)
         first, failed, unmoved, *rest = toys.outcomes(loader)
     assert (type(failed), type(unmoved)) == (ZeroDivisionError, ValueError)
     assert [first, *rest] == [0, 3, 4, 5, 6] and loader.stats().restarts == 1

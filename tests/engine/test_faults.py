@@ -1,5 +1,6 @@
 """However and whenever a worker dies, the epoch gives the right data or a clear error."""
 
+import multiprocessing
 import os
 import re
 import sys
@@ -29,7 +30,7 @@ DOING = {
 def build(dataset, fault, length=12, **arguments):
     toys.seed(0)
     dataset.fill(fault.read, length)
-    arguments = {"batch_size": 2, "worker_init_fn": fault.init, **arguments}
+    arguments = {"batch_size": 2, "worker_init_fn": fault.init, "max_restarts": 3, **arguments}
     return toys.loader(dataset, collate_fn=fault.collate, **arguments)
 
 
@@ -68,7 +69,9 @@ def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("FAULT_FLAG", str(tmp_path / "flag"))
     monkeypatch.setenv("FAULT_HOW", how)
-    with toys.loader([b"x" * 1_000_000, 2], batch_size=None, num_workers=1) as loader:
+    with toys.loader(
+        [b"x" * 1_000_000, 2], batch_size=None, num_workers=1, max_restarts=1
+    ) as loader:
         loader.close()  # one that died before the epoch would be replaced without a word
         (tmp_path / "flag").touch()
         results, (warning,) = epochs(loader)
@@ -124,24 +127,50 @@ def test_with_no_restarts_the_first_death_is_an_error_and_the_next_epoch_is_whol
     fault = Fault(tmp_path / "flag", "fetching", "sigkill")
     fault.flag.touch()
     loader = build(box, fault, max_restarts=0, num_workers=1, persistent_workers=True)
-    with pytest.raises(RuntimeError, match=r"(?s)SIGKILL.*index 6.*memory.*max_restarts=0"):
+    assert safeloader.DataLoader([0]).max_restarts == 0
+    with pytest.raises(RuntimeError, match=r"(?s)SIGKILL.*index 6.*memory.*pass max_restarts="):
         list(loader)
     assert len(list(loader)) == 6
 
 
-def test_a_stream_with_a_state_is_replayed(stateful_stream, tmp_path):
-    fault = Fault(tmp_path / "flag", "fetching", "exit", index=15)
-    expected, _ = epochs(build(stateful_stream, fault, 20))
-    fault.flag.touch()
-    results, (warning,) = epochs(build(stateful_stream, fault, 20))
+@pytest.mark.parametrize("kind", [toys.Stream, toys.StatefulStream])
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_stream_is_put_back(kind, persistent, tmp_path):
+    fault, stream = Fault(tmp_path / "flag", "fetching", "exit", index=15), kind()
+    expected, _ = epochs(build(stream, fault, 20, persistent_workers=persistent), 2)
+    loader = build(stream, fault, 20, persistent_workers=persistent)
+    results, (warning,) = epochs(loader, 2, fault.flag.touch)
     assert results == expected and "position 10 of its stream" in warning
 
 
-def test_a_stream_without_a_state_is_not(stream, tmp_path):
+def test_a_stream_that_does_not_repeat_itself_is_not(stream, tmp_path):
     fault = Fault(tmp_path / "flag", "fetching", "exit")
     fault.flag.touch()
-    with pytest.raises(RuntimeError, match="iterable dataset without state_dict"):
-        list(build(stream, fault, num_workers=1))
+    stream.fill(lambda index: (fault.read(index), os.getpid()))
+    with (
+        pytest.warns(match="takes its place"),
+        pytest.raises(RuntimeError, match="Stream was read"),
+    ):
+        list(toys.loader(stream, num_workers=1, max_restarts=1))
+
+
+@pytest.mark.parametrize("kind", ["Lock", "Queue", "manager's Lock", "manager's Queue"])
+def test_a_worker_that_shared_a_lock_or_a_queue_is_not_replaced(box, kind):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        shared = getattr(manager if " " in kind else context, kind.split()[-1])()
+        box.fill(lambda index: os._exit(3), shared=shared)
+        with pytest.raises(RuntimeError, match=r"not replaced.*shared a lock or a queue"):
+            list(toys.loader(box, num_workers=1, max_restarts=3))
+
+
+def test_a_worker_that_shared_a_managers_dict_is_replaced(box, tmp_path):
+    fault = Fault(tmp_path / "flag", "fetching", "exit")
+    fault.flag.touch()
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        box.fill(fault.read, cache=manager.dict())
+        with pytest.warns(match="takes its place"):
+            assert len(list(toys.loader(box, num_workers=1, max_restarts=1))) == 12
 
 
 def test_sys_exit_in_a_sample_is_a_death_with_its_line(box):

@@ -21,7 +21,7 @@ import toys
 
 import safeloader
 from safeloader._engine.iterator import Iterator
-from safeloader._interrupts import new_lock
+from safeloader._interrupts import new_lock, without_collector, without_warnings
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
 KINDS = [toys.Map, toys.Stream, toys.StatefulStream]
@@ -79,7 +79,9 @@ def test_a_state_taken_at_any_line(kind, workers):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_interrupt_at_any_line(kind):
+def test_an_interrupt_at_any_line(kind, monkeypatch):
+    # With this module loaded, the search for its streams would add a thousand lines.
+    monkeypatch.delitem(sys.modules, "datasets.iterable_dataset", raising=False)
     expected, iterators = toys.outcomes(make(kind, 0)), []
     gc.collect()
     for line in range(1000):
@@ -250,3 +252,46 @@ def test_an_interrupt_leaves_no_lock_held():
     other.start()
     other.join()
     assert free == [True] * len(locks)
+
+
+class Handler:
+    def __call__(self, number, frame):
+        raise Preempted
+
+
+def preempt_once(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    raise Preempted
+
+
+@pytest.mark.parametrize("handler", [preempt, Handler(), preempt_once])
+def test_a_handlers_error_is_not_taken_for_a_bad_sample_or_state(box, handler):
+    def interrupted(value=None):
+        signal.signal(signal.SIGTERM, handler)
+        signal.raise_signal(signal.SIGTERM)
+
+    class Sampler(list):
+        state_dict = load_state_dict = interrupted
+
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(Preempted):
+            list(safeloader.DataLoader(box.fill(interrupted), max_skipped=99))
+        with pytest.raises(Preempted):
+            list(safeloader.DataLoader(range(3), sampler=Sampler([0, 1])))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def test_threads_that_overlap_leave_the_collector_and_the_warning_filters_alone():
+    inside, before = [threading.Event(), threading.Event()], [*warnings.filters]
+
+    @without_collector
+    def hold(own, until):
+        without_warnings(lambda: (own.set(), until(), warnings.warn("hidden", stacklevel=1)))
+
+    first = threading.Thread(target=hold, args=(inside[0], inside[1].wait))
+    first.start()
+    inside[0].wait()
+    hold(inside[1], first.join)
+    assert gc.isenabled() and warnings.filters == before

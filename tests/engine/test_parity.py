@@ -257,6 +257,7 @@ def test_torchs_refusals(arguments):
     [
         ("pickling", "loud", ValueError),
         ("max_restarts", -1, ValueError),
+        ("resume", "maybe", ValueError),
         ("max_skipped", 0.5, TypeError),
         ("import_script", "no", TypeError),
         ("reuse_workers", None, TypeError),

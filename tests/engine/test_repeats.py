@@ -1,10 +1,9 @@
-"""Repeated draws, repeated streams and slow sending get one warning each, when they happen."""
+"""Repeated streams and slow sending get one warning each, when they happen."""
 
 import itertools
 import random
 import warnings
 
-import numpy as np
 import pytest
 import torch
 import toys
@@ -13,22 +12,6 @@ from torch.utils.data import IterableDataset, get_worker_info
 import safeloader
 from safeloader._engine.stats import EpochCounters
 
-GENERATORS = {
-    "python": (random.Random, lambda rng: rng.random(), lambda rng, n: rng.seed(n)),
-    "numpy": (
-        np.random.default_rng,
-        lambda rng: rng.random(),
-        lambda rng, n: setattr(rng.bit_generator, "state", np.random.PCG64(n).state),
-    ),
-    "legacy": (np.random.RandomState, lambda rng: rng.randn(), lambda rng, n: rng.seed(n % 2**32)),
-    "torch": (
-        torch.Generator,
-        lambda rng: torch.rand((), generator=rng).item(),
-        lambda rng, n: rng.manual_seed(n),
-    ),
-}
-each_generator = pytest.mark.parametrize("kind", GENERATORS)
-
 
 def warned(loader, epochs=2):
     with warnings.catch_warnings(record=True) as caught:
@@ -36,39 +19,6 @@ def warned(loader, epochs=2):
         for _ in range(epochs):
             list(itertools.islice(loader, 200))
     return [str(w.message) for w in caught if w.category is safeloader.SafeLoaderWarning]
-
-
-class Jitter(toys.Map):
-    def __init__(self, kind, by_index=False):
-        make, self.draw, self.seed = GENERATORS[kind]
-        self.rng, self.length, self.by_index = make(), 8, by_index
-
-    def __getitem__(self, index):
-        if self.by_index:
-            self.seed(self.rng, index)
-        return sum(self.draw(self.rng) for _ in range(1 + index))
-
-
-@each_generator
-@pytest.mark.parametrize(("workers", "where"), [(1, "every epoch"), (2, "every worker")])
-def test_a_generator_that_repeats_its_draws(kind, workers, where):
-    (text,) = warned(toys.loader(Jitter(kind), batch_size=2, num_workers=workers), epochs=4)
-    assert "dataset.rng" in text and where in text and 'seeding="batch"' in text
-
-
-def reseed(worker):
-    info = get_worker_info()
-    info.dataset.seed(info.dataset.rng, info.seed)
-
-
-@each_generator
-def test_no_warning_for_a_generator_that_does_not(kind):
-    assert not warned(toys.loader(Jitter(kind, by_index=True)))
-    assert not warned(toys.loader(Jitter(kind), seeding="batch"))
-    assert not warned(toys.loader(Jitter(kind), num_workers=1), epochs=1)
-    assert not warned(toys.loader(Jitter(kind), num_workers=1, persistent_workers=True))
-    assert not warned(toys.loader(Jitter(kind), worker_init_fn=reseed))
-    assert not warned(toys.loader(toys.Map().fill(unused=GENERATORS[kind][0]())))
 
 
 class Flow(IterableDataset):
@@ -94,9 +44,8 @@ def shuffled_then_shared(dataset):
     [
         Flow(lambda _: range(8)),
         Flow(lambda _: ({"x": torch.full((3,), n)} for n in itertools.count())),
-        Flow(lambda _: random.sample(range(99), 99)),
     ],
-    ids=["short", "endless", "shuffled"],
+    ids=["short", "endless"],
 )
 def test_a_stream_that_every_worker_gives_in_full(dataset):
     (text,) = warned(toys.loader(dataset, batch_size=4))

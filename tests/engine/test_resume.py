@@ -3,9 +3,11 @@
 import io
 import itertools
 import json
+import random
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import toys
@@ -360,15 +362,20 @@ def test_what_is_not_a_state_is_refused():
         loader.load_state_dict(None)
 
 
-def test_a_sampler_that_gives_another_order_is_noticed():
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("wrap", [int, np.int64, torch.tensor])
+def test_a_sampler_that_gives_another_order_is_refused_unless_trusted(workers, wrap):
     def make(seed):
-        sampler = data.DistributedSampler(range(40), 1, 0, seed=seed)
-        return safeloader.DataLoader(range(40), batch_size=4, sampler=sampler)
+        order = [*map(wrap, random.Random(seed).sample(range(40), 40))]
+        return toys.loader(range(40), batch_size=4, sampler=order, num_workers=workers)
 
     loader = make(0)
     loader.load_state_dict(halfway(make(3)))
-    with pytest.warns(safeloader.SafeLoaderWarning, match="set_epoch"):
+    with pytest.raises(ValueError, match=r'set_epoch.*resume="trust"'):
         iter(loader)
+    loader.resume = "trust"
+    with pytest.warns(safeloader.SafeLoaderWarning, match="set_epoch"):
+        assert len(list(loader)) == 9
 
 
 def test_a_failing_state_dict_stops_only_saving():

@@ -19,8 +19,9 @@ from safeloader._worker.messages import Done
 
 
 class Process:
-    def __init__(self, snapshot):
-        self.made = pickle.loads(snapshot) if snapshot else []
+    def __init__(self, log):
+        self.made = pickle.loads(log.snapshot) if log and log.snapshot else []
+        self.made += [indices for _, indices in log.since] if log else []
         self.inbox = deque(["load"])
 
 
@@ -35,8 +36,8 @@ class Run:
         scheduler = self.scheduler
         while scheduler.commands:
             match command := scheduler.commands.popleft():
-                case commands.Start(worker, snapshot):
-                    self.processes[worker] = Process(snapshot)
+                case commands.Start(worker, log):
+                    self.processes[worker] = Process(log)
                     scheduler.on_started(worker, warm=self.rng.random() < 0.5)
                 case commands.Warn(text):
                     self.warnings.append(text)
@@ -46,8 +47,6 @@ class Run:
                     self.revoke(worker)
                 case commands.Rewind(worker):
                     self.processes[worker].inbox.append("rewind")
-                case commands.Replay(worker, message):
-                    self.processes[worker].inbox.append((None, message))
                 case Task():
                     self.processes[command.worker].inbox.append((command.number, command.message))
 
@@ -62,18 +61,15 @@ class Run:
         process, scheduler = self.processes[worker], self.scheduler
         message = process.inbox.popleft()
         if message == "load":
-            scheduler.on_ready(worker, replayable=True)
+            scheduler.on_ready(worker)
         elif message == "rewind":
             scheduler.on_rewound(worker, pickle.dumps(process.made))
         else:
             number, indices = message
             process.made.append(indices)
-            if number is not None:
-                self.makings.append(indices)
-                snapshot = pickle.dumps(process.made) if self.rng.random() < 0.3 else None
-                scheduler.on_result(
-                    worker, number, Done(number, [*process.made], snapshot=snapshot)
-                )
+            self.makings.append(indices)
+            snapshot = pickle.dumps(process.made) if self.rng.random() < 0.3 else None
+            scheduler.on_result(worker, number, Done(number, [*process.made], snapshot=snapshot))
 
     def happen(self):
         scheduler, rng, chance = self.scheduler, self.rng, self.rng.random()

@@ -158,7 +158,7 @@ def test_a_restart_replays_nothing_and_changes_nothing(box, tmp_path):
 
     def epoch(workers):
         toys.seed(0)
-        return plain(list(make({"num_workers": workers}, box.fill(read))))
+        return plain(list(make({"num_workers": workers, "max_restarts": 1}, box.fill(read))))
 
     expected = epoch(0)
     fault.flag.touch()

@@ -57,7 +57,9 @@ def parent(_):
 
 def noisy_epoch(box, kill=lambda loader: None):
     generator = toys.torch.Generator().manual_seed(0)
-    loader = shared(box.fill(toys.noisy, 40), batch_size=2, shuffle=True, generator=generator)
+    loader = shared(
+        box.fill(toys.noisy, 40), batch_size=2, shuffle=True, generator=generator, max_restarts=3
+    )
     batches = []
     for batch in loader:
         batches.append([batch[key].tolist() for key in ("index", "torch", "numpy", "python")])

@@ -249,20 +249,30 @@ def test_a_rebuilt_loader_keeps_the_engine_without_install(workers):
     assert not ours(DataLoader(Rows()))
 
 
-@pytest.mark.parametrize("early", [True, False])
-def test_a_subclass_keeps_its_own_attributes(early):
-    own = {"_options": {"a": 1}, "seeding": "by hand", "fetch_threads": None}
+def test_a_subclass_keeps_its_own_attributes():
+    own = {"_options": {"a": 1}, "seeding": "by hand", "fetch_threads": None, "device": "meta"}
 
     class Loader(safeloader.DataLoader):
         def __init__(self):
-            vars(self).update(own if early else {})
+            vars(self).update(own)
             super().__init__(Rows(bad=2), max_skipped=1)
-            vars(self).update({} if early else own)
+
+        def resume(self):
+            return "own"
 
     loader = Loader()
     with pytest.warns(match="Skipped"):
         assert columns(loader)[0] == columns(rebuild(loader))[0] == [0, 1, 3]
-    assert own.items() <= vars(loader).items()
+    assert own.items() <= vars(loader).items() and loader.resume() == "own"
+
+
+def test_a_subclass_may_choose_an_option_by_an_attribute():
+    class Loader(safeloader.DataLoader):
+        max_skipped = 1
+
+    with pytest.warns(match="Skipped"):
+        assert columns(Loader(Rows(bad=2)))[0] == [0, 1, 3]
+    assert Loader(Rows(), max_skipped=2).max_skipped == 2
 
 
 def test_a_wrong_option_is_still_an_error_in_a_subclass_and_when_assigned():

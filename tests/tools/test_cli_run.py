@@ -85,6 +85,7 @@ def test_the_options_end_at_the_program(line, own):
         (["missing.py"], "no file missing.py"),
         (["--max-skipped", "-1", "missing.py"], "whole number"),
         (["--fetch-threads", "0", "missing.py"], "above 0"),
+        (["--resume", "maybe", "missing.py"], "exact"),
         (["--batch-size", "2", "missing.py"], "unrecognized"),
         (["--device", "abacus", __file__], "abacus"),
     ],
