@@ -18,7 +18,7 @@ import os
 import sys
 import traceback
 from importlib.machinery import PathFinder
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 _SITES = {"site-packages", "dist-packages"}
@@ -271,3 +271,21 @@ def is_user_module(module: object) -> bool:
     except (KeyError, AttributeError):  # a namespace package whose parent failed to import
         return False
     return any(is_user_file(os.path.join(folder, "_")) for folder in folders)
+
+
+def unwrapped(value: Any) -> Any:
+    """The function inside a method or a `functools.partial`, or else the value itself."""
+    while type(value) in (MethodType, classmethod, staticmethod, functools.partial):
+        value = value.func if type(value) is functools.partial else value.__func__
+    return value
+
+
+def is_user_callable(value: object) -> bool:
+    """Whether this is a function or class that the user wrote, or a callable of such a class."""
+    value = unwrapped(value)
+    if type(value) is FunctionType:
+        file = value.__globals__.get("__file__")  # see `is_user_frame`
+        return is_user_file(file if type(file) is str else value.__code__.co_filename)
+    cls: Any = value if issubclass(type(value), type) else type(value)
+    module = sys.modules.get(str(cls.__module__)) if callable(value) else None
+    return module is not None and is_user_module(module)

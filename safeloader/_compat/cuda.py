@@ -28,6 +28,11 @@ def return_to_device(backend: Any, index: int) -> None:
     getattr(backend, "_maybe_exchange_device", backend.set_device)(index)
 
 
+def hide_devices() -> None:
+    """Make `torch.cuda.device_count()` give 0, whatever `os.environ` says of visible devices."""
+    vars(torch.cuda)["_parse_visible_devices"] = list
+
+
 def leave_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
     """End `mode` if it is the innermost mode of this thread, and otherwise do nothing."""
     if torch.overrides._get_current_function_mode() is mode:

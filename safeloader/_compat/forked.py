@@ -63,45 +63,7 @@ def set_environment(environment: Mapping[str, str]) -> None:
 
 
 if sys.platform == "linux":
-    import resource
     from multiprocessing import connection, popen_fork, resource_tracker
-
-    class _Inheritance(NamedTuple):
-        """What a process passes on to a child that it spawns, apart from descriptors."""
-
-        environment: dict[str, str]
-        cpus: set[int]
-        niceness: int
-        umask: int
-        limits: dict[int, tuple[int, int]]
-
-        @classmethod
-        def capture(cls, environment: Mapping[str, str]) -> _Inheritance:
-            """Record this process's present settings, with the environment that a child gets."""
-            kinds = {x for name, x in vars(resource).items() if name.startswith("RLIMIT_")}
-            with open("/proc/self/status", "rb") as status:  # `os.umask` would have to change it
-                masks = [int(line.split()[1], 8) for line in status if line.startswith(b"Umask")]
-            return cls(
-                dict(environment),
-                os.sched_getaffinity(0),
-                os.getpriority(os.PRIO_PROCESS, 0),
-                masks[0] if masks else -1,
-                {kind: resource.getrlimit(kind) for kind in kinds},
-            )
-
-        def apply(self) -> None:
-            """Give the calling process these settings, as far as the system allows."""
-            set_environment(self.environment)
-            tempfile.tempdir = None  # it was worked out from the server's environment
-            if self.umask >= 0:
-                os.umask(self.umask)
-            with contextlib.suppress(OSError):
-                os.sched_setaffinity(0, self.cpus)
-            with contextlib.suppress(OSError):
-                os.setpriority(os.PRIO_PROCESS, 0, self.niceness)
-            for kind, limit in self.limits.items():
-                with contextlib.suppress(OSError, ValueError):
-                    resource.setrlimit(kind, limit)
 
     class _Received(NamedTuple):
         """Stands in a pickle for a descriptor, by its position among those sent to the child."""
@@ -130,14 +92,14 @@ if sys.platform == "linux":
             return len(self._descriptors) - 1
 
         def instruct(self, process: BaseProcess, environment: Mapping[str, str]) -> None:
-            """Send the child its descriptors, its inherited settings and the process to run.
+            """Send the child its descriptors, its environment and the process to run.
 
             The child reads them in `become_child`.
             """
             message = processes.as_if_starting(self, processes.first_message, process)
             streams = {n: self.duplicate_for_child(n) for n in range(3) if _is_inherited(n)}
             self.duplicate_for_child(resource_tracker.getfd() or 0)
-            inheritance = pickle.dumps((_Inheritance.capture(environment), streams))
+            inheritance = pickle.dumps((dict(environment), streams))
             # The child reads from this pipe, and later learns from its closing that we have gone.
             reader, writer = os.pipe()
             self._ours.append(writer)
@@ -230,8 +192,9 @@ if sys.platform == "linux":
         link.close()
         *_, tracker, reader = _received
         (size,) = NUMBER.unpack(_read(reader, NUMBER.size))
-        inheritance, streams = pickle.loads(_read(reader, size))
-        inheritance.apply()
+        environment, streams = pickle.loads(_read(reader, size))
+        set_environment(environment)
+        tempfile.tempdir = None  # it was worked out from the server's environment
         for number, position in streams.items():
             os.dup2(_received[position], number)
             os.close(_received[position])

@@ -21,6 +21,7 @@ import os
 import subprocess
 import sys
 import traceback
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import context, reduction, spawn, util
@@ -239,6 +240,19 @@ def run_finalizers() -> None:
     """Remove temporary folders, semaphores and the like, ahead of `os._exit`."""
     util._run_finalizers(0)  # type: ignore[attr-defined]
     weakref.finalize._exitfunc()  # type: ignore[attr-defined]
+
+
+def finish_child() -> None:
+    """Run multiprocessing's finalizers and end this process's children, unless that is done.
+
+    Before Python 3.13, a child does so as its target returns. Since then, only `atexit` does.
+    """
+    util._exit_function()  # type: ignore[attr-defined]
+
+
+def warning_filters() -> list[Any]:
+    """The warning filters in force. Python 3.14 may keep them in a context variable."""
+    return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
 
 
 def open_descriptors() -> dict[int, os.stat_result]:

@@ -5,6 +5,7 @@ differs, and any process that it starts inherits that, such as the ranks under `
 
 - PYTHONPATH starts with `boot/`, so Python runs `boot/sitecustomize.py` before the script.
 - SAFELOADER_RUN holds JSON that tells `in_script.start` what to do at the first loader.
+- PYTHONHASHSEED is set, unless the user has set it, so that `hash("word")` is the same in workers.
 
 That is all that `safeloader run` needs. `check --` and `bench --` also need an answer, from
 whichever process first iterates a loader. It comes through a temporary folder:
@@ -22,8 +23,6 @@ The script's own exit status cannot carry the answer, since a launcher in betwee
 from __future__ import annotations
 
 import argparse
-import ast
-import contextlib
 import json
 import os
 import pickle
@@ -31,13 +30,12 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import warnings
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from safeloader._tools.target import BadCall, print_result
+from safeloader._worker.startup import hash_seed
 
 # `boot/sitecustomize.py` repeats these three, because it may not import safeloader.
 SETTINGS_VARIABLE = "SAFELOADER_RUN"
@@ -46,8 +44,7 @@ RUNNING = "running"
 
 _BOOT = Path(__file__).parent / "boot"
 _PACKAGE = Path(__file__).parent.parent
-_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc")
-_LARGEST_SCRIPT = 1 << 22  # bytes to read of a file, to tell whether it is Python
+_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz", ".zip")
 _SECONDS_TO_END = 5  # after RUNNING is removed, before the script is killed
 
 
@@ -59,43 +56,34 @@ def command_for(words: Sequence[str]) -> list[str]:
     if not words or [*words] == ["-m"]:
         raise BadCall("name a script, or -m and a module")
     name = words[0]
-    if name.startswith("-m") or _python_can_run(Path(name)):
+    if name.startswith("-m") or _is_python(Path(name)):
         return [sys.executable, *_interpreter_flags(), *words]
-    if os.path.isfile(name):
-        raise BadCall(
-            f"{name} is not a Python script. Fix: name the script, or a program such as bash or "
-            "torchrun, and put its arguments after it"
-        )
     beside_python = os.path.dirname(sys.executable)
-    if program := shutil.which(name) or shutil.which(name, path=beside_python):
+    here = os.path.join(os.curdir, name)
+    if (
+        program := shutil.which(here)
+        or shutil.which(name)
+        or shutil.which(name, path=beside_python)
+    ):
         return [program, *words[1:]]
+    if os.path.isfile(name):
+        raise not_a_program(name)
     if os.path.isdir(name):
         raise BadCall(f"{name} is a folder without __main__.py. Fix: name the script to run")
     raise BadCall(f"there is no file {name}")
 
 
-def _python_can_run(path: Path) -> bool:
-    """Whether this is a script, or a folder or zip file with a `__main__.py`.
+def not_a_program(name: str) -> BadCall:
+    """The error for a file that neither Python nor the system can run, such as a data file."""
+    return BadCall(f"{name} is not a Python script. Fix: name the script, or put python before it")
 
-    A script may have any name. But data such as `1,2` is valid Python too, so a file whose suffix
-    does not settle it must also import or call something.
-    """
-    mains = "__main__.py", "__main__.pyc"
+
+def _is_python(path: Path) -> bool:
+    """Whether this is a file with one of Python's suffixes, or a folder with a `__main__.py`."""
     if os.path.isdir(path):
-        return any(os.path.exists(path / name) for name in mains)
-    if not os.path.isfile(path) or path.suffix.lower() in _PYTHON_SUFFIXES:
-        return os.path.exists(path)  # not read, since it may be a pipe, which reading would empty
-    with contextlib.suppress(OSError, ValueError, SyntaxError, MemoryError, RecursionError):
-        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-            return any(name in mains for name in archive.namelist())
-        with open(path, "rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            text = file.read(_LARGEST_SCRIPT)
-            if text.startswith(b"#!") and b"python" in text.partition(b"\n")[0]:
-                return True
-            working = ast.Call | ast.Import | ast.ImportFrom
-            return any(isinstance(node, working) for node in ast.walk(ast.parse(text)))
-    return False
+        return any(os.path.exists(path / name) for name in ("__main__.py", "__main__.pyc"))
+    is_pipe = not os.path.isfile(path)  # as from `safeloader run <(make_script)`
+    return os.path.exists(path) and (is_pipe or path.suffix.lower() in _PYTHON_SUFFIXES)
 
 
 def _interpreter_flags() -> list[str]:
@@ -120,7 +108,12 @@ def environment_for(settings: dict[str, Any]) -> dict[str, str]:
         # safeloader was found only through the working directory, which the script may not search.
         path.append(str(_PACKAGE.parent))
     search_path = os.pathsep.join(filter(None, path))
-    return {**os.environ, "PYTHONPATH": search_path, SETTINGS_VARIABLE: json.dumps(settings)}
+    return {
+        **os.environ,
+        "PYTHONPATH": search_path,
+        "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or hash_seed(),
+        SETTINGS_VARIABLE: json.dumps(settings),
+    }
 
 
 def run_in_script(options: argparse.Namespace, words: Sequence[str]) -> int:
@@ -154,7 +147,10 @@ def _run_script(command: list[str], folder: Path) -> int:
     """
     (folder / RUNNING).touch()
     environment = {**environment_for({"folder": str(folder)}), FOLDER_VARIABLE: str(folder)}
-    process = subprocess.Popen(command, env=environment, stdout=2)
+    try:
+        process = subprocess.Popen(command, env=environment, stdout=2)
+    except OSError as error:
+        raise not_a_program(command[0]) from error
     try:
         return process.wait()
     finally:

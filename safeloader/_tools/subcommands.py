@@ -51,7 +51,10 @@ def run(options: argparse.Namespace) -> int:
         # Windows gives an unsigned status, such as 0xC0000005, and `sys.exit` needs a signed one.
         return ctypes.c_int32(subprocess.call(command, env=environment)).value
     else:
-        os.execve(command[0], command, environment)
+        try:
+            os.execve(command[0], command, environment)
+        except OSError as error:
+            raise launcher.not_a_program(command[0]) from error
 
 
 def _check_device(device: str | int) -> None:

@@ -69,6 +69,7 @@ def install() -> None:
     Call this before importing the user's code, which might keep references to the originals.
     """
     internals.intercept_startup(_refuser("uses CUDA"))
+    internals.hide_devices()
     _replace(torch.Tensor, "to", _guarded_to(torch.Tensor.to))
     _replace(torch.Tensor, "cuda", _guarded_cuda)
     _replace(torch.Tensor, "pin_memory", _refuser("pins memory", _PIN_IN_THE_LOADER))

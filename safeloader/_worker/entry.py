@@ -12,9 +12,10 @@ import gc
 import os
 import socket
 
+from safeloader._compat.processes import finish_child
 from safeloader._transport.memory import SharedFile, explaining_shortage
 from safeloader._worker import signals
-from safeloader._worker.startup import flush_output, prepare_interpreter
+from safeloader._worker.startup import flush_output, prepare_interpreter, return_to_directory
 from safeloader._worker.status import Status, record_crashes, record_exit
 
 
@@ -50,6 +51,7 @@ def main(
         code = error.code if isinstance(error, SystemExit) else 1
         _exit(code if isinstance(code, int) else int(code is not None))
     faulthandler.disable()
+    return_to_directory()
     ended_well.append(True)
 
 
@@ -60,6 +62,7 @@ def _skip_teardown(ended_well: list[bool]) -> None:
     runs after every other exit handler.
     """
     if ended_well:
+        finish_child()
         _exit(0)
 
 

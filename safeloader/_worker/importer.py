@@ -194,6 +194,7 @@ if sys.platform == "linux":
                         self._write(Note(self._library, fault=self._fault[:200]))
                         return False
             self._library = ""
+            startup.leave_directory()
             self._write(Note(done=self._done))
             return True
 
@@ -293,7 +294,7 @@ if sys.platform == "linux":
 def _take_on(step: Step) -> None:
     """Set the environment, `sys.path`, `sys.argv` and directory that the trainer had at this step.
 
-    The environment is a worker's version of it, with CUDA hidden and thread pools limited.
+    The environment is a worker's version of it, with its thread pools limited.
     """
     environment = startup.worker_environment(step.environment)
     # pyarrow, which pandas imports, would start a thread for its allocator.

@@ -35,9 +35,10 @@ from safeloader._snapshot.pickling import making, unpacking
 from safeloader._snapshot.program import file_guard, loguru_relay
 from safeloader._snapshot.program.settings import Settings, answer_for_process_group
 from safeloader._user_code import is_user_file
-from safeloader._worker import cuda_guard
+from safeloader._worker import cuda_guard, signals
+from safeloader._worker.forgetting import LibraryRecord
 from safeloader._worker.messages import Delivery, Prepare, ScriptCode
-from safeloader._worker.startup import return_freed_memory, worker_environment
+from safeloader._worker.startup import leave_directory, return_freed_memory, worker_environment
 from safeloader._worker.status import IMPORTING, LOADING, STAGE
 
 
@@ -49,10 +50,12 @@ class DatasetLoader:
         self._has_main = False
         self._modules_seen = 0
         self._contents: Any = None
+        self._libraries = LibraryRecord()
         self.sound = True  # false once the script has failed half-way
         cuda_guard.install()
         answer_for_process_group()
         spawning.started_with.update(pickle.loads(given))
+        leave_directory()
 
     def prepare(self, message: Prepare) -> None:
         """Import the main script and the dataset's libraries before the dataset itself arrives.
@@ -67,6 +70,7 @@ class DatasetLoader:
             for name in message.libraries:
                 importlib.import_module(name)
             gc.freeze()
+        leave_directory()
         if not self.sound:
             self._has_main, self.sound = False, True
 
@@ -85,6 +89,7 @@ class DatasetLoader:
             self._contents = unpacking.unpack(delivery.label, self._note_importing)
             if len(sys.modules) != modules:
                 _apply(settings)  # the dataset's modules may have changed them on import
+            self._libraries.note([*self._contents.values()])
         return self._contents
 
     def _note_importing(self, is_importing: bool) -> None:
@@ -123,6 +128,8 @@ class DatasetLoader:
 
     def clear(self) -> bool:
         """Let go of the dataset, undo the changes that came with it, and say if all were undone."""
+        signals.cancel_alarm()
+        has_forgotten = self._libraries.forget()
         with unpacking.released() as is_clean:
             self._contents = None
         imported_more = len(sys.modules) != self._modules_seen
@@ -130,7 +137,8 @@ class DatasetLoader:
         if imported_more:
             gc.freeze()  # or each collection would walk the libraries again
         return_freed_memory()
-        return is_clean
+        leave_directory()
+        return is_clean and has_forgotten
 
 
 def _apply(settings: Settings) -> None:

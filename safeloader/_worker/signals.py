@@ -67,6 +67,12 @@ def _trainer_survives(number: int) -> bool:
     return any(int(mask, 16) >> (number - 1) & 1 for mask in masks)
 
 
+def cancel_alarm() -> None:
+    """Cancel an alarm that a dataset has left set, which would end with a forked worker."""
+    if sys.platform != "win32":
+        signal.alarm(0)
+
+
 def with_blocked(numbers: Iterable[int], start_child: Callable[[], None]) -> None:
     """Call `start_child` with these signals blocked.
 

@@ -16,6 +16,7 @@ import functools
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -35,7 +36,11 @@ _FOLLOW_OMP = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _OTHER_POOLS = ("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
+# Under `safeloader run`, `boot/sitecustomize.py` keeps here the seed with which a process started.
+_FIRST_HASH_SEED = "SAFELOADER_HASH_SEED"
+
 _is_worker = False
+_directory_left = os.curdir
 
 
 class FreshProcess(SpawnProcess):
@@ -71,20 +76,22 @@ class WorkerProcess(FreshProcess):
 
 def starting_environment() -> dict[str, str]:
     """The environment with which a new interpreter is started."""
-    return {**os.environ, "PYTHONHASHSEED": _hash_seed()}
+    return {**os.environ, "PYTHONHASHSEED": hash_seed()}
 
 
 @functools.cache
-def _hash_seed() -> str:
+def hash_seed() -> str:
     """The hash seed of all workers. It stays the same if the trainer assigns the variable again."""
-    chosen = os.environ.get("PYTHONHASHSEED", "")
+    if not sys.flags.hash_randomization:
+        return "0"
+    chosen = os.environ.get(_FIRST_HASH_SEED) or os.environ.get("PYTHONHASHSEED", "")
     return chosen if chosen.isdigit() else str(1 + int.from_bytes(os.urandom(3), "little"))
 
 
 def worker_environment(trainers: Mapping[str, str]) -> dict[str, str]:
-    """A worker's environment: the trainer's, with CUDA hidden and one thread in each pool."""
+    """A worker's environment: the trainer's, with one thread in each pool."""
     pools = _OTHER_POOLS if "OMP_NUM_THREADS" in trainers else _OTHER_POOLS + _FOLLOW_OMP
-    return {**dict.fromkeys(pools, "1"), **trainers, **HIDDEN}
+    return {**dict.fromkeys(pools, "1"), **trainers}
 
 
 def is_worker() -> bool:
@@ -110,27 +117,45 @@ def prepare_environment() -> None:
     global _is_worker
     os.environ.update(worker_environment(os.environ))
     if not _is_worker:
-        _keep_cuda_hidden()
+        _hide_cuda()
     _is_worker = True
 
 
-def _keep_cuda_hidden() -> None:
-    """Make `os.environ` ignore attempts to show the GPUs again, which a script may make."""
+def _hide_cuda() -> None:
+    """Hide the GPUs from compiled code and from subprocesses, but not from `os.environ`.
+
+    A dataset may work out its share from `CUDA_VISIBLE_DEVICES`, so Python code reads the trainer's
+    value. The driver reads the process's real environment, which is kept at `HIDDEN`.
+    """
     base: Any = type(os.environ)
+    start_subprocess: Any = subprocess.Popen.__init__
+
+    def hide(*names: str) -> None:
+        for name in HIDDEN.keys() & names:
+            os.putenv(name, HIDDEN[name])
 
     class Environ(base):  # type: ignore[misc]
         def __setitem__(self, key: str, value: str) -> None:
-            super().__setitem__(key, HIDDEN.get(key, value))
+            super().__setitem__(key, value)
+            hide(key)
 
         def __delitem__(self, key: str) -> None:
-            if key not in HIDDEN:
+            try:
                 super().__delitem__(key)
+            finally:
+                hide(key)
 
-        def clear(self) -> None:
-            for key in list(self):
-                del self[key]
+    @functools.wraps(start_subprocess)
+    def start_hidden(*args: Any, **kwargs: Any) -> None:
+        """Treat a copy of `os.environ` like the real environment, unless it chooses other GPUs."""
+        given = kwargs.get("env")
+        if given and all(given.get(name) == os.environ.get(name) for name in HIDDEN):
+            kwargs["env"] = {**given, **HIDDEN}
+        start_subprocess(*args, **kwargs)
 
+    hide(*HIDDEN)
     os.environ.__class__ = Environ
+    subprocess.Popen.__init__ = start_hidden  # type: ignore[method-assign]
 
 
 def _die_with_trainer() -> None:
@@ -199,6 +224,24 @@ def return_freed_memory() -> None:
     """Give the memory that this process has freed back to the system."""
     if trim := _glibc_function("malloc_trim"):
         trim(0)
+
+
+def leave_directory() -> None:
+    """Leave the trainer's working directory while idle.
+
+    Windows cannot delete a directory that a process is in, and elsewhere its disk cannot unmount.
+    """
+    global _directory_left
+    with contextlib.suppress(OSError):  # it was deleted
+        _directory_left = os.getcwd()
+    with contextlib.suppress(OSError):
+        os.chdir(os.sep)
+
+
+def return_to_directory() -> None:
+    """Undo `leave_directory`, for exit handlers that use relative paths."""
+    with contextlib.suppress(OSError):
+        os.chdir(_directory_left)
 
 
 def flush_output() -> None:

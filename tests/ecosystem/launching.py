@@ -38,7 +38,7 @@ COMPARE = """
 
     def worker():
         '''In a sample: this process's id, which is negative unless it is one of safeloader's.'''
-        return os.getpid() * (1 if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1" else -1)
+        return os.getpid() * (1 if "VECLIB_MAXIMUM_THREADS" in os.environ else -1)
 
     def as_under_fork(job, workers=1):
         '''Run `job`, which gives results and `worker()`s, with torch's engine and with ours.'''

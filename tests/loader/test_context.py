@@ -166,7 +166,7 @@ def test_an_unguarded_script(tmp_path):
                 with self.lock:
                     self.fetched.value += 1
                 if key.index == 0:
-                    self.seen.put(Sample(os.environ["CUDA_VISIBLE_DEVICES"], 0))
+                    self.seen.put(Sample(os.environ["VECLIB_MAXIMUM_THREADS"], 0))
                 return Sample(self.transform(key.index), torch.rand(()))
 
         def epoch(loader):
@@ -212,7 +212,7 @@ def test_an_unguarded_script(tmp_path):
             assert epoch(own) == first
         assert dataset.fetched.value == 12
         got = [dataset.seen.get(timeout=60) for _ in range(3)]
-        assert got == [("-1", 0)] * 3 and {type(item) for item in got} == {Sample}
+        assert got == [("1", 0)] * 3 and {type(item) for item in got} == {Sample}
         assert open("runs").read() == "x"
         assert multiprocessing.get_start_method(allow_none=True) is None
         print("OK")

@@ -32,7 +32,7 @@ class Rows:
     def __getitem__(self, index):
         if index == self.bad or self.held is self:
             raise OSError("unreadable")
-        return index, torch.rand(()), os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+        return index, torch.rand(()), os.getpid(), "VECLIB_MAXIMUM_THREADS" in os.environ
 
 
 class Unsharded(IterableDataset):

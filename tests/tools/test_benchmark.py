@@ -184,7 +184,7 @@ class Pids(torch.utils.data.Dataset):
 
 def note_pid(worker):
     with open("pids", "a") as file:
-        ours = os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+        ours = "VECLIB_MAXIMUM_THREADS" in os.environ
         print(os.getpid(), len(psutil.Process(os.getppid()).children()), int(ours), file=file)
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import sys
-import zipfile
 
 import pytest
 from programs import python, run_script, write
@@ -35,7 +34,7 @@ ROWS = """
         def __getitem__(self, index):
             if index == 3 and "--bad" in sys.argv:
                 raise OSError("unreadable")
-            return os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES") == "-1"
+            return os.getpid(), "VECLIB_MAXIMUM_THREADS" in os.environ
 
     class Loader(DataLoader):
         def __init__(self, workers):
@@ -177,8 +176,8 @@ def test_the_summary_counts_the_loaders_that_were_verified(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "runs"),
     [
-        ("train.v2", "import torch", True),
-        ("tool", "#!/usr/bin/env python3\nnot valid (", True),
+        ("train.v2", "import torch", False),
+        ("app.pyz", "", True),
         ("empty.py", "", True),
         ("config.yaml", "lr: 0.1", False),
         ("rows.json", '{"a": [1, 2]}', False),
@@ -195,14 +194,25 @@ def test_what_counts_as_a_script(tmp_path, name, text, runs):
             command_for([path])
 
 
-def test_a_zip_file_needs_a_main_module(tmp_path):
-    with zipfile.ZipFile(path := str(tmp_path / "app.zip"), "w") as archive:
-        archive.writestr("data.pkl", "")
-    with pytest.raises(BadCall):
-        command_for([path])
-    with zipfile.ZipFile(path, "a") as archive:
-        archive.writestr("__main__.py", "")
-    assert command_for([path])[-1] == path
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no executable bit")
+def test_any_other_file_is_executed(tmp_path):
+    write(tmp_path / "job", "#!/bin/sh\necho ran").chmod(0o755)
+    assert safeloader_run(tmp_path, "job").stdout == "ran\n"
+    write(tmp_path / "rows.csv", "1,2").chmod(0o755)
+    (line,) = safeloader_run(tmp_path, "rows.csv").stderr.splitlines()
+    assert "rows.csv is not a Python script. Fix" in line
+
+
+def test_the_job_has_one_hash_seed_though_the_script_assigns_another(tmp_path):
+    script = """
+        import os, torch
+        os.environ["PYTHONHASHSEED"] = "42"
+        loader = torch.utils.data.DataLoader(["word"], None, num_workers=1, collate_fn=hash)
+        assert list(loader) == [hash("word")]
+    """
+    write(tmp_path / "train.py", script)
+    done = safeloader_run(tmp_path, "train.py")
+    assert done.returncode == 0, done.stderr
 
 
 def test_quiet(tmp_path):

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import importlib
 import re
+import signal
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ from safeloader._inspection.ownership import is_mock
 from safeloader._inspection.parts import ABSENT, attributes_of, set_attributes
 from safeloader._snapshot.pickling.making import at_epochs_end
 from safeloader._snapshot.program import loguru_relay
-from safeloader._user_code import namespace_of
+from safeloader._user_code import is_user_callable, namespace_of
 
 # Each entry is a module, the path of a variable in it, and the functions that fail if they are
 # called a second time. If worker code calls such a function, the worker keeps its own value of the
@@ -124,6 +125,9 @@ def registrations() -> Iterator[Registration]:
         yield Registration("hdf5plugin", importlib.import_module, ("hdf5plugin",))
     if "loguru" in sys.modules:
         yield Registration("loguru", loguru_relay.send_records, loguru_relay.receive_records())
+    # A dataset limits a sample's time by an alarm. Any other signal is meant for the trainer.
+    if sys.platform != "win32" and is_user_callable(handler := signal.getsignal(signal.SIGALRM)):
+        yield Registration("the SIGALRM handler", _handle_signal, (signal.SIGALRM, handler))
 
 
 def late_registrations(libraries: frozenset[str]) -> Iterator[Registration]:
@@ -138,6 +142,10 @@ def late_registrations(libraries: frozenset[str]) -> Iterator[Registration]:
         yield Registration("gin", _alias_gin_bindings, ())
     if "rasterio" in libraries and (module := sys.modules.get("rasterio.env")) and module.hasenv():
         yield Registration("rasterio.Env", _enter_rasterio_env, (module.getenv(),))
+
+
+def _handle_signal(number: int, handler: Any) -> None:
+    at_epochs_end(signal.signal, number, signal.signal(number, handler))
 
 
 def _enter_rasterio_env(options: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ from safeloader._user_code import (
 
 
 class ImportStopped(RuntimeError):
-    """A top level was stopped at `line`, which would have changed a file.
+    """A top level was stopped at `line`, which would have changed a file or needed such a change.
 
     It is no `ImportError`, which the user's code might take for a missing optional module.
     """
@@ -70,6 +70,9 @@ class _Guard:
 
 _guards: list[_Guard] = []
 _replaced: list[tuple[object, str, object]] = []  # the owner, name and real value of each function
+# A failure keeps the objects of its top level alive. Freeing one, such as an open `ZipFile`, could
+# write to a file after the guard has closed.
+_failures: list[BaseException] = []
 _lock = threading.RLock()
 _in_rule = threading.local()  # a rule's own calls are real
 
@@ -93,9 +96,11 @@ class _Guarded:
         guard, caller = _current_guard(), sys._getframe(1)
         if guard is None or vars(_in_rule).get("active") or not guard.covers(caller):
             return self.__wrapped__(*args, **kwargs)
+        by_tempfile = caller.f_globals is vars(tempfile)
+        if by_tempfile and self._rule is Sandbox.open:  # its opener comes to the rule of `os.open`
+            return self.__wrapped__(*args, **kwargs)
         _in_rule.active = True
         try:
-            by_tempfile = caller.f_globals is vars(tempfile)
             call = Call(self.__wrapped__, args, kwargs, is_user_frame(caller), by_tempfile)
             return self._rule(guard.sandbox, call)
         finally:
@@ -168,8 +173,14 @@ def unchanged_files() -> Iterator[None]:
         _guards.append(guard)
         _replace_functions(RULES)
     try:
-        with contextlib.suppress(Stop):
-            yield
+        yield
+    except (Stop, Exception) as error:
+        _failures.append(error)
+        if not (guard.sandbox.stop or guard.sandbox.has_skipped):
+            raise
+        # It may well have failed for want of what was skipped, such as a new folder.
+        action = f"raised {error!r} when it was kept from changing files"
+        guard.sandbox.stop = guard.sandbox.stop or Stop(action, user_line(error))
     finally:
         new = {name: module for name, module in sys.modules.copy().items() if name not in before}
         with _lock:
@@ -180,9 +191,7 @@ def unchanged_files() -> Iterator[None]:
             for name in [name for name, module in new.items() if is_user_module(module)]:
                 unimport(name)
     if stop := guard.sandbox.stop:
-        raise ImportStopped(
-            f"{stop.line} {stop.action}, which a worker's import must not do again", stop.line
-        )
+        raise ImportStopped(f"{stop.line} {stop.action}", stop.line)
 
 
 def import_again(name: str) -> ModuleType | None:

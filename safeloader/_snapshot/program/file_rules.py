@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
 import os
 import re
@@ -30,11 +31,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from safeloader._compat.processes import open_descriptors
+from safeloader._snapshot.program.loguru_relay import is_relayed
 from safeloader._user_code import Line, user_line
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _BINARY = getattr(os, "O_BINARY", 0)
 _LARGEST_COPY = 64 << 20  # bytes. A larger file that is opened for updating can only be read.
+_PATH_ARGUMENTS = {"f", "file", "filename", "fname", "path", "where", "dest", "base_dir"}
 # Commands that change files, whose output is often captured only to keep them quiet.
 _CHANGING_COMMAND = re.compile(
     r"(^|[;&|/]\s*|-c\s+|xargs\s+)"
@@ -94,6 +97,7 @@ class Sandbox:
     def __init__(self) -> None:
         self.threads = {threading.current_thread()}
         self.stop: Stop | None = None
+        self.has_skipped = False  # whether a file is other than the top level would have left it
         self._own: set[str] = set()  # the files and folders that were really made
         self._drafts: dict[str, str] = {}  # by the real path
         self._folder: str | None = None  # of the drafts
@@ -104,6 +108,11 @@ class Sandbox:
     def _is_own(self, path: str | None) -> bool:
         return path is not None and any(f"{path}{os.sep}".startswith(x + os.sep) for x in self._own)
 
+    def _may_change(self, path: str | None) -> bool:
+        """Whether a call may really change this path. If not, the caller skips the call."""
+        self.has_skipped |= not self._is_own(path)
+        return self._is_own(path)
+
     def _is_protected(self, path: str) -> bool:
         """Whether writing here would change a file, and not a device or a pipe."""
         is_device = path == os.path.abspath(os.devnull) or path.startswith(("/dev/std", "/dev/fd/"))
@@ -111,6 +120,7 @@ class Sandbox:
         return not (is_special or self._is_own(path))
 
     def _new_draft(self, path: str) -> str:
+        self.has_skipped = True
         self._folder = self._folder or tempfile.mkdtemp(prefix="safeloader-drafts-")
         self._drafts[path] = os.path.join(tempfile.mkdtemp(dir=self._folder), "draft")
         return self._drafts[path]
@@ -128,7 +138,7 @@ class Sandbox:
             if is_copied:
                 shutil.copyfile(path, target)
             descriptor = os.open(target, flags & ~os.O_EXCL | os.O_CREAT)
-        self._handles.append(_Handle(descriptor, os.fstat(descriptor), path, flags, user_line()))
+        self._handles.append(_Handle(descriptor, os.fstat(descriptor), path, flags, _line()))
         return descriptor
 
     def close(self) -> bool:
@@ -151,14 +161,14 @@ class Sandbox:
         shutil.rmtree(self._folder, ignore_errors=True)
         for handle in self._handles:
             if handle.status[1:3] in in_use:  # by its inode and device
-                self.stop = self.stop or Stop("opens a file that it maps for writing", handle.line)
+                self.stop = self.stop or Stop("would map a file for writing", handle.line)
         return not in_use
 
     # ---- Python's own functions ----
 
     def open(self, call: Call) -> Any:
         path, mode = call.path(0, "file"), call.argument(1, "mode", "r")
-        if path is None or call.by_tempfile:
+        if path is None:
             return call.run()
         if {*mode}.isdisjoint("wax+"):
             if path in self._drafts:
@@ -187,23 +197,23 @@ class Sandbox:
         return descriptor
 
     def make_folder(self, call: Call) -> None:
-        if call.by_tempfile or self._is_own(call.path()):
+        if call.by_tempfile or self._may_change(call.path()):
             call.run()
             self._own.add(str(call.path()))
 
     def change(self, call: Call) -> None:
         """Skip a call that deletes or changes its first argument, unless that is our own."""
-        if self._is_own(call.path()):
+        if self._may_change(call.path()):
             call.run()
 
     def copy(self, call: Call) -> Any:
         """Skip a call that makes or overwrites its second argument, unless that is our own."""
-        return call.run() if self._is_own(call.path(1, "dst")) else call.argument(1, "dst")
+        return call.run() if self._may_change(call.path(1, "dst")) else call.argument(1, "dst")
 
     def rename(self, call: Call) -> Any:
         """Let a draft, or a file of our own, become the draft of the new path."""
         source, target = str(call.path(0, "src")), str(call.path(1, "dst"))
-        if self._is_own(source) and self._is_own(target):
+        if self._may_change(source) and self._may_change(target):
             return call.run()
         if self._is_own(source):
             shutil.move(source, self._new_draft(target))
@@ -212,6 +222,7 @@ class Sandbox:
         return call.argument(1, "dst")
 
     def system(self, call: Call) -> int:
+        self.has_skipped = True
         return 0
 
     def popen(self, call: Call) -> None:
@@ -222,6 +233,7 @@ class Sandbox:
         if is_read and not _CHANGING_COMMAND.search(" ".join(map(os.fsdecode, words))):
             call.run()
         else:
+            self.has_skipped = True
             no_op = [sys.executable, "-ISc", ""]
             options = {"args": no_op, "shell": False, "executable": None, "cwd": None}
             call.real(call.args[0], **{**call.kwargs, **options})
@@ -240,21 +252,30 @@ class Sandbox:
             call.args[0].detach()
 
     def add_handler(self, call: Call) -> None:
-        """Have a log that is opened only at its first record, after the guard, be appended to."""
+        """Keep a handler from wiping its log, and from repeating what the trainer logs for us."""
         if isinstance(handler := call.argument(1, "hdlr"), logging.FileHandler):
-            handler.mode = "a"
+            handler.mode = "a"  # with `delay=True`, it opens the file after the guard has closed
+        if call.by_user and is_relayed():
+            self._at_close.callback(call.args[0].removeHandler, handler)
+        call.run()
+
+    def loguru_sink(self, call: Call) -> None:
+        """Keep a log from being compressed or deleted later, when the worker closes it."""
+        call.kwargs.update(rotation=None, retention=None, compression=None, mode="a")
         call.run()
 
     # ---- Compiled code ----
 
     def save(self, call: Call) -> Any:
         """Skip a saver that is given a path. One that is given an open file may write to it."""
-        values = (*call.args, *call.kwargs.values())
+        values = [*call.args, *(x for name, x in call.kwargs.items() if name in _PATH_ARGUMENTS)]
         paths = [os.path.abspath(x) for x in values if isinstance(x, (str, os.PathLike))]
-        return call.run() if not paths or self._is_own(paths[0]) else True
+        if not paths or any(isinstance(x, io.IOBase) for x in values):
+            return call.run()
+        return call.run() if self._may_change(paths[0]) else True  # what `cv2.imwrite` returns
 
     def refuse(self, call: Call) -> NoReturn:
-        self.stop = self.stop or Stop("opens a file or a database for writing", user_line())
+        self.stop = self.stop or Stop("would open a file or a database for writing", _line())
         raise self.stop
 
     def open_by_mode(self, call: Call, *, at: int, mode: str = "mode") -> Any:
@@ -275,7 +296,7 @@ class Sandbox:
             return call.run()
         if not (name.startswith("file:") or os.path.exists(name)):
             self.refuse(call)
-        connection = call.run()
+        connection, self.has_skipped = call.run(), True
         connection.execute("pragma query_only = on")
         self._at_close.callback(_allow_writing, connection)
         return connection
@@ -295,9 +316,14 @@ class Sandbox:
                 return call.replacing(1, "filename", draft).run()
         array = call.run()
         if mode in ("r+", "readwrite"):
-            array.flags.writeable = False
+            array.flags.writeable, self.has_skipped = False, True
             self._at_close.callback(array.setflags, write=True)
         return array
+
+
+def _line() -> Line | None:
+    """The user's line. Our own frame is left out, or a cycle would keep the callers' files open."""
+    return user_line(sys._getframe(1))
 
 
 def _allow_writing(connection: Any) -> None:
@@ -354,12 +380,14 @@ RULES: dict[str, dict[str, Rule]] = {
     "subprocess": {"Popen.__init__": Sandbox.popen},
     "threading": {"Thread.start": Sandbox.start_thread},
     "logging": {"Logger.addHandler": Sandbox.add_handler},
+    "loguru._file_sink": {"FileSink.__init__": Sandbox.loguru_sink},
     "atexit": {"register": Sandbox.at_exit},
     "weakref": {"finalize.__init__": Sandbox.finalize},
     "sqlite3": {"connect": Sandbox.sqlite},
     "sqlite3.dbapi2": {"connect": Sandbox.sqlite},
     "dbm": {"open": functools.partial(_BY_MODE, mode="flag")},
-    "numpy": {"memmap.__new__": Sandbox.memmap},
+    "numpy": {"memmap.__new__": Sandbox.memmap, "savetxt": Sandbox.save},
+    "pandas": _each(Sandbox.save, "DataFrame.to_parquet DataFrame.to_feather DataFrame.to_orc"),
     "torch": {"save": Sandbox.save},
     "torch.serialization": {"save": Sandbox.save},
     "torch.jit": _each(Sandbox.save, "save RecursiveScriptModule.save"),

@@ -2,7 +2,8 @@
 
 Importing the script runs its top level again in each worker. `guarded_lines` finds the lines that
 an import skips, under `if __name__ == "__main__":`. `find_hazard` searches the other lines for a
-*hazard*: a call that plainly must not run again, such as `shutil.rmtree` or `wandb.init`.
+*hazard*: a call that plainly must not run again, such as `wandb.init`. Calls that change files
+or run commands are no hazards, since `file_guard.py` makes them harmless.
 """
 
 from __future__ import annotations
@@ -14,13 +15,7 @@ from typing import NamedTuple
 
 # What a hazard does, in the words of the warning, and a pattern for the names of such calls.
 _CALLS = {
-    "deletes or overwrites files": (
-        r"shutil\.(rmtree|move|copy\w*)|os\.(remove\w*|unlink|rmdir|rename|replace|truncate)"
-        r"|numpy\.save\w*|(torch|safeloader)\.save|joblib\.dump|cv2\.imwrite"
-        r"|.*\.(unlink|rmdir|write_text|write_bytes|to_csv|to_parquet|tofile|savefig)"
-    ),
-    "runs a command": r"os\.(system|popen|spawn\w+|exec\w+)|subprocess\.\w+",
-    "starts processes": r"(torch\.)?multiprocessing\.(Pool|Manager)",
+    "starts processes": r"(torch\.)?multiprocessing\.(Pool|Manager)|os\.(spawn|exec)\w+",
     "waits for input": r"input|getpass\.getpass",
     "starts a tracker": (
         r"(wandb|trackio|swanlab|neptune)\.init(_run)?|mlflow\.start_run|clearml\.Task\.init"
@@ -35,12 +30,10 @@ _CALLS = {
         r"|Event|mem_get_info|set_per_process_memory_fraction|\w+Tensor)"
     ),
 }
-_OPENERS = re.compile(r"(.*\.)?(open|File|FileHandler|ZipFile|memmap|open_memmap|basicConfig)")
-_OVERWRITING_MODE = re.compile(r"[wx][bt+]{0,2}(:\w+)?")
 
 
 class Hazard(NamedTuple):
-    """A call that must not run again in workers. `action` is a phrase such as "runs a command"."""
+    """A call that must not run again in workers. `action` is a phrase such as "uses CUDA"."""
 
     line: int
     action: str
@@ -110,21 +103,10 @@ def _calls(nodes: Iterable[ast.AST]) -> Iterator[ast.Call]:
     for node in nodes:
         if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)):
             continue
-        if isinstance(node, ast.If) and _only_if_missing(node):
-            yield from _calls(node.orelse)
-            continue
         if isinstance(node, ast.Call):
             yield node
         skipped = _main_only(node) if isinstance(node, ast.If) else []
         yield from _calls(child for child in ast.iter_child_nodes(node) if child not in skipped)
-
-
-def _only_if_missing(node: ast.If) -> bool:
-    """Whether this is a test like `if not path.exists():`.
-
-    A worker is taken to skip its body, because the trainer has already made the file.
-    """
-    return bool(re.fullmatch(r"not .*\b(exists|is_?file|is_?dir)\(.*\)", ast.unparse(node.test)))
 
 
 def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str | None:
@@ -132,10 +114,6 @@ def _action(name: str, call: ast.Call, namespace: Mapping[str, object]) -> str |
     for action, pattern in _CALLS.items():
         if re.fullmatch(pattern, name):
             return action
-    if _OPENERS.fullmatch(name) and "devnull" not in ast.unparse(call):
-        arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-        if any(_OVERWRITING_MODE.fullmatch(_text(node, {})) for node in arguments):
-            return "deletes or overwrites files"
     devices = [k.value for k in call.keywords if k.arg in ("device", "map_location")]
     if name.endswith((".to", "set_default_device")):
         devices += call.args[:1]

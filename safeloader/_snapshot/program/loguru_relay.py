@@ -69,6 +69,11 @@ def note_relay() -> None:
     _relayed = bool(logging.root.handlers)
 
 
+def is_relayed() -> bool:
+    """In a worker: whether `logging` records are being passed to the trainer."""
+    return _relayed
+
+
 def send_records(lowest: float, levels: dict[str, int], activation: list[tuple[str, bool]]) -> None:
     """In a worker: replace loguru's sinks with one that leads to the trainer.
 

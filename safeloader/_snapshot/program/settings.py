@@ -7,6 +7,7 @@ import functools
 import importlib
 import logging
 import multiprocessing
+import operator
 import os
 import sys
 import tempfile
@@ -20,6 +21,7 @@ import torch
 
 from safeloader._compat.forked import set_environment
 from safeloader._compat.loading import print_options, set_deterministic
+from safeloader._compat.processes import warning_filters
 from safeloader._user_code import (
     namespace_of,
     project_record,
@@ -61,8 +63,52 @@ def _on_cpu(getter: str, setter: str) -> _Knob:
     )
 
 
-def _decimal_context(decimal: Any) -> tuple[int, str]:
-    return decimal.getcontext().prec, decimal.getcontext().rounding
+def _decimal_context(decimal: Any) -> tuple[Any, ...]:
+    """The arguments of a `Context` like the current one. Its flags are left out."""
+    now = decimal.getcontext()
+    traps = [signal for signal, is_set in now.traps.items() if is_set]
+    return now.prec, now.rounding, now.Emin, now.Emax, now.capitals, now.clamp, [], traps
+
+
+def _umask(_: object) -> int:
+    """Read the umask, where possible without changing it under the feet of another thread."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb") as status:
+        return int(status.read(512).split(b"Umask:")[1].split()[0], 8)
+    os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _limits(_: object) -> dict[int, tuple[int, int]]:
+    resource = importlib.import_module("resource")
+    kinds = [kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")]
+    return {kind: resource.getrlimit(kind) for kind in kinds}
+
+
+def _set_limits(_: object, limits: dict[int, tuple[int, int]]) -> None:
+    for kind, limit in limits.items() - _limits(None).items():
+        _if_allowed(importlib.import_module("resource").setrlimit, kind, limit)
+
+
+def _if_allowed(setter: Callable[..., object], *arguments: object) -> None:
+    """Call a setter that the system may refuse, as it refuses to raise a priority again."""
+    with contextlib.suppress(OSError, ValueError):
+        setter(*arguments)
+
+
+def _matmul_precision(torch: Any) -> str | None:
+    try:
+        return str(torch.get_float32_matmul_precision())
+    except RuntimeError:  # the newer settings, one for each back end, disagree
+        return None
+
+
+def _torch_flag(path: str) -> _Knob:
+    """A knob for an attribute under `torch.backends`, such as "mkldnn.enabled"."""
+    owner, _, name = f"backends.{path}".rpartition(".")
+    find = operator.attrgetter(owner)
+    return _Knob(
+        "torch", lambda m: getattr(find(m), name), lambda m, to: setattr(find(m), name, to)
+    )
 
 
 def _csv_dialects(csv: Any) -> dict[str, dict[str, object]]:
@@ -107,12 +153,16 @@ def _set_locale(locale: Any, name: str) -> None:
             raise
 
 
-def _set_mkldnn(torch: Any, enabled: bool) -> None:
-    torch.backends.mkldnn.enabled = enabled
+def _set_level_names(logging: Any, names: dict[int, str]) -> None:
+    for level, name in names.items():
+        logging.addLevelName(level, name)
 
 
 _KNOBS = [
     _pair("sys", "getrecursionlimit", "setrecursionlimit"),
+    _Knob("os", _umask, lambda m, mask: m.umask(mask)),
+    _Knob("logging", lambda m: dict(m._levelToName), _set_level_names),
+    _pair("calendar", "firstweekday", "setfirstweekday"),
     _pair("csv", "field_size_limit", "field_size_limit"),
     _Knob("csv", _csv_dialects, _set_csv_dialects),
     _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
@@ -124,7 +174,10 @@ _KNOBS = [
     _Knob("torch", lambda _: print_options(), lambda m, options: m.set_printoptions(**options)),
     # Nothing reports whether denormals are flushed, but arithmetic shows it.
     _Knob("torch", lambda _: sys.float_info.min / 2 == 0, lambda m, on: m.set_flush_denormal(on)),
-    _Knob("torch", lambda m: m.backends.mkldnn.enabled, _set_mkldnn),
+    _torch_flag("mkldnn.enabled"),
+    _Knob(
+        "torch", _matmul_precision, lambda m, to: m.set_float32_matmul_precision(to or "highest")
+    ),
     _on_cpu("is_autocast_enabled", "set_autocast_enabled"),
     _on_cpu("get_autocast_dtype", "set_autocast_dtype"),
     _Knob("numpy", lambda m: m.geterr(), lambda m, errors: m.seterr(**errors)),
@@ -141,6 +194,27 @@ _KNOBS = [
     _flag("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
     _flag("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
 ]
+if hasattr(sys, "get_int_max_str_digits"):
+    _KNOBS.append(_pair("sys", "get_int_max_str_digits", "set_int_max_str_digits"))
+if hasattr(torch.backends.mkldnn, "matmul"):
+    _KNOBS += [_torch_flag(f"mkldnn.{kind}.fp32_precision") for kind in ("matmul", "conv", "rnn")]
+if sys.platform != "win32":
+    _KNOBS += [
+        _Knob("os", _limits, _set_limits),
+        _Knob(
+            "os",
+            lambda m: m.getpriority(m.PRIO_PROCESS, 0),
+            lambda m, niceness: _if_allowed(m.setpriority, m.PRIO_PROCESS, 0, niceness),
+        ),
+    ]
+if sys.platform == "linux":
+    _KNOBS.append(
+        _Knob(
+            "os",
+            lambda m: m.sched_getaffinity(0),
+            lambda m, cpus: _if_allowed(m.sched_setaffinity, 0, cpus),
+        )
+    )
 
 MODULES = frozenset(knob.module for knob in _KNOBS)
 # In a worker: each knob's value when its module had just been imported, by its position.
@@ -165,6 +239,7 @@ class Settings:
     knobs: dict[int, Any]  # by position in `_KNOBS`
     log_levels: dict[str, int]
     log_disabled: int
+    disabled_loggers: set[str]
     filters: list[tuple[Any, ...]]
     group: dict[str, object]
     project: str | None  # see `_user_code.project_record`
@@ -188,9 +263,10 @@ class Settings:
             },
             log_levels={"root": logging.root.level, **{n: x for n, x in levels.items() if x}},
             log_disabled=logging.root.manager.disable,
+            disabled_loggers={n for n, x in loggers.items() if getattr(x, "disabled", False)},
             filters=[
                 (action, message, (category.__module__, category.__name__), *rest)
-                for action, message, kinds, *rest in warnings.filters
+                for action, message, kinds, *rest in warning_filters()
                 for category in (kinds if isinstance(kinds, tuple) else [kinds])
             ],
             group=_group_answers(),
@@ -213,8 +289,8 @@ class Settings:
         note_defaults()
         for at, value in (_defaults | self.knobs).items():
             module = importlib.import_module(_KNOBS[at].module)
-            _defaults.setdefault(at, _KNOBS[at].get(module))
-            if _KNOBS[at].get(module) != value:
+            _defaults.setdefault(at, now := _KNOBS[at].get(module))
+            if now != value:
                 _KNOBS[at].set(module, value)
         _group.clear()
         _group.update(self.group)
@@ -224,9 +300,11 @@ class Settings:
 
         Call this after the imports, since a filter is dropped if its category is not yet imported.
         """
+        for name in self.disabled_loggers:
+            logging.getLogger(name)
         for name, logger in logging.root.manager.loggerDict.items():
-            if isinstance(logger, logging.Logger) and name not in self.log_levels:
-                logger.level = logging.NOTSET
+            if isinstance(logger, logging.Logger):
+                logger.level, logger.disabled = logging.NOTSET, name in self.disabled_loggers
         for name, level in self.log_levels.items():
             logging.getLogger(name).level = level
         logging.disable(self.log_disabled)  # this also clears the loggers' caches

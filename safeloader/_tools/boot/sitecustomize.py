@@ -132,6 +132,8 @@ def _watch_if_captured() -> None:
 
 if __name__ == "sitecustomize":
     if _settings := os.environ.get("SAFELOADER_RUN"):
+        # Workers need the seed that is in force, and many scripts assign PYTHONHASHSEED later.
+        os.environ["SAFELOADER_HASH_SEED"] = os.environ.get("PYTHONHASHSEED", "")
         sys.meta_path.insert(0, _AfterImport(_settings))
         _share_imports_early(_settings)
     if "SAFELOADER_CAPTURE" in os.environ:

@@ -1,6 +1,7 @@
 """With share_imports=True, batches are torch's, workers inherit nothing from the trainer, and each costs little."""
 
 import os
+import subprocess
 import sys
 import time
 import warnings
@@ -9,6 +10,11 @@ import psutil
 import torch
 
 from safeloader import DataLoader
+
+
+def real_variable(name):
+    """A variable as compiled code reads it, and not as `os.environ` shows it."""
+    return subprocess.getoutput(f"echo ${name}")
 
 
 class Rows:
@@ -20,7 +26,7 @@ class Rows:
             i + torch.rand(()),
             os.getpid(),
             os.getppid(),
-            os.environ.get("CUDA_VISIBLE_DEVICES", "unset"),
+            real_variable("CUDA_VISIBLE_DEVICES"),
         )
 
 
@@ -48,7 +54,7 @@ if __name__ == "__main__":
             workers,
             parents,
         )
-        assert all(batch[3][0] in ("", "-1") for batch in got), "CUDA is not hidden"
+        assert all(batch[3][0] == "-1" for batch in got), "CUDA is not hidden"
         assert max(map(private_mib, workers)) < 40, [round(private_mib(pid)) for pid in workers]
         assert more < first / 2, f"five more workers took {more:.1f} s, and the first {first:.1f} s"
     print("OK")

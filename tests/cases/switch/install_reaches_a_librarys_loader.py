@@ -19,7 +19,7 @@ class Rows:
         return 6
 
     def __getitem__(self, i):
-        return i + torch.rand(()), os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES") is not None
+        return i + torch.rand(()), os.getpid(), "VECLIB_MAXIMUM_THREADS" in os.environ
 
 
 def epochs():
@@ -29,11 +29,11 @@ def epochs():
 
 
 if __name__ == "__main__":
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    os.environ.pop("VECLIB_MAXIMUM_THREADS", None)  # only safeloader's workers set it
     expected, _, _ = epochs()
     with safeloader.install():
-        values, pids, hidden = epochs()
+        values, pids, ours = epochs()
         assert torch.utils.data.DataLoader is DataLoader
-    assert values == expected and len(set(pids)) == 1 and all(hidden)
+    assert values == expected and len(set(pids)) == 1 and all(ours)
     assert not any(epochs()[2]), "it is still installed"
     print("OK")
