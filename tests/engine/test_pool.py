@@ -270,10 +270,10 @@ def test_shutdown_workers_ends_the_epoch_and_frees_its_workers(box, persistent):
 
 def test_workers_import_the_script_before_the_first_epoch(tmp_path):
     source = """
-        import os, time
+        import io, os, time
         from safeloader import DataLoader
 
-        os.mkdir(f"imported-{os.getpid()}")
+        io.FileIO(f"imported-{os.getpid()}", "w").close()  # a worker's import skips `open`
         count = lambda: sum(name.startswith("imported") for name in os.listdir())
 
         if __name__ == "__main__":
