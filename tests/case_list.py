@@ -50,6 +50,8 @@ def obstacle(program, text):
         return "it needs Python 3.13"
     if program.parent.name == "mac" and not torch.backends.mps.is_available():
         return "it needs a Mac with MPS"
+    if text.startswith('"""Linux:'):
+        return "" if sys.platform == "linux" else "it needs Linux"
     needs_posix = program.stem in NEED_FORK or (POSIX.search(text) and not ADAPTS.search(text))
     if needs_posix and sys.platform == "win32":
         return "it needs fork or other POSIX calls"

@@ -13,7 +13,6 @@ the worker, or samples that also differ between two readings here. It is then on
 
 `add_probe` carries out the `probe=` of `check_picklable`. It makes that comparison, and also checks
 that plain pickle can send the samples back, and that two workers do not repeat each other's stream.
-The loader's `verify=` makes the comparison alone.
 The class of the loader is an argument, because the loader is built on this package.
 """
 
@@ -108,7 +107,7 @@ class Trial:
     """Reads the first samples of a dataset in a worker and in this process, and compares them.
 
     Args:
-        loader_class: `TrialLoader`, from `_engine/verification.py`.
+        loader_class: `TrialLoader`, from `_engine/trial_loader.py`.
         sent: What a loader would send, by name. The dataset comes first, and may be followed by
             "collate_fn" and "worker_init_fn".
         kept: The loader's sampler, as `sampler_parts` gives it, or an empty dict.
@@ -199,7 +198,6 @@ class Trial:
             generator=torch.Generator(),  # or else the loader would draw from the global generator
             device="cpu" if self._has_device else None,
             pickling="quiet",
-            max_restarts=0,
             reuse_workers=False,
             import_script=self._import_script,
         ) as loader:
@@ -331,6 +329,35 @@ class Difference(NamedTuple):
     right: str
 
 
+class Outline(NamedTuple):
+    """Stands for an object in a comparison, without needing its class."""
+
+    class_name: str
+    fields: dict[str, Any]
+
+    def __repr__(self) -> str:
+        return f"a {self.class_name} with {len(self.fields)} parts"
+
+
+def outline(value: Any, depth: int = 0, seen: dict[int, tuple[Any, Any]] | None = None) -> Any:
+    """Reduce a batch to tensors, arrays, plain values and `Outline`s, for `first_difference`.
+
+    Any process can pickle and load the result, whichever classes the batch was made of.
+    """
+    if isinstance(value, torch.Tensor):
+        return value.detach().as_subclass(torch.Tensor) if value.layout is torch.strided else value
+    if type(value) in ATOMS or isinstance(value, np.generic | complex | set | frozenset):
+        return value
+    if isinstance(value, np.ndarray):
+        return outline(value.tolist(), depth, seen) if value.dtype.hasobject else np.asarray(value)
+    seen = {} if seen is None else seen
+    if id(value) not in seen and depth <= _DEEPEST_FIELD:
+        seen[id(value)] = value, None  # for a field that refers back to it
+        fields = {suffix: outline(x, depth + 1, seen) for suffix, x in _fields(value).items()}
+        seen[id(value)] = value, Outline(type(value).__qualname__, fields)
+    return seen.get(id(value), (None, None))[1]
+
+
 def first_difference(left: Any, right: Any, depth: int = 0) -> Difference | None:
     """Find the first field in which two samples differ, going through both side by side.
 
@@ -339,7 +366,7 @@ def first_difference(left: Any, right: Any, depth: int = 0) -> Difference | None
     """
     if left is right or depth > _DEEPEST_FIELD:
         return None
-    if type(left).__qualname__ != type(right).__qualname__:
+    if _class_name(left) != _class_name(right):
         return _differ_wholly(left, right)
     if isinstance(left, torch.Tensor | np.ndarray | np.generic | float | complex):
         return _numeric_difference(left, right, depth)
@@ -354,6 +381,10 @@ def first_difference(left: Any, right: Any, depth: int = 0) -> Difference | None
     return None
 
 
+def _class_name(value: object) -> str:
+    return value.class_name if type(value) is Outline else type(value).__qualname__
+
+
 def _differ_wholly(left: object, right: object) -> Difference:
     return Difference("", reprlib.repr(left), reprlib.repr(right))
 
@@ -363,6 +394,8 @@ def _fields(value: Any) -> dict[str, Any]:
 
     For a container these are its items. For any other object they are what pickle would save.
     """
+    if type(value) is Outline:
+        return value.fields
     if isinstance(value, Mapping):
         return {f"[{key!r}]": item for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,6 +1,6 @@
 """Undoes what reading a dataset in the trainer has changed.
 
-A probe, `verify=` and the benchmark all read samples in the trainer, where the user expects no
+A probe and the benchmark both read samples in the trainer, where the user expects no
 sample to be read. Reading may open a file, fill a cache, advance a random generator or edit an
 array in place, and workers would then be sent the changed dataset. So `unchanged` walks the dataset
 first, notes how to restore each object that it finds, and does so afterwards.

@@ -277,3 +277,10 @@ def has_managers_lock_or_queue() -> bool:
         for obj in registered
         for method in ("acquire", "abort", "put")
     )
+
+
+def forget_connections_to_managers() -> None:
+    """In a fork, have each manager's proxy connect anew, and not use its parent's connection."""
+    proxy = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", None)
+    for connections, _ in getattr(proxy, "_address_to_local", {}).values():
+        vars(connections).clear()

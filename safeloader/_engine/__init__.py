@@ -14,10 +14,15 @@ epoch to epoch in that loader's `LoaderState`. With workers, the parts of an epo
 The `scheduler` decides and does no I/O, and the `group` does the I/O and decides nothing. So every
 order of arrivals, deaths and timeouts can be tested without a process.
 
+Without workers, `local_iterator` makes each batch itself.
+
 `saved_state` records what has been handed out, for `state_dict`, and `stats` counts it. `tuner`
-chooses the number of workers for `num_workers="auto"`, within the machine's `limits`. `options`
-lists the loader's own arguments, `delivery` makes the message that brings the dataset to workers,
-and `samplers` finds the state and the generators of a loader's samplers.
+chooses the number of workers for `num_workers="auto"`, within the machine's `limits`. `arguments`
+lists the loader's own arguments, and `options` gathers their values. `delivery` makes the message
+that brings the dataset to workers, and `samplers` finds the state and the generators of samplers.
+
+`verification` compares the first batches with those of the forks in `reference`, and `repeats`
+notices a stream that is not sharded. `trial_loader` serves the probe of `check_picklable`.
 
 For `share_imports`, `shared_imports` keeps the importer running, `import_list` chooses its
 libraries, and `start_costs` notices when a run would gain from the option.

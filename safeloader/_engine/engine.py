@@ -23,7 +23,6 @@ from safeloader._engine.pool import shared_pool
 from safeloader._engine.samplers import generators_of
 from safeloader._engine.stats import Stats
 from safeloader._engine.tuner import first_count
-from safeloader._engine.verification import verify
 from safeloader._engine.worker_iterator import WorkerIterator
 from safeloader._errors import PicklabilityError
 from safeloader._worker import seeding
@@ -63,8 +62,6 @@ def new_iterator(loader: DataLoader[Any]) -> Iterator:
     state = state_of(loader)
     _check_options(loader, state)
     state.warn_of_slow_sending()
-    if state.options.verify and state.options.workers_for(loader) and not state.verification:
-        _verify_if_sendable(loader, state)
     iterator: Iterator | None
     if _may_do_without_workers(loader, state):
         iterator = None if state.cannot_send else _try_workers(loader, state)
@@ -83,15 +80,6 @@ def new_iterator(loader: DataLoader[Any]) -> Iterator:
     state.measure_parts(loader)  # while the workers are loading
     iterator.counters.largest, iterator.counters.verification = state.largest, state.verification
     return iterator
-
-
-def _verify_if_sendable(loader: DataLoader[Any], state: LoaderState) -> None:
-    """Carry out `verify=`, unless the dataset cannot be sent. The epoch will then report that."""
-    try:
-        _, needs = state.pack(loader, sending=False)
-    except PicklabilityError:
-        return
-    verify(loader, state, shares_objects=bool(needs.at_start))
 
 
 def _may_do_without_workers(loader: DataLoader[Any], state: LoaderState) -> bool:

@@ -22,7 +22,7 @@ from safeloader._engine.delivery import PayloadSender, share_libraries
 from safeloader._engine.options import Options
 from safeloader._engine.pool import InitFunction, Needs, shared_pool
 from safeloader._engine.saved_state import Progress, Resumption
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.stats import EpochCounters, Verification
 from safeloader._engine.tuner import Tuner
 from safeloader._errors import warn
 from safeloader._snapshot.pickling.pickler import Payload
@@ -66,8 +66,7 @@ class LoaderState:
         self.tuner: Tuner | None = None
         self.cannot_send = False  # with "auto": the dataset cannot be pickled, so no workers run
         self.worker_bytes: int | None = None  # the memory of one worker, if it has been measured
-        self.verification = ""  # what `verify=` has shown, in words
-        self.verifying_seconds = 0.0
+        self.verification = Verification()
         self.largest: tuple[Part, ...] = ()  # the largest things sent, if sending has been slow
         self._largest_of = 0  # the size of the pickle when `largest` was last measured
         self._to_measure: list[object] | None = None  # see `measure_parts`

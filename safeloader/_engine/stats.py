@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,6 +140,21 @@ class Stats:
         return "Loading is the bottleneck: add workers if CPUs are free, or make samples cheaper."
 
 
+class Verdict(enum.Enum):
+    OPEN = enum.auto()  # the comparison is unfinished, or has raised, so the next epoch repeats it
+    VERIFIED = enum.auto()
+    NOT_VERIFIED = enum.auto()
+
+
+@dataclass
+class Verification:
+    """What `verify=` has shown for one loader. It is filled in as the first batches come."""
+
+    verdict: Verdict = Verdict.OPEN
+    text: str = ""
+    seconds: float = 0.0
+
+
 class EpochCounters:
     """The running counts of one epoch, from which `Stats` is made. Times are by `perf_counter`."""
 
@@ -156,7 +172,7 @@ class EpochCounters:
         self.skipped: list[Any] = []
         self.transfer = "", ""  # the route, and its reason
         self.largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
-        self.verification = ""
+        self.verification = Verification()
         self.cache_hits = self.cache_misses = 0
         self.caches: dict[bytes, tuple[int, bool]] = {}  # by name: the bytes, and whether full
 
@@ -228,6 +244,6 @@ class EpochCounters:
             _seconds=seconds,
             _pickling_seconds=self.pickling if self.pickled_bytes >= _LARGE_PICKLE else 0.0,
             _largest=self.largest,
-            _verification=self.verification,
+            _verification=self.verification.text,
             _on_starting=on_starting,
         )

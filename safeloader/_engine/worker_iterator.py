@@ -16,7 +16,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
@@ -29,11 +29,14 @@ from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.policies import policy_for
 from safeloader._engine.saved_state import Position, log_of, wanted_batches
 from safeloader._engine.scheduler import Lost, Phase, Rules, Scheduler, Task
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.stats import EpochCounters, Verdict
 from safeloader._engine.tuner import Tuner, Tuning
 from safeloader._worker import seeding, signals
 from safeloader._worker.batches import NO_BATCH
 from safeloader._worker.messages import Done, WorkerConfig
+
+if TYPE_CHECKING:
+    from safeloader._engine.verification import Verifier
 
 _FORKED = (
     "This iterator belongs to the process that this one was forked from. "
@@ -56,6 +59,7 @@ class WorkerIterator(Iterator):
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
         super().__init__(loader, state)
         self._tuning: Tuning | None = None
+        self._verifier: Verifier | None = None
         self._has_new_checksum = False
         resumption = state.resumption
         # After loading a finished epoch, Lightning calls `iter` first and `set_epoch` second. So
@@ -105,6 +109,11 @@ class WorkerIterator(Iterator):
             if not cursor.uses_global_generators:
                 seeding.set_states(callers)
         self._begin(loader, cursor, saved, found)
+        if self._state.options.verify and self._state.verification.verdict is Verdict.OPEN:
+            from safeloader._engine.verification import Verifier  # it brings in the whole check
+
+            self._verifier = Verifier(loader, self._state, self._group, is_resumed=bool(saved))
+            weakref.finalize(self, self._verifier.close)
         self._fill()
 
     def _new_cursor(self, loader: DataLoader[Any], saved: dict[str, Any] | None) -> SamplerCursor:
@@ -175,6 +184,7 @@ class WorkerIterator(Iterator):
         scheduler, self._failure = self._scheduler, None
         self.counters = self.counters.for_next_epoch(self._num_workers)
         self.counters.verification = self._state.verification
+        self._stop_verifying()
         self.progress.cursor.close()
         if self._batching.seeded:
             self._draw_seeds(loader, None)
@@ -205,6 +215,8 @@ class WorkerIterator(Iterator):
             else:
                 group.pickle_indices(task)
             scheduler.submit(task)
+            if self._verifier:
+                self._verifier.before_sending(task)
             group.obey()
 
     def drop(self, count: int) -> None:
@@ -242,6 +254,8 @@ class WorkerIterator(Iterator):
         if type(done) is Lost:
             raise done.error
         self._fill()
+        if self._verifier:
+            self._verifier.check(done, is_last=not scheduler.queue.open)
         return Taken(scheduler.position, done, task.indices)
 
     def _upcoming(self) -> Iterable[tuple[int, Any]]:
@@ -267,6 +281,7 @@ class WorkerIterator(Iterator):
         self._group.obey()
 
     def _finish(self) -> None:
+        self._stop_verifying()
         if self._persistent_workers:
             self._close_transfer()
         else:
@@ -319,5 +334,11 @@ class WorkerIterator(Iterator):
 
     def _release(self, keep_warm: bool = True) -> None:
         super()._release()
+        self._stop_verifying()
         self._tuning = None
         self._group.close(keep_warm)
+
+    def _stop_verifying(self) -> None:
+        verifier, self._verifier = self._verifier, None
+        if verifier:
+            verifier.close()

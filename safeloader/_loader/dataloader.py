@@ -63,8 +63,8 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         seeding: "worker" for torch's random draws. With "batch" they depend on the batch alone,
             and so are the same for any number of workers. That needs a map-style dataset.
         fetch_threads: Threads in each worker that fetch one batch's samples, for slow storage.
-        verify: Before the first epoch, compare this many samples from a worker with the main
-            process's. A difference is a `PicklabilityError` that names the sample and the field.
+        verify: Compare this many of the first samples with those that a fork of this process
+            makes, on Linux. A difference is a `PicklabilityError` that names the batch and field.
         share_imports: True forks workers from one spawned process that has imported the libraries,
             so that each starts at once and takes little memory. It has no effect off Linux.
         resume: With "exact", resuming gives the rest of the epoch or raises, and reads a stream

@@ -22,7 +22,7 @@ from torch.utils import data
 from safeloader._compat import processes
 from safeloader._engine.iterator import Iterator
 from safeloader._engine.loader_state import LoaderState, state_of
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.stats import EpochCounters, Verdict, Verification
 from safeloader._loader import interception
 from safeloader._loader.adoption import building_line, describe, original_of
 
@@ -44,20 +44,14 @@ class Usage:
         self._open: list[tuple[weakref.ref[LoaderState], EpochCounters]] = []
         self._longest_ended: list[EpochCounters] = []  # at most one
         self._starting = self._waiting = 0.0  # seconds, in the epochs that have ended
-        self._verified = 0  # loaders
-        self._verifying = 0.0  # seconds
-        self._unverified = ""  # what `verify=` had to say, if it could not verify some loader
+        self._verifications: list[Verification] = []  # of the loaders that have `verify=`
 
     def note_loader(self, loader: Any, state: LoaderState) -> None:
         """Note a loader that is being iterated."""
         if state not in self._seen:
             self._seen.add(state)
             self._loaders += 1
-            self._verifying += state.verifying_seconds
-            if state.verification.startswith("Verified"):
-                self._verified += 1
-            elif state.verification:
-                self._unverified = state.verification
+            self._verifications += [state.verification] if state.options.verify else []
             self._kind = self._kind or describe(loader)
             if isinstance(loader, data.DataLoader):
                 self._datasets[type(loader.dataset).__name__] = None
@@ -90,17 +84,18 @@ class Usage:
             return f"{title}. Not measured: it has an engine of its own."
         starting, waiting = self.seconds()
         times = f"{starting:.2f} s starting workers, {waiting:.2f} s waiting for batches"
-        if self._verifying:
-            times += f", {self._verifying:.2f} s verifying"
-            times += f" ({self._verified} of {self._loaders} verified)"
+        if verifying := sum(each.seconds for each in self._verifications):
+            verified = sum(each.verdict is Verdict.VERIFIED for each in self._verifications)
+            times += f", {verifying:.2f} s verifying ({verified} of {self._loaders} verified)"
         epochs = f"{self._epochs} epoch{'s' * (self._epochs > 1)}"
         epochs += f" of {self._loaders} loaders" if self._loaders > 1 else ""
         if not in_full:
             return f"{title}, {epochs}: {times}"
         (longest,) = _longest([*self._longest_ended, *(counters for _, counters in self._open)])
         stats = dataclasses.replace(longest.stats(), _on_starting="")
-        if self._unverified:  # it matters more than the outcome for the longest epoch's loader
-            stats = dataclasses.replace(stats, _verification=self._unverified)
+        for each in self._verifications:  # a doubt matters more than the longest epoch's outcome
+            if each.verdict is Verdict.NOT_VERIFIED:
+                stats = dataclasses.replace(stats, _verification=each.text)
         body = textwrap.indent(f"{stats}\nIn all: {times}.", "  ")
         return f"{title}, {'the longest of ' * (self._epochs > 1)}{epochs}\n{body}"
 

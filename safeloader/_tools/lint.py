@@ -88,7 +88,7 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
         return report
 
     from safeloader._check.probe import Trial, add_probe
-    from safeloader._engine.verification import TrialLoader
+    from safeloader._engine.trial_loader import TrialLoader
 
     cls = type(next(iter(sent.values())))
     if not _is_dataset(cls):

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safeloader._errors import PicklabilityError, WorkerCudaError
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.program.advice import setup_advice
 from safeloader._user_code import is_user_file, user_line
 from safeloader._worker.debugging import debugger_advice
@@ -54,8 +55,8 @@ class Failure(NamedTuple):
             error = kind(_Verbatim(text) if issubclass(kind, KeyError) else text)
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
                 return error if self.text.partition("\n")[0] in str(error) else _caused(error, text)
-        except Exception:
-            pass
+        except Exception as refusal:
+            raise_if_from_handler(refusal)
         return RuntimeError(text)
 
     def discard(self) -> None:
@@ -97,7 +98,8 @@ def detached(error: Exception) -> Exception:
     """A copy of an error that refers to no frame, and so may be kept, or raised again."""
     try:
         twin = copy.copy(error)
-    except Exception:  # its constructor does not take its `args`
+    except Exception as refusal:  # its constructor does not take its `args`
+        raise_if_from_handler(refusal)
         twin = RuntimeError(summarise(error))
     twin.__suppress_context__ = True
     return twin

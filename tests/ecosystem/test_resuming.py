@@ -1,6 +1,7 @@
 """Hugging Face's streams, and loaders under Lightning, resume without losing a sample."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -77,6 +78,19 @@ def test_the_rest_of_the_epoch_and_the_next_are_whole(make, wrap, workers):
     second.load_state_dict(state)
     abandoned = iter(second)
     assert next(abandoned) == expected[5] and list(second) == expected
+
+
+def test_a_dead_workers_shuffle_buffer_is_not_lost(tmp_path):
+    def collate(batch):
+        if numbers(batch) == expected[6] and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(3)
+        return numbers(batch)
+
+    options = {"batch_size": 5, "num_workers": 1, "max_restarts": 1}
+    expected = list(toys.loader(shuffled(), collate_fn=numbers, **options))
+    with pytest.warns(match="takes its place"):
+        assert list(toys.loader(shuffled(), collate_fn=collate, **options)) == expected
 
 
 def test_trust_goes_on_from_the_state_and_loses_the_buffer():

@@ -144,6 +144,7 @@ def test_the_summary_of_a_sweep_fits_on_a_screen(tmp_path):
     assert "22 more lines" in done.stderr and done.stderr.count("train.py:2:") <= 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="verify= forks only on Linux")
 def test_the_summary_says_what_was_verified(tmp_path):
     source = """
         import torch
@@ -156,6 +157,7 @@ def test_the_summary_says_what_was_verified(tmp_path):
     assert "of 2 epochs\n" in done.stderr and "Verified: the first 3 samples" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="verify= forks only on Linux")
 def test_the_summary_counts_the_loaders_that_were_verified(tmp_path):
     source = """
         import time, torch

@@ -1,10 +1,12 @@
-"""verify=N leaves a right loader's batches as they are, and names the field in which a worker's sample differs."""
+"""Linux: verify=N leaves a right loader's batches as they are, and names the field in which a worker's sample differs."""
 
-import os
+from pathlib import Path
 
 import torch
 
 from safeloader import DataLoader, PicklabilityError
+
+ORIGIN = Path("/proc/self/cmdline")  # a fork has the command line of its parent
 
 
 class Rows:
@@ -15,7 +17,7 @@ class Rows:
         return 8
 
     def __getitem__(self, i):
-        return {"noise": torch.rand(()), "origin": os.getpid() if self.differs else 0}
+        return {"noise": torch.rand(()), "origin": ORIGIN.read_text() if self.differs else ""}
 
 
 def epoch(differs, **options):
