@@ -12,6 +12,7 @@ off as a whole one.
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -139,10 +140,8 @@ class Iterator(loading.BaseIterator):
 
     def drop(self, count: int) -> None:
         """Take the epoch's first batches and drop them, since an earlier run has used them."""
-        notice = replay.SlowReplayNotice()
-        for done, _ in zip(range(1, count + 1), self, strict=False):
-            if text := notice.text(done, count):
-                warn(text)
+        batches = enumerate(itertools.islice(self, count), 1)
+        replay.run_with_notices((done, count) for done, _ in batches)
         self.progress.before_last = self.progress.handed
         self.counters.batches = self.counters.samples = 0
 

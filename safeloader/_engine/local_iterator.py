@@ -16,7 +16,6 @@ from safeloader._engine.iterator import Iterator, Taken
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.saved_state import Position, Progress, log_of
 from safeloader._engine.stats import EpochCounters
-from safeloader._errors import warn
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.shared_cache import take_usage
 from safeloader._worker import replay, seeding
@@ -86,14 +85,8 @@ class LocalIterator(Iterator):
         log = log_of(saved["lanes"][0], {}) if saved["lanes"] else ReplayLog()
         self._log.resume(number, log)
         rest = replay.start(self._maker, int(self._base_seed), log, exact)
-        notice = replay.SlowReplayNotice()
         with cursor.catching_up(number, saved["missing"], exact) as self._missing:
-            try:
-                for done, total in replay.catch_up(self._maker, rest):
-                    if text := notice.text(done, total):
-                        warn(text)
-            except replay.StreamChangedError as error:
-                raise RuntimeError(str(error)) from None
+            replay.run_with_notices(replay.catch_up(self._maker, rest))
         self._maker.batches = number
         return Position(saved["position"], frozenset(self._missing))
 

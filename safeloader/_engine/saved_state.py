@@ -36,7 +36,7 @@ from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._worker import seeding
 from safeloader._worker.batches import BatchMaker
 from safeloader._worker.messages import ReplayLog, Snapshot
-from safeloader._worker.replay import has_state
+from safeloader._worker.replay import has_state, raise_if_unsaved
 from safeloader._worker.status import private_words
 
 
@@ -55,8 +55,7 @@ class Lane(TypedDict):
 
 def _lane_of(log: ReplayLog) -> Lane:
     """The saved form of a log whose snapshots are not pickled."""
-    if log.snapshot and "error" in log.snapshot:
-        raise RuntimeError(f"The dataset's state could not be saved: {log.snapshot['error']}")
+    raise_if_unsaved(log)
     numbers = [number for number, _ in log.since]
     return cast("Lane", {**log._asdict(), "since": numbers, "checksums": {**log.checksums}})
 

@@ -52,7 +52,7 @@ class HuggingFaceStreams:
 
     def __init__(self) -> None:
         self.has_shuffle_buffer = False
-        self._loaded: list[tuple[object, object]] = []  # streams, each with the state that it has
+        self._loaded: dict[int, tuple[object, object]] = {}  # by id: a stream, and its state
 
     def search(self, dataset: object, iterator: object = None) -> None:
         """Look through a dataset, and through its iterator, which may have built a stream."""
@@ -64,11 +64,11 @@ class HuggingFaceStreams:
             if issubclass(type(node.obj), classes.get("BufferShuffledExamplesIterable", ())):
                 self.has_shuffle_buffer = True
             elif issubclass(type(node.obj), classes.get("IterableDataset", ())):
-                self._loaded.append((node.obj, vars(node.obj).get(_LOADED_STATE)))
+                self._loaded[id(node.obj)] = node.obj, vars(node.obj).get(_LOADED_STATE)
 
     def forget_loaded_states(self) -> None:
         """Have the streams start their next epoch from the top, unless given a newer state."""
-        for stream, state in self._loaded:
+        for stream, state in self._loaded.values():
             if vars(stream).get(_LOADED_STATE) is state:
                 setattr(stream, _LOADED_STATE, None)
         self._loaded.clear()

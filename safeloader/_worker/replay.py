@@ -11,8 +11,9 @@ which the log knows by a few checksums. `resume="trust"` believes any state and 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from safeloader._errors import warn
 from safeloader._worker import seeding
 from safeloader._worker.batches import BatchMaker
 from safeloader._worker.messages import REPLAY, ReplayLog, Snapshot
@@ -36,11 +37,16 @@ def has_state(snapshot: Snapshot | None) -> bool:
     return snapshot is not None and ("dataset" in snapshot or "iterator" in snapshot)
 
 
+def raise_if_unsaved(log: ReplayLog) -> None:
+    """Raise RuntimeError if the dataset's `state_dict` failed when the log's snapshot was taken."""
+    if log.snapshot and "error" in log.snapshot:
+        raise RuntimeError(f"The dataset's state could not be saved: {log.snapshot['error']}")
+
+
 def start(maker: BatchMaker, epoch_seed: int, log: ReplayLog, exact: bool) -> ReplayLog:
     """Begin the maker's epoch from the right snapshot, and return what is left for `catch_up`."""
+    raise_if_unsaved(log)
     snapshot: Snapshot = log.snapshot or Snapshot()
-    if "error" in snapshot:
-        raise RuntimeError(f"The dataset's state could not be saved: {snapshot['error']}")
     is_enough = snapshot.get("ended") or (has_state(snapshot) and not snapshot.get("is_partial"))
     if exact and maker.batching.iterable and log.batches is not None and not is_enough:
         origin = {"random": log.origin["random"]} if "random" in (log.origin or ()) else None
@@ -89,3 +95,14 @@ class SlowReplayNotice:
             return None
         self._due = time.monotonic() + _LATER_NOTICES
         return _SLOW.format(done=done, total=total)
+
+
+def run_with_notices(replaying: Iterable[tuple[int, int]]) -> None:
+    """Run a replay in the trainer, which yields as `catch_up` does, and warn if it is slow."""
+    notice = SlowReplayNotice()
+    try:
+        for done, total in replaying:
+            if text := notice.text(done, total):
+                warn(text)
+    except StreamChangedError as error:  # users get a public class
+        raise RuntimeError(str(error)) from None
