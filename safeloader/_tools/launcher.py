@@ -79,11 +79,11 @@ def not_a_program(name: str) -> BadCall:
 
 
 def _is_python(path: Path) -> bool:
-    """Whether this is a file with one of Python's suffixes, or a folder with a `__main__.py`."""
+    """Whether Python is to run this file or folder, which is judged without reading it."""
     if os.path.isdir(path):
         return any(os.path.exists(path / name) for name in ("__main__.py", "__main__.pyc"))
-    is_pipe = not os.path.isfile(path)  # as from `safeloader run <(make_script)`
-    return os.path.exists(path) and (is_pipe or path.suffix.lower() in _PYTHON_SUFFIXES)
+    is_bare = not path.suffix and not shutil.which(os.path.abspath(path))  # and not executable
+    return os.path.exists(path) and (is_bare or path.suffix.lower() in _PYTHON_SUFFIXES)
 
 
 def _interpreter_flags() -> list[str]:

@@ -139,6 +139,17 @@ def test_a_database_and_a_map_that_are_only_read_need_no_warning(run):
     module.DB.close()
 
 
+def test_a_backup_does_not_overwrite_a_database(run):
+    top_level = """import contextlib, sqlite3
+opened = lambda name: contextlib.closing(sqlite3.connect(name))
+with opened(':memory:') as new, contextlib.closing(sqlite3.connect('a')) as old: new.backup(old)"""
+    module = imported(run, top_level)
+    with module.opened("a") as connection:
+        connection.execute("create table scores(value)")
+    _, (warning,) = load(run, module.Rows(), overwrite=False)
+    assert "readonly database" in warning
+
+
 def test_a_log_that_the_import_opens_is_appended_to(run):
     module = imported(run, "LOG = open('log', 'a', buffering=1); LOG.write('started ')")
     with module.LOG:

@@ -20,6 +20,7 @@ import functools
 import io
 import logging
 import os
+import pathlib
 import re
 import shutil
 import subprocess
@@ -32,7 +33,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from safeloader._compat.processes import open_descriptors
 from safeloader._snapshot.program.loguru_relay import is_relayed
-from safeloader._user_code import Line, user_line
+from safeloader._user_code import Line, user_frame, user_line
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -296,6 +297,12 @@ class Sandbox:
             return call.run()
         if not (name.startswith("file:") or os.path.exists(name)):
             self.refuse(call)
+        caller = user_frame()
+        if caller and "backup" in caller.f_code.co_names and os.path.exists(name):
+            read_only = (
+                f"{pathlib.Path(name).absolute().as_uri()}?mode=ro"  # pragmas do not stop it
+            )
+            call = call.replacing(0, "database", read_only).replacing(7, "uri", True)
         connection, self.has_skipped = call.run(), True
         connection.execute("pragma query_only = on")
         self._at_close.callback(_allow_writing, connection)
