@@ -38,7 +38,7 @@ class Accepts(NamedTuple):
                 raise (ValueError if is_whole else TypeError)(
                     f"{name}={value!r} is not a count. Fix: pass an integer, {self.least} or more."
                 )
-        else:
+        elif value != "auto":  # choosing the device would start the CUDA driver
             from safeloader._device import resolve_device
 
             resolve_device(value)

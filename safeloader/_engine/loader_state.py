@@ -25,6 +25,7 @@ from safeloader._engine.saved_state import Progress, Resumption
 from safeloader._engine.stats import EpochCounters, Verification
 from safeloader._engine.tuner import Tuner
 from safeloader._errors import warn
+from safeloader._snapshot.handles.descriptors import needs_spawning
 from safeloader._snapshot.pickling.pickler import Payload
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.script import note_loader_use
@@ -100,6 +101,7 @@ class LoaderState:
         )
         inits, reloads = self._init.marks(loader.worker_init_fn), shared_pool().count_reloads()
         fresh, shared = not options.reuse_workers, options.shares_imports()
+        shared = shared and not needs_spawning(payload.at_start)
         return payload, Needs(payload.script, payload.at_start, inits, fresh, reloads, shared)
 
     def share(

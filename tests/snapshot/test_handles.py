@@ -542,6 +542,19 @@ def test_a_read_only_mapping_of_a_deleted_file_is_copied_without_a_word(monkeypa
         assert len(pack(np.memmap("a.bin", int, mode)).arrays.lost_sharing) == lost
 
 
+def test_sqlite_types_reach_a_connection_that_a_worker_opens(box, monkeypatch):
+    def read(path):
+        connection = sqlite3.connect(path, detect_types=sqlite3.PARSE_DECLTYPES)
+        return connection.execute("select x from t where x = ?", [np.int64(738001)]).fetchall()
+
+    database().close()
+    with monkeypatch.context() as patch:
+        patch.setitem(sqlite3.adapters, (np.int64, sqlite3.PrepareProtocol), int)
+        patch.setitem(sqlite3.converters, "DAY", bytes.decode)
+        assert in_worker(box, read, "a.db") == [("738001",)]
+    assert in_worker(box, read, "a.db") == []
+
+
 def test_sqlite_converts_when_all_tables_are_attached(box, monkeypatch):
     monkeypatch.setitem(sqlite3.converters, "DAY", bytes.decode)
     database("b.db").close()

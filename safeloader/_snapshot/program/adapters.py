@@ -26,6 +26,7 @@ from safeloader._compat import loading
 from safeloader._inspection.graph import Reduction
 from safeloader._inspection.ownership import is_mock
 from safeloader._inspection.parts import ABSENT, attributes_of, set_attributes
+from safeloader._snapshot.handles import databases
 from safeloader._snapshot.pickling.making import at_epochs_end
 from safeloader._snapshot.program import loguru_relay
 from safeloader._user_code import is_user_callable, namespace_of
@@ -123,6 +124,8 @@ def registrations() -> Iterator[Registration]:
         yield from _pillow_plugins(image)
     if "h5py" in sys.modules and "hdf5plugin" in sys.modules:
         yield Registration("hdf5plugin", importlib.import_module, ("hdf5plugin",))
+    if any(sqlite_types := databases.users_types()):
+        yield Registration("sqlite3.register_adapter", databases.register_types, sqlite_types)
     if "loguru" in sys.modules:
         yield Registration("loguru", loguru_relay.send_records, loguru_relay.receive_records())
     # A dataset limits a sample's time by an alarm. Any other signal is meant for the trainer.
