@@ -12,8 +12,8 @@ from torch.utils import data
 from workloads import TARGET_WORKERS, WORKLOADS
 
 import safeloader
+from safeloader._bench.measuring import OurStream, ProcessTree, run_round, settle
 from safeloader._engine.limits import default_workers, usable_cpus
-from safeloader._tools.measuring import OurStream, ProcessTree, run_round, settle
 
 SEEDINGS = ("worker", "batch")
 LEAST_OF_BEST = 0.9

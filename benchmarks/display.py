@@ -7,7 +7,7 @@ from loaders import BASELINE, OURS
 from reporting import Rows, print_table, verdict
 from workloads import TARGET_WORKERS
 
-from safeloader._tools.results import format_rate, format_seconds
+from safeloader._bench.results import format_rate, format_seconds
 from safeloader._transport.memory import format_bytes
 
 LOOKS = {

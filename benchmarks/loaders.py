@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, default_collate
 
-from safeloader._tools.measuring import Counting, OurStream, Stream, TorchStream, large_arrays
+from safeloader._bench.measuring import Counting, OurStream, Stream, TorchStream, large_arrays
 
 OURS, BASELINE = "safeloader", "torch-fork"
 Opened = contextlib.AbstractContextManager[Stream]

@@ -32,8 +32,8 @@ from loaders import BASELINE, LOADERS, OURS, missing
 from reporting import note
 from workloads import TARGET_WORKERS, WORKLOADS
 
-from safeloader._tools.cli import duration, positive_count, worker_counts
-from safeloader._tools.results import check_plot_file, require
+from safeloader._bench.results import check_plot_file, require
+from safeloader._cli.cli import duration, positive_count, worker_counts
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 Row = dict[str, Any]

@@ -16,9 +16,9 @@ from throughput import wait_for_quiet
 from torch.utils import data
 
 import safeloader
-from safeloader._engine.pool import shared_pool
-from safeloader._engine.shared_imports import shared_imports
-from safeloader._tools.measuring import ProcessTree, touch
+from safeloader._bench.measuring import ProcessTree, touch
+from safeloader._engine.pool.pool import shared_pool
+from safeloader._importer.shared_imports import shared_imports
 
 WORKERS, BATCH_SIZE, BATCHES = 4, 32, 16
 SET_UP_SECONDS = 15

@@ -10,8 +10,8 @@ from typing import Any
 from loaders import BASELINE, LOADERS, OURS, batches_at_once
 from workloads import TARGET_WORKERS, WORKLOADS
 
-from safeloader._tools.benchmark import one_line
-from safeloader._tools.measuring import ProcessTree, Stream, run_round
+from safeloader._bench.benchmark import one_line
+from safeloader._bench.measuring import ProcessTree, Stream, run_round
 
 QUIET_SECONDS, QUIET_CORES = 0.2, 0.06
 

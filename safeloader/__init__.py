@@ -36,29 +36,29 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from safeloader._bench.benchmark import benchmark
+    from safeloader._bench.results import BenchmarkResult
     from safeloader._check.report import Finding, Report
     from safeloader._checkpoint import load, save
+    from safeloader._containers.shared_cache import SharedCache
+    from safeloader._containers.shared_list import SharedList
     from safeloader._engine.stats import Stats
+    from safeloader._lint import check_picklable
     from safeloader._loader.context import get_context
     from safeloader._loader.dataloader import DataLoader
     from safeloader._loader.install import Installation, install
-    from safeloader._snapshot.shared_cache import SharedCache
-    from safeloader._snapshot.shared_list import SharedList
-    from safeloader._tools.benchmark import benchmark
-    from safeloader._tools.lint import check_picklable
-    from safeloader._tools.results import BenchmarkResult
 else:
     _MODULES = {
-        "BenchmarkResult": "_tools.results",
+        "BenchmarkResult": "_bench.results",
         "DataLoader": "_loader.dataloader",
         "Finding": "_check.report",
         "Installation": "_loader.install",
         "Report": "_check.report",
-        "SharedCache": "_snapshot.shared_cache",
-        "SharedList": "_snapshot.shared_list",
+        "SharedCache": "_containers.shared_cache",
+        "SharedList": "_containers.shared_list",
         "Stats": "_engine.stats",
-        "benchmark": "_tools.benchmark",
-        "check_picklable": "_tools.lint",
+        "benchmark": "_bench.benchmark",
+        "check_picklable": "_lint",
         "get_context": "_loader.context",
         "install": "_loader.install",
         "load": "_checkpoint",
@@ -66,10 +66,10 @@ else:
         # These are parts of public objects. Users' pickles name them here, so they must stay.
         "AutoWorkers": "_engine.options",
         "CarriedOptions": "_engine.options",
-        "Profile": "_tools.profiling",
-        "LineTime": "_tools.profiling",
-        "TransformTime": "_tools.profiling",
-        "Row": "_tools.results",
+        "Profile": "_bench.profiling",
+        "LineTime": "_bench.profiling",
+        "TransformTime": "_bench.profiling",
+        "Row": "_bench.results",
         "context_for": "_loader.context",
     }
 

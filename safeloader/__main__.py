@@ -2,7 +2,7 @@
 
 import sys
 
-from safeloader._tools.cli import main
+from safeloader._cli.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -14,9 +14,6 @@ from collections.abc import Callable
 from types import ModuleType
 
 OLD_NAMES = {
-    "safeloader._bench.profiling.Profile": "safeloader:Profile",
-    "safeloader._bench.profiling.LineTime": "safeloader:LineTime",
-    "safeloader._bench.profiling.TransformTime": "safeloader:TransformTime",
     "safeloader._bench.rows.Row": "safeloader:Row",
     "safeloader._bench.sweep.benchmark": "safeloader:benchmark",
     "safeloader._context.get_context": "safeloader:get_context",
@@ -34,7 +31,8 @@ OLD_NAMES = {
     "safeloader._payload.shared_list._tensor": "safeloader:SharedList._tensor",
     "safeloader._probe.api.check_picklable": "safeloader:check_picklable",
 }
-_STILL_THERE = {"safeloader._loader"}  # such a package sets its own `__getattr__`
+# These modules exist today. Each has its old names, or sets its own `__getattr__`.
+_STILL_THERE = {"safeloader._loader", "safeloader._bench"}
 
 
 def finder(module: str) -> Callable[[str], object]:

@@ -45,7 +45,7 @@ def test_a_worker_imports_only_what_it_runs(tmp_path):
             return [*sys.modules], torch.get_num_threads()
 
         ((names, threads),) = DataLoader([0], num_workers=1, collate_fn=modules)
-        unused = ("safeloader._engine", "safeloader._check", "safeloader._tools", "torch._dynamo")
+        unused = ("safeloader._engine", "safeloader._check", "safeloader._cli", "torch._dynamo")
         assert threads == 1 and not [name for name in names if name.startswith(unused)], names
         print("OK")
     """

@@ -8,7 +8,7 @@ package turns such an error into a `Report` that names every offender. It is ent
 - `probe` tries a dataset in a real worker, and compares its samples with the trainer's. `undo`
   puts back what reading those samples changed.
 
-`check_picklable`, in `_tools/lint.py`, puts the same parts together on request. `sizes` uses
+`check_picklable`, in `_lint.py`, puts the same parts together on request. `sizes` uses
 them to name the largest things that a loader sends.
 
 A check has up to four steps:

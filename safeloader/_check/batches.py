@@ -28,7 +28,7 @@ from safeloader._check.picklers import (
 from safeloader._check.report import Report, count_objects
 from safeloader._errors import PicklabilityError
 from safeloader._inspection.graph import can_be_typed
-from safeloader._snapshot.pickling import tokens
+from safeloader._transport import tokens
 
 if TYPE_CHECKING:
     from safeloader._check.causes import Cause

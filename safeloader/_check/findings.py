@@ -51,7 +51,7 @@ from safeloader._user_code import frames, is_user_file, is_user_frame, namespace
 _LONGEST_LINE = 200
 _DEEPEST_DATASET = 8
 _MOST_DATASETS = 20  # in one `ConcatDataset`
-_COMMAND_MODULE = "safeloader._tools.cli"  # the module whose function runs the `safeloader` command
+_COMMAND_MODULE = "safeloader._cli.cli"  # the module whose function runs the `safeloader` command
 _SAMPLE_METHODS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 # The usual fixes are written for a dataset's attributes. Only the fixes of these kinds also suit
 # an object in a sample.

@@ -31,7 +31,7 @@ import torch
 
 from safeloader._compat.processes import as_if_starting
 from safeloader._inspection.graph import ATOMS, Edge, Node, Step, class_attribute, contents, walk
-from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
+from safeloader._inspection.values import RANDOM_GENERATORS
 from safeloader._user_code import Line, namespace_of, user_line
 
 _T = TypeVar("_T")

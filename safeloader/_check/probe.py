@@ -50,9 +50,9 @@ from safeloader._check.packing import packing_causes
 from safeloader._check.picklers import Survey
 from safeloader._check.report import Finding, Report
 from safeloader._check.undo import unchanged
+from safeloader._containers.shared_cache import keep_writes_private
 from safeloader._errors import PicklabilityError, WorkerCudaError
 from safeloader._inspection.graph import ATOMS, class_attribute
-from safeloader._snapshot.shared_cache import keep_writes_private
 from safeloader._user_code import is_user_file, namespace_of
 
 _SEED = 0

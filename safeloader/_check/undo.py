@@ -26,8 +26,8 @@ from torch.utils import data
 
 from safeloader._inspection.graph import ATOMS, Edge, Node, Step, captured, contents, walk
 from safeloader._inspection.ownership import is_user_class, is_users, methods
+from safeloader._machine.cgroups import spare_memory
 from safeloader._snapshot.program.generators import all_generators
-from safeloader._transport.cgroups import spare_memory
 from safeloader._user_code import is_user_module, namespace_of
 
 _MISSING = object()

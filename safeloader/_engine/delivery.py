@@ -6,17 +6,18 @@ import functools
 import marshal
 from typing import TYPE_CHECKING, Any
 
-from safeloader._engine import import_list
-from safeloader._engine.pool import Needs
+from safeloader._batches.messages import Delivery, Prepare, ScriptCode
+from safeloader._engine.pool.pool import Needs
+from safeloader._importer import import_list
 from safeloader._inspection.graph import Reduction
-from safeloader._snapshot.pickling import tokens, unpacking
+from safeloader._snapshot.pickling import unpacking
 from safeloader._snapshot.pickling.pickler import Payload, pack
 from safeloader._snapshot.pickling.store import PayloadCache, SharedPayload
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.settings import Settings
+from safeloader._transport import tokens
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
-from safeloader._worker.messages import Delivery, Prepare, ScriptCode
 
 if TYPE_CHECKING:
     import torch

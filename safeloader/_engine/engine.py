@@ -13,21 +13,22 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from safeloader._batches import seeding
+from safeloader._batches.batches import reads_whole_batches
 from safeloader._device import release_unused
-from safeloader._engine import limits, saved_state
+from safeloader._engine import limits
 from safeloader._engine.delivery import preparation, share_libraries
 from safeloader._engine.iterator import Iterator
 from safeloader._engine.loader_state import LoaderState, state_of
 from safeloader._engine.local_iterator import LocalIterator
-from safeloader._engine.pool import shared_pool
-from safeloader._engine.samplers import generators_of
+from safeloader._engine.pool.pool import shared_pool
+from safeloader._engine.resume import saved_state
+from safeloader._engine.resume.samplers import generators_of
 from safeloader._engine.stats import Stats
 from safeloader._engine.tuner import first_count
 from safeloader._engine.worker_iterator import WorkerIterator
 from safeloader._errors import PicklabilityError
-from safeloader._worker import seeding
-from safeloader._worker.batches import reads_whole_batches
-from safeloader._worker.startup import is_worker
+from safeloader._process.startup import is_worker
 
 _UNSENT = "the dataset cannot be sent to workers"
 

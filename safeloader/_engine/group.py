@@ -20,14 +20,19 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safeloader._batches import messages
+from safeloader._batches.batches import NO_BATCH, describe, show
+from safeloader._batches.failures import LocalFailure
+from safeloader._batches.messages import REPLAY, Batching
+from safeloader._batches.replay import SlowReplayNotice
 from safeloader._compat.forked import LOST_EXIT_CODE
 from safeloader._engine import limits, start_costs
-from safeloader._engine.cursor import SamplerCursor
 from safeloader._engine.delivery import PayloadSender
 from safeloader._engine.iterator import outside_inference_mode
 from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.pool import Loan, Needs, shared_pool
-from safeloader._engine.process import Died, Worker, close_all
+from safeloader._engine.pool.pool import Loan, Needs, shared_pool
+from safeloader._engine.pool.process import Died, Worker, close_all
+from safeloader._engine.resume.cursor import SamplerCursor
 from safeloader._engine.scheduler import (
     Command,
     Death,
@@ -44,15 +49,7 @@ from safeloader._engine.scheduler import (
 from safeloader._engine.stats import EpochCounters
 from safeloader._errors import warn
 from safeloader._interrupts import raise_if_from_handler, with_cleanup
-from safeloader._snapshot.handles.spawning import is_spawn_only
-from safeloader._transport.channel import Waiter
-from safeloader._user_code import is_user_file
-from safeloader._worker import messages
-from safeloader._worker.batches import NO_BATCH, describe, show
-from safeloader._worker.failures import LocalFailure
-from safeloader._worker.messages import REPLAY, Batching
-from safeloader._worker.replay import SlowReplayNotice
-from safeloader._worker.status import (
+from safeloader._process.status import (
     ANSWER,
     BATCH,
     DOING,
@@ -65,6 +62,9 @@ from safeloader._worker.status import (
     STAGE,
     positions,
 )
+from safeloader._snapshot.handles.spawning import is_spawn_only
+from safeloader._transport.channel import Waiter
+from safeloader._user_code import is_user_file
 
 _MEASURING_SECONDS = 60.0  # the longest wait for the first worker, to see how much memory it takes
 _SHARED_LOCK = (

@@ -20,20 +20,20 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
+from safeloader._batches import replay, seeding
+from safeloader._batches.batches import NO_BATCH, index_at, show
+from safeloader._batches.failures import RECEIVING, clear_own_frames, detached
+from safeloader._batches.messages import Done
+from safeloader._batches.seeding import next_epoch_seed
 from safeloader._compat import loading
 from safeloader._device import Transfer, resolve_device
-from safeloader._engine import samplers
-from safeloader._engine.cursor import SamplerCursor
 from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.saved_state import Handed, Position, Progress
+from safeloader._engine.resume import samplers
+from safeloader._engine.resume.cursor import SamplerCursor
+from safeloader._engine.resume.saved_state import Handed, Position, Progress
 from safeloader._engine.stats import EpochCounters
 from safeloader._errors import warn
-from safeloader._worker import replay, seeding
-from safeloader._worker.batches import NO_BATCH, index_at, show
-from safeloader._worker.failures import RECEIVING, clear_own_frames, detached
-from safeloader._worker.messages import Done
-from safeloader._worker.seeding import next_epoch_seed
-from safeloader._worker.signals import raised_by_handler
+from safeloader._process.signals import raised_by_handler
 
 _T = TypeVar("_T")
 

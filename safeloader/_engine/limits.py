@@ -10,9 +10,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from safeloader._engine.shared_imports import obstacle, shared_imports
-from safeloader._snapshot.program.ranks import local_ranks
-from safeloader._transport import cgroups
+from safeloader._importer.shared_imports import obstacle, shared_imports
+from safeloader._machine import cgroups
+from safeloader._machine.ranks import local_ranks
 from safeloader._transport.memory import format_bytes, free_memory, memory_status
 
 MOST_WORKERS = 32  # each is an interpreter with torch in it

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safeloader._batches.relay import Announcer
 from safeloader._check.packing import present
 from safeloader._check.sizes import Part, largest_parts
 from safeloader._check.startup import Inspector, sampler_parts
@@ -20,8 +21,8 @@ from safeloader._compat import loading
 from safeloader._device import resolve_device
 from safeloader._engine.delivery import PayloadSender, share_libraries
 from safeloader._engine.options import Options
-from safeloader._engine.pool import InitFunction, Needs, shared_pool
-from safeloader._engine.saved_state import Progress, Resumption
+from safeloader._engine.pool.pool import InitFunction, Needs, shared_pool
+from safeloader._engine.resume.saved_state import Progress, Resumption
 from safeloader._engine.stats import EpochCounters, Verification
 from safeloader._engine.tuner import Tuner
 from safeloader._errors import warn
@@ -30,7 +31,6 @@ from safeloader._snapshot.pickling.pickler import Payload
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.script import note_loader_use
 from safeloader._user_code import namespace_of
-from safeloader._worker.relay import Announcer
 
 ATTRIBUTE = "_safeloader"
 

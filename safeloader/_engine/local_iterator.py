@@ -10,21 +10,21 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, graph_settings
 
+from safeloader._batches import replay, seeding
+from safeloader._batches.batches import NO_BATCH, BatchMaker
+from safeloader._batches.checksums import is_checked
+from safeloader._batches.failures import summarise
+from safeloader._batches.messages import Done, ReplayLog, Snapshot
+from safeloader._batches.timing import Pace
 from safeloader._compat import loading
-from safeloader._engine.cursor import END, Refused, SamplerCursor
+from safeloader._containers.shared_cache import take_usage
 from safeloader._engine.iterator import Iterator, Taken
 from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.saved_state import Position, Progress, log_of
+from safeloader._engine.resume.cursor import END, Refused, SamplerCursor
+from safeloader._engine.resume.saved_state import Position, Progress, log_of
 from safeloader._engine.stats import EpochCounters
 from safeloader._interrupts import raise_if_from_handler
-from safeloader._snapshot.shared_cache import take_usage
-from safeloader._worker import replay, seeding
-from safeloader._worker.batches import NO_BATCH, BatchMaker
-from safeloader._worker.checksums import is_checked
-from safeloader._worker.failures import summarise
-from safeloader._worker.messages import Done, ReplayLog, Snapshot
-from safeloader._worker.status import private_words
-from safeloader._worker.timing import Pace
+from safeloader._process.status import private_words
 
 
 class LocalIterator(Iterator):

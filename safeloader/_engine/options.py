@@ -15,9 +15,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from safeloader._batches.messages import Batching
 from safeloader._engine.arguments import ARGUMENTS, Accepts, Arguments
 from safeloader._engine.limits import share_of_cpus
-from safeloader._worker.messages import Batching
 
 
 class AutoWorkers(int):

@@ -18,7 +18,8 @@ from __future__ import annotations
 import itertools
 from collections import deque
 
-from safeloader._engine.saved_state import Position
+from safeloader._batches.messages import Batching, Done, ReplayLog
+from safeloader._engine.resume.saved_state import Position
 from safeloader._engine.scheduler import (
     NOBODY,
     Death,
@@ -29,7 +30,6 @@ from safeloader._engine.scheduler import (
     Task,
     WorkerState,
 )
-from safeloader._worker.messages import Batching, Done, ReplayLog
 
 _TAKING_TASKS = (WorkerState.READY, WorkerState.LOADING)
 

@@ -32,17 +32,19 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import DataLoader
 
+from safeloader._batches import seeding
+from safeloader._batches.batches import NO_BATCH, BatchMaker
+from safeloader._batches.failures import summarise
+from safeloader._batches.messages import WorkerConfig
 from safeloader._check.probe import outline
 from safeloader._compat import loading, processes
+from safeloader._containers.shared_cache import keep_writes_private
 from safeloader._interrupts import with_setting, without_warnings
+from safeloader._process import startup
+from safeloader._process.status import private_words
 from safeloader._snapshot.program.file_guard import unchanged_files
-from safeloader._snapshot.shared_cache import keep_writes_private
-from safeloader._worker import cuda_guard, seeding, startup
-from safeloader._worker.batches import NO_BATCH, BatchMaker
-from safeloader._worker.failures import summarise
+from safeloader._worker import cuda_guard
 from safeloader._worker.loop import become_worker
-from safeloader._worker.messages import WorkerConfig
-from safeloader._worker.status import private_words
 
 _MAP_FIXED = 0x10
 _PR_SET_PDEATHSIG = 1

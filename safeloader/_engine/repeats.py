@@ -5,7 +5,7 @@ It looks at no sample. The workers' replay logs already have the checksums of a 
 
 from __future__ import annotations
 
-from safeloader._worker.messages import ReplayLog
+from safeloader._batches.messages import ReplayLog
 
 _ENOUGH_CHECKSUMS = 4  # of streams that have not ended
 

@@ -30,8 +30,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from safeloader._engine.saved_state import Position
-from safeloader._worker.messages import ReplayLog
+from safeloader._batches.messages import ReplayLog
+from safeloader._engine.resume.saved_state import Position
 
 NOBODY = -1  # as a task's worker
 STALL_SECONDS = 300.0

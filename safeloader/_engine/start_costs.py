@@ -12,8 +12,8 @@ import time
 
 from safeloader._compat import processes
 from safeloader._engine import limits
-from safeloader._engine.shared_imports import obstacle, shared_imports
-from safeloader._snapshot.program.ranks import local_ranks
+from safeloader._importer.shared_imports import obstacle, shared_imports
+from safeloader._machine.ranks import local_ranks
 from safeloader._transport import forks
 from safeloader._transport.memory import format_bytes
 

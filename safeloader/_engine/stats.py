@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from safeloader._batches.batches import show
+from safeloader._containers.shared_cache import Usage
 from safeloader._engine import start_costs
-from safeloader._snapshot.shared_cache import Usage
 from safeloader._transport.memory import format_bytes
-from safeloader._worker.batches import show
 
 _BOTTLENECK = 0.1  # of the epoch's time, spent waiting
 _SLOW_PICKLE = 0.15  # seconds

@@ -15,6 +15,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safeloader._batches.batches import NO_BATCH
+from safeloader._batches.messages import Done
 from safeloader._check import kinds
 from safeloader._check.findings import new_finding, place_of_caller, place_of_sample
 from safeloader._check.probe import Difference, first_difference, outline
@@ -26,8 +28,6 @@ from safeloader._engine.reference import Expected, NoReference, ReferenceFork
 from safeloader._engine.scheduler import Task
 from safeloader._engine.stats import Verdict
 from safeloader._errors import PicklabilityError
-from safeloader._worker.batches import NO_BATCH
-from safeloader._worker.messages import Done
 
 _SECONDS = 60.0  # for a fork's batch, unless the loader has a timeout
 _IF_INTENDED = "If samples are meant to differ in a worker, leave verify out."

@@ -20,20 +20,21 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
 
+from safeloader._batches import seeding
+from safeloader._batches.batches import NO_BATCH
+from safeloader._batches.messages import Done, WorkerConfig
 from safeloader._compat import loading
 from safeloader._engine import repeats
-from safeloader._engine.cursor import END, Refused, SamplerCursor
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.iterator import Iterator, Taken
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.policies import policy_for
-from safeloader._engine.saved_state import Position, log_of, wanted_batches
+from safeloader._engine.resume.cursor import END, Refused, SamplerCursor
+from safeloader._engine.resume.saved_state import Position, log_of, wanted_batches
 from safeloader._engine.scheduler import Lost, Phase, Rules, Scheduler, Task
 from safeloader._engine.stats import EpochCounters, Verdict
 from safeloader._engine.tuner import Tuner, Tuning
-from safeloader._worker import seeding, signals
-from safeloader._worker.batches import NO_BATCH
-from safeloader._worker.messages import Done, WorkerConfig
+from safeloader._process import signals
 
 if TYPE_CHECKING:
     from safeloader._engine.verification import Verifier

@@ -21,9 +21,9 @@ from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import SpawnContext
 from typing import TYPE_CHECKING, Any
 
-from safeloader._worker import signals
-from safeloader._worker.messages import Call, Job, SendOptions
-from safeloader._worker.startup import FreshProcess, prepare_interpreter
+from safeloader._batches.messages import Call, Job, SendOptions
+from safeloader._process import signals
+from safeloader._process.startup import FreshProcess, prepare_interpreter
 
 if TYPE_CHECKING:
     from safeloader._loader.context_jobs import SpawnPayload

@@ -16,21 +16,21 @@ from collections.abc import Callable
 from multiprocessing import process
 from typing import Any, NamedTuple, NoReturn
 
+from safeloader._batches.messages import Call, Delivery, Job, SendOptions
+from safeloader._batches.relay import Announcer
 from safeloader._check.startup import Inspector
 from safeloader._compat import loading
 from safeloader._compat.loading import WorkerCall, read_worker_call, worker_arguments, wrapped
 from safeloader._engine.delivery import PayloadSender
 from safeloader._errors import warn
 from safeloader._loader.context_queues import EagerQueue, Pickled, pickle_now
+from safeloader._process.startup import AtSpawn
+from safeloader._process.status import private_words
 from safeloader._snapshot.handles.spawning import AtStart, given_at_start, is_spawn_only
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.script import note_loader_use
 from safeloader._transport.memory import Mapping, SharedFile, collect_files
 from safeloader._worker.loading import DatasetLoader
-from safeloader._worker.messages import Call, Delivery, Job, SendOptions
-from safeloader._worker.relay import Announcer
-from safeloader._worker.startup import AtSpawn
-from safeloader._worker.status import private_words
 
 _SCRIPT_FAILED = (
     "A worker could not import the main script: see the error above. Workers import its top level, "

@@ -19,14 +19,15 @@ from multiprocessing import queues
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+from safeloader._batches.messages import SendOptions
 from safeloader._check.startup import Inspector
-from safeloader._snapshot.pickling import tokens, unpacking
+from safeloader._snapshot.pickling import unpacking
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.script import choose_script
+from safeloader._transport import tokens
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
-from safeloader._worker.messages import SendOptions
 
 Refer = Callable[[Any], Any]  # gives a definition's reduction, or None
 

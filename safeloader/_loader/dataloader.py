@@ -25,7 +25,7 @@ from safeloader._engine.options import (
     own_options,
     store_arguments,
 )
-from safeloader._engine.saved_state import length_of
+from safeloader._engine.resume.saved_state import length_of
 from safeloader._engine.stats import Stats
 from safeloader._errors import warn
 from safeloader._loader import interception

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from safeloader._compat import processes
-from safeloader._engine import engine, import_list
+from safeloader._engine import engine
 from safeloader._engine.loader_state import existing_state
 from safeloader._engine.options import DEFAULTS, Options
 from safeloader._engine.stats import Stats
+from safeloader._importer import import_list
 from safeloader._loader import interception
 from safeloader._loader.adoption import OwnLoader, adoption, describe
 from safeloader._loader.summary import Summary
+from safeloader._process.startup import is_worker
 from safeloader._user_code import namespace_of
-from safeloader._worker.startup import is_worker
 
 if TYPE_CHECKING:
     from typing_extensions import Self

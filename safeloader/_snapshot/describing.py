@@ -69,11 +69,12 @@ from safeloader._snapshot.nodes import (
     Part,
     Piece,
 )
-from safeloader._snapshot.pickling import definitions, instances, tokens
+from safeloader._snapshot.pickling import definitions, instances
 from safeloader._snapshot.pickling.instances import NANS
 from safeloader._snapshot.pieces import SMALL_BYTES, PiecePacker, TooLarge, is_costly
 from safeloader._snapshot.program import adapters
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
+from safeloader._transport import tokens
 from safeloader._user_code import namespace_of
 
 SMALL = 2000  # the weight up to which a value of the user's is always sent

@@ -66,10 +66,11 @@ from safeloader._snapshot.nodes import (
     State,
     Unsent,
 )
-from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.pickling import making
 from safeloader._snapshot.program.file_guard import import_again
 from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.stand_ins import StandIn, fingerprint, refuse, value_of
+from safeloader._transport import tokens
 from safeloader._user_code import namespace_of
 
 # Loads a piece. The second argument gives the object for each of its references.

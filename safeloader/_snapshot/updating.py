@@ -35,7 +35,7 @@ from safeloader._snapshot.nodes import (
     Node,
     Part,
 )
-from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.pickling import making
 from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.resolving import (
     NO_RULE,
@@ -47,6 +47,7 @@ from safeloader._snapshot.resolving import (
     known_sections,
 )
 from safeloader._snapshot.stand_ins import StandIn, fingerprint, value_of
+from safeloader._transport import tokens
 from safeloader._user_code import namespace_of
 
 _SECONDS_FOR_THE_LOCK = 10

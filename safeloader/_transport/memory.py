@@ -48,7 +48,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from safeloader._interrupts import new_lock, with_cleanup
-from safeloader._transport import cgroups, forks
+from safeloader._machine import cgroups
+from safeloader._transport import forks
 from safeloader._transport.backends import EXHAUSTED, file_key, libc, system, uses_memfd
 
 if sys.platform == "win32":

@@ -13,10 +13,10 @@ import os
 import socket
 
 from safeloader._compat.processes import finish_child
+from safeloader._process import signals
+from safeloader._process.startup import flush_output, prepare_interpreter, return_to_directory
+from safeloader._process.status import Status, record_crashes, record_exit
 from safeloader._transport.memory import SharedFile, explaining_shortage
-from safeloader._worker import signals
-from safeloader._worker.startup import flush_output, prepare_interpreter, return_to_directory
-from safeloader._worker.status import Status, record_crashes, record_exit
 
 
 def main(

@@ -28,18 +28,19 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from safeloader._batches.messages import Delivery, Prepare, ScriptCode
 from safeloader._compat.processes import open_descriptors, running_frames
 from safeloader._errors import SafeLoaderWarning
+from safeloader._process import signals
+from safeloader._process.startup import leave_directory, return_freed_memory, worker_environment
+from safeloader._process.status import IMPORTING, LOADING, STAGE
 from safeloader._snapshot.handles import spawning
 from safeloader._snapshot.pickling import making, unpacking
 from safeloader._snapshot.program import file_guard, loguru_relay
 from safeloader._snapshot.program.settings import Settings, answer_for_process_group
 from safeloader._user_code import is_user_file
-from safeloader._worker import cuda_guard, signals
+from safeloader._worker import cuda_guard
 from safeloader._worker.forgetting import LibraryRecord
-from safeloader._worker.messages import Delivery, Prepare, ScriptCode
-from safeloader._worker.startup import leave_directory, return_freed_memory, worker_environment
-from safeloader._worker.status import IMPORTING, LOADING, STAGE
 
 
 class DatasetLoader:

@@ -21,23 +21,17 @@ from typing import Any
 import torch
 from torch.utils.data import IterDataPipe, graph_settings
 
+from safeloader._batches import failures, messages, relay, replay, seeding
+from safeloader._batches.batches import NO_BATCH, BatchMaker
+from safeloader._batches.failures import Failure
+from safeloader._batches.timing import CpuShare, Pace
 from safeloader._compat import loading, processes
-from safeloader._snapshot.pickling import unpacking
-from safeloader._snapshot.pickling.tokens import reduce_copy
-from safeloader._snapshot.program.settings import rank_and_world_size
-from safeloader._snapshot.shared_cache import take_usage
-from safeloader._transport.channel import Channel, Waiter
-from safeloader._transport.collate import Collator
-from safeloader._transport.encoding import Encoder, TokenPickler
-from safeloader._transport.slots import Arena
-from safeloader._worker import cuda_guard, failures, messages, relay, replay, seeding, signals
-from safeloader._worker.batches import NO_BATCH, BatchMaker
-from safeloader._worker.debugging import save_coverage
-from safeloader._worker.failures import Failure
-from safeloader._worker.loading import CleanlinessCheck, DatasetLoader
-from safeloader._worker.output import Redirection
-from safeloader._worker.startup import flush_output
-from safeloader._worker.status import (
+from safeloader._containers.shared_cache import take_usage
+from safeloader._process import signals
+from safeloader._process.debugging import save_coverage
+from safeloader._process.output import Redirection
+from safeloader._process.startup import flush_output
+from safeloader._process.status import (
     ANSWER,
     BATCH,
     DOING,
@@ -55,7 +49,15 @@ from safeloader._worker.status import (
     TASKS_REVOKED,
     Status,
 )
-from safeloader._worker.timing import CpuShare, Pace
+from safeloader._snapshot.pickling import unpacking
+from safeloader._snapshot.program.settings import rank_and_world_size
+from safeloader._transport.channel import Channel, Waiter
+from safeloader._transport.collate import Collator
+from safeloader._transport.encoding import Encoder, TokenPickler
+from safeloader._transport.slots import Arena
+from safeloader._transport.tokens import reduce_copy
+from safeloader._worker import cuda_guard
+from safeloader._worker.loading import CleanlinessCheck, DatasetLoader
 
 _REPORTING_SECONDS = 1.0  # between two `CatchingUp` messages
 _SNAPSHOT = messages.Done._fields.index("snapshot")

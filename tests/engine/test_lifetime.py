@@ -20,7 +20,7 @@ import toys
 from processes import gone, linux, pid, pids, posix
 from programs import run_script, write
 
-from safeloader._engine.process import Worker
+from safeloader._engine.pool.process import Worker
 
 
 def test_without_reuse_each_epoch_has_new_processes():

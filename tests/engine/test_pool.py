@@ -19,8 +19,9 @@ from processes import gone, is_alive, linux, pid, pids, posix
 from programs import run_script
 
 import safeloader
-from safeloader._engine import limits, pool
-from safeloader._engine.pool import InitFunction
+from safeloader._engine import limits
+from safeloader._engine.pool import pool
+from safeloader._engine.pool.pool import InitFunction
 
 
 def children():

@@ -12,7 +12,7 @@ import toys
 from torch.utils import data
 
 import safeloader
-from safeloader._worker.checksums import checksum
+from safeloader._batches.checksums import checksum
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
 each_count = pytest.mark.parametrize("workers", [0, 2])
@@ -59,7 +59,7 @@ def test_with_no_workers_the_training_loops_draws_are_no_difference(stream):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_slow_replay_says_how_far_it_is_and_is_not_timed_out(stream, workers, monkeypatch):
-    monkeypatch.setattr("safeloader._worker.replay._FIRST_NOTICE", 0)
+    monkeypatch.setattr("safeloader._batches.replay._FIRST_NOTICE", 0)
     options = {"batch_size": None, "num_workers": workers}
     _, state = state_after(toys.loader(stream.fill(length=10), **options), 8)
     stream.fill(lambda index: time.sleep(0.4 * workers * (index < 8)) or index, 10)

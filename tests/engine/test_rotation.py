@@ -5,10 +5,10 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
+from safeloader._batches.messages import Done
 from safeloader._engine.policies import Rotation
-from safeloader._engine.saved_state import Position
+from safeloader._engine.resume.saved_state import Position
 from safeloader._engine.scheduler import Rules, Scheduler, Task
-from safeloader._worker.messages import Done
 
 workers, prefetch = st.integers(1, 5), st.integers(1, 3)
 

@@ -11,11 +11,11 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from safeloader._batches.messages import Done
 from safeloader._engine import scheduler as commands
 from safeloader._engine.policies import Balancing, Rotation
-from safeloader._engine.saved_state import Position
+from safeloader._engine.resume.saved_state import Position
 from safeloader._engine.scheduler import Death, Lost, Phase, Rules, Scheduler, Silence, Task
-from safeloader._worker.messages import Done
 
 
 class Process:

@@ -17,9 +17,9 @@ from faults import Fault
 from toys import plain
 
 import safeloader
+from safeloader._batches import seeding
 from safeloader._engine.options import AutoWorkers
 from safeloader._engine.tuner import Tuner
-from safeloader._worker import seeding
 
 COUNTS = [{"num_workers": n} for n in (1, 2, "auto")] + [{"persistent_workers": True}]
 each_count = pytest.mark.parametrize("workers", COUNTS, ids=str)
@@ -88,7 +88,7 @@ def test_the_seeds_never_change():
 
 def test_each_rank_has_draws_of_its_own(monkeypatch):
     def first(rank):
-        monkeypatch.setattr("safeloader._worker.seeding.rank_and_world_size", lambda: (rank, 2))
+        monkeypatch.setattr("safeloader._batches.seeding.rank_and_world_size", lambda: (rank, 2))
         toys.seed(0)
         return next(iter(make({"num_workers": 0}, shuffle=True)))
 

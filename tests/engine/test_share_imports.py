@@ -13,7 +13,8 @@ from processes import gone, is_alive, linux, pid, pids
 from programs import assert_ok, python, run_script, write
 
 import safeloader
-from safeloader._engine import limits, shared_imports, start_costs
+from safeloader._engine import limits, start_costs
+from safeloader._importer import shared_imports
 
 PRELUDE = """
 import os, sys, time, signal, warnings
@@ -197,7 +198,7 @@ def test_a_library_that_breaks_the_rule_is_left_to_workers(tmp_path, source, rea
 
         if __name__ == "__main__":
             if "progress" in {reason!r}:
-                from safeloader._engine import shared_imports
+                from safeloader._importer import shared_imports
                 shared_imports.STALL_SECONDS = 5
             loader = safeloader.DataLoader(Calls(look), None, num_workers=2, share_imports=True)
             for are_shared, importer in loader:

@@ -9,9 +9,9 @@ import toys
 from processes import linux
 
 import safeloader
+from safeloader._batches.timing import CpuShare, wanted_cpu_seconds
 from safeloader._check.sizes import largest_parts
 from safeloader._engine.stats import EpochCounters
-from safeloader._worker.timing import CpuShare, wanted_cpu_seconds
 
 
 def test_before_the_first_epoch():

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeloader._snapshot.pickling import tokens
+from safeloader._transport import tokens
 from safeloader._transport.memory import merge_overlaps
 
 

@@ -15,7 +15,7 @@ from programs import run_script, write
 from torch.utils import data
 
 import safeloader
-from safeloader._tools import benchmark, measuring
+from safeloader._bench import benchmark, measuring
 
 
 def quick(subject, **options):
@@ -173,7 +173,7 @@ def test_a_script_that_spawn_must_not_run_again(monkeypatch, tmp_path):
 
 COMPARISON = """
 import multiprocessing, os, psutil, sys, torch, safeloader
-from safeloader._tools.benchmark import obstacle
+from safeloader._bench.benchmark import obstacle
 
 class Pids(torch.utils.data.Dataset):
     def __len__(self):

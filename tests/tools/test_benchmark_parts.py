@@ -13,8 +13,8 @@ from cudasim import needs_gpu
 from torch.utils import data
 
 import safeloader
-from safeloader._tools.benchmark import Settings, obstacle
-from safeloader._tools.measuring import (
+from safeloader._bench.benchmark import Settings, obstacle
+from safeloader._bench.measuring import (
     OurStream,
     Stream,
     TorchStream,
@@ -22,7 +22,7 @@ from safeloader._tools.measuring import (
     run_round,
     touch,
 )
-from safeloader._tools.results import Row, advice_on_starting, recommend_threads, recommend_workers
+from safeloader._bench.results import Row, advice_on_starting, recommend_threads, recommend_workers
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from programs import python, write
 
-from safeloader._tools.cli import main
+from safeloader._cli.cli import main
 
 SUITE = Path(__file__).parents[2] / "benchmarks" / "run.py"
 QUICK = "--workers", "0", "--seconds", "0.05"

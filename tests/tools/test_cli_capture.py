@@ -6,7 +6,7 @@ import psutil
 import pytest
 from programs import write
 
-from safeloader._tools.cli import main
+from safeloader._cli.cli import main
 
 SCRIPT = """
 import os, subprocess, sys, tempfile, threading

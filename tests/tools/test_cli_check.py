@@ -6,7 +6,7 @@ import sys
 import pytest
 from programs import python, write
 
-from safeloader._tools.cli import main
+from safeloader._cli.cli import main
 
 PROJECT = """
 import argparse

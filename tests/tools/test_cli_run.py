@@ -8,9 +8,9 @@ import sys
 import pytest
 from programs import python, run_script, write
 
-from safeloader._tools.cli import main, split_run_arguments
-from safeloader._tools.launcher import command_for
-from safeloader._tools.target import BadCall
+from safeloader._cli.cli import main, split_run_arguments
+from safeloader._cli.launcher import command_for
+from safeloader._cli.target import BadCall
 
 FACTS = """
     import json, os, sys
@@ -98,7 +98,7 @@ def test_a_bad_call_is_one_line(capsys, arguments, words):
 def test_the_command_starts_without_torch(tmp_path):
     source = """
         import sys
-        from safeloader._tools.cli import main
+        from safeloader._cli.cli import main
 
         assert main(["run", "missing.py"]) == 2
         assert "torch" not in sys.modules

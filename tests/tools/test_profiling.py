@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils import data
 
 import safeloader
-from safeloader._tools.profiling import Tracer, summarise
+from safeloader._bench.profiling import Tracer, summarise
 
 
 @pytest.fixture

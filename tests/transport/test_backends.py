@@ -86,7 +86,11 @@ def test_epochs_and_a_crash(memory, channel, tmp_path):
 def test_what_a_worker_needs_before_torch_imports_neither_torch_nor_numpy(tmp_path):
     source = """
         import sys
-        from safeloader._transport import backends, cgroups, channel, forks, memory
+        from safeloader._transport import backends
+        from safeloader._machine import cgroups
+        from safeloader._transport import channel
+        from safeloader._transport import forks
+        from safeloader._transport import memory
 
         assert not {"torch", "numpy"} & sys.modules.keys()
         print("OK")

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from loopback import Loopback
 
-from safeloader._transport import backends, cgroups, slots
+from safeloader._machine import cgroups
+from safeloader._transport import backends, slots
 from safeloader._transport.memory import Mapping, SharedFile, explaining_shortage
 
 MIB = 1 << 20

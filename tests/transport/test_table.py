@@ -12,9 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import linux, posix
 
-from safeloader._transport import cgroups, table
+from safeloader._containers import table
+from safeloader._containers.table import Table
+from safeloader._machine import cgroups
 from safeloader._transport.backends import system
-from safeloader._transport.table import Table
 
 pytestmark = pytest.mark.usefixtures("memory")
 NAME = bytes(range(16))

@@ -23,6 +23,7 @@ import torch
 from safeloader._compat.loading import typed_storage, untyped_storage
 from safeloader._inspection.graph import Reduction
 from safeloader._inspection.parts import set_attributes
+from safeloader._inspection.values import is_dense
 from safeloader._snapshot.arrays.origins import MappedFile, Origins
 from safeloader._snapshot.handles.spawning import AtStart
 from safeloader._transport.backends import bytes_at, uses_proc
@@ -187,14 +188,6 @@ class Arrays:
             "multiprocessing.shared_memory or a np.memmap."
             for size in self.lost_sharing[:1]
         ]
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether this tensor is a strided view of host memory, and nothing more."""
-    if not tensor.is_cpu or tensor.requires_grad or tensor.layout is not torch.strided:
-        return False
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.__dict__)
 
 
 def _is_plain(cls: type) -> bool:

@@ -14,7 +14,6 @@ import functools
 import itertools
 import math
 import os
-import random
 import sys
 import types
 from typing import Any
@@ -27,7 +26,6 @@ from safeloader._inspection.graph import Reduction
 from safeloader._inspection.parts import set_attributes, set_items, written_in_python
 from safeloader._user_code import is_user_module, namespace_of
 
-RANDOM_GENERATORS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
 NANS = np.nan, math.nan  # code may test `x is np.nan`, so a pickle keeps their identity
 _HOOKS = {
     *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),

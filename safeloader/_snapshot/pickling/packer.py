@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from safeloader._containers.shared_list import SharedList, reduce_shared_list
 from safeloader._inspection.graph import Reduction
 from safeloader._inspection.parts import CACHED_FUNCTION, written_in_python
 from safeloader._snapshot.arrays.buffers import Arrays
@@ -29,7 +30,6 @@ from safeloader._snapshot.pickling.definitions import Binding
 from safeloader._snapshot.pickling.training import AttributeFilter, reduce_distributed
 from safeloader._snapshot.program import adapters
 from safeloader._snapshot.program.modules import ModuleIndex
-from safeloader._snapshot.shared_list import SharedList, reduce_shared_list
 from safeloader._user_code import namespace_of
 
 # A reducer takes the packer as an argument. A bound method would form a cycle with the packer, and

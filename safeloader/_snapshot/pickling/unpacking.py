@@ -33,7 +33,7 @@ from safeloader._snapshot import updating
 from safeloader._snapshot.arrays.buffers import locate_span
 from safeloader._snapshot.handles import files
 from safeloader._snapshot.nodes import Piece, State
-from safeloader._snapshot.pickling import making, tokens
+from safeloader._snapshot.pickling import making
 from safeloader._snapshot.pickling.definitions import find_reference
 from safeloader._snapshot.pickling.instances import NANS
 from safeloader._snapshot.pieces import PiecePacker
@@ -41,6 +41,7 @@ from safeloader._snapshot.program import settings
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.resolving import Compare
 from safeloader._snapshot.updating import Update
+from safeloader._transport import tokens
 from safeloader._transport.memory import Mapping, SharedFile
 from safeloader._user_code import is_user_module, namespace_of
 

@@ -44,7 +44,7 @@ from safeloader._inspection.graph import (
 )
 from safeloader._inspection.ownership import is_user_class, is_users, user_methods
 from safeloader._inspection.source import reads
-from safeloader._snapshot.pickling.instances import RANDOM_GENERATORS
+from safeloader._inspection.values import RANDOM_GENERATORS
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.reach import Reach
 from safeloader._snapshot.stand_ins import StandIn

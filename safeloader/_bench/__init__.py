@@ -1,0 +1,1 @@
+"""`safeloader.benchmark`, which times a loader for several worker counts."""

@@ -1,0 +1,379 @@
+"""What a benchmark found: its rows, the advice that is drawn from them, and how they are shown.
+
+Nothing here measures. The fields of `BenchmarkResult`, of `Row` and of the classes in a `Profile`
+are also the keys of `to_dict()` and of `safeloader bench --json`, which users' programs read. So
+add a new field at the end, and never rename one. Users also keep pickles of results, which name
+these classes by their modules, so a class that moves must still be found under its old name.
+
+The table and the plot need optional libraries. `require`, at the end, says how to install them.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safeloader._bench.profiling import Profile
+from safeloader._engine import start_costs
+from safeloader._transport.memory import format_bytes
+
+
+@dataclass(frozen=True)
+class BenchmarkResult:
+    """The rows of a benchmark, and the `num_workers` that they recommend. Print it for a table.
+
+    Attributes:
+        rows: A row for each loader and worker count, with `loader`, `workers`,
+            `samples_per_second`, `memory_bytes` and the other figures of the table.
+        recommended: The smallest `num_workers` whose rate is within noise of the best.
+        reason: Why that count is recommended.
+        cpus: The number of CPUs that this process may use.
+        batch_size: The batch size in every row. None with a `batch_sampler`, or without batching.
+        seconds: How long each row was timed for.
+        step_ms: The pause that followed each batch.
+        notes: How the measurement differed from the given loader.
+        recommended_threads: The `fetch_threads` to try. It is more than the loader's own if making
+            a batch is mostly waiting, as for storage.
+        threads_reason: The advice on threads in words, or "" if batches are not mostly waiting.
+        profile: With `profile=True`, where a sample's time goes: its `lines` and `transforms`.
+
+    Example:
+        >>> from safeloader import benchmark
+        >>> result = benchmark(range(1000), workers=[0], seconds=0.1, batch_size=10)
+        >>> [(row.loader, row.workers) for row in result.rows], result.recommended
+        ([('safeloader', 0)], 0)
+    """
+
+    __module__ = "safeloader"
+
+    rows: tuple[Row, ...]
+    recommended: int
+    reason: str
+    cpus: int
+    batch_size: int | None
+    seconds: float
+    step_ms: float
+    notes: tuple[str, ...] = ()
+    recommended_threads: int = 1
+    threads_reason: str = ""
+    profile: Profile | None = None
+
+    def __str__(self) -> str:
+        failed = {f"{row.loader} failed: {row.error}": None for row in self.rows if row.error}
+        verdict = f"Recommended: num_workers={self.recommended}. {self.reason}"
+        marked = any(map(self._is_recommended, self.rows))
+        legend = ["(< marks the recommended row)"] if marked else []
+        lines = [self._conditions(), "", self._table(), *legend, ""]
+        lines += [str(self.profile), ""] if self.profile else []
+        lines += [*failed, *self.notes, verdict]
+        return "\n".join([*lines, self.threads_reason] if self.threads_reason else lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as dicts, lists and plain values, ready for JSON."""
+        return {"version": 1, **asdict(self, dict_factory=_with_lists)}
+
+    def plot(self, file: str | os.PathLike[str]) -> None:
+        """Draw the rows. The file's suffix chooses the format, such as .png, .svg or .pdf.
+
+        Raises:
+            ModuleNotFoundError: matplotlib is not installed.
+            ValueError, FileNotFoundError: The suffix names no format, or the folder is missing.
+        """
+        title = f"Recommended: num_workers={self.recommended}\n{self._conditions()}"
+        _draw(self.rows, self.recommended, title, file)
+
+    def _conditions(self) -> str:
+        """Describe the run, as in "2 usable CPUs, batches of 32, no training step"."""
+        batches = f", batches of {self.batch_size}" if self.batch_size else ""
+        step = f"a training step of {self.step_ms:g} ms" if self.step_ms else "no training step"
+        return f"{self.cpus} usable CPU{'s' * (self.cpus > 1)}{batches}, {step}"
+
+    def _is_recommended(self, row: Row) -> bool:
+        return (row.loader, row.workers) == (OURS, self.recommended)
+
+    def _table(self) -> str:
+        """Lay the rows out as plain text, with a `<` beside the recommended row."""
+        from rich.console import Console
+        from rich.table import Column, Table
+
+        columns = [Column(heading, justify="right") for heading in _HEADINGS]
+        table = Table("loader", *columns, "", box=None, pad_edge=False)
+        for row in self.rows:
+            table.add_row(row.loader, *_cells(row), "<" if self._is_recommended(row) else "")
+        text = io.StringIO()
+        Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
+        return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict for `asdict` with lists in place of tuples, so that it equals its own JSON."""
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
+
+
+# ---- One row ----
+
+
+OURS, AUTO, SHARED = "safeloader", "safeloader auto", "safeloader shared"  # values of `Row.loader`
+_HEADINGS = (
+    "workers",
+    "samples/s",
+    "spread",
+    "cold\nstart",
+    "later\nstart",
+    "median\nwait",
+    "p99\nwait",
+    "CPU\ncores",
+    "memory",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """The figures for one loader at one worker count. If `error` is set, they are all zero."""
+
+    __module__ = "safeloader"
+
+    loader: str
+    workers: int
+    samples_per_second: float = 0.0
+    spread: float = 0.0  # the standard deviation of that rate between rounds
+    samples: int = 0
+    batches: int = 0
+    cold_start_seconds: float = 0.0  # until the first batch, with no worker running beforehand
+    later_start_seconds: float = 0.0  # until the first batch of a later epoch
+    median_wait_seconds: float = 0.0
+    p99_wait_seconds: float = 0.0
+    cpu_cores: float = 0.0
+    memory_bytes: int = 0
+    error: str | None = None
+    # The share of a batch's making that is spent waiting, as for storage. None for torch's loaders.
+    waiting_share: float | None = None
+
+    def __str__(self) -> str:
+        figures = zip(_HEADINGS[1:], _cells(self)[1:], strict=True)
+        text = self.error or ", ".join(f"{' '.join(name.split())} {x}" for name, x in figures)
+        return f"{self.loader}, {workers_text(self.workers)}: {text}"
+
+
+def workers_text(count: int) -> str:
+    return f"{count} worker{'' if count == 1 else 's'}"
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 0.1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1000:.{1 if seconds >= 0.001 else 2}f} ms"
+
+
+def _cells(row: Row) -> list[str]:
+    """Return the row's figures as text, in the order of `_HEADINGS`."""
+    if row.error:
+        return [str(row.workers), "failed", *[""] * (len(_HEADINGS) - 2)]
+    return [
+        str(row.workers),
+        format_rate(row.samples_per_second),
+        f"{row.spread / (row.samples_per_second or 1):.0%}",
+        format_seconds(row.cold_start_seconds),
+        format_seconds(row.later_start_seconds),
+        format_seconds(row.median_wait_seconds),
+        format_seconds(row.p99_wait_seconds),
+        f"{row.cpu_cores:.1f}",
+        format_bytes(row.memory_bytes),
+    ]
+
+
+# ---- Advice ----
+
+
+_LEAST_NOISE, _MOST_NOISE = 0.05, 0.2  # bounds on what counts as noise, as shares of the best rate
+_KEEPING_UP = 0.9  # loading keeps up if the training step takes this share of the time
+_MOSTLY_WAITING = 0.6  # threads are advised from this `Row.waiting_share` up
+_MOST_THREADS = 32
+_SLOW_START = 1.0  # seconds
+
+
+def recommend_workers(rows: Sequence[Row], step_ms: float) -> tuple[int, str]:
+    """Return the worker count to recommend, and the reason in words.
+
+    It is the smallest count at which safeloader is within noise of its best rate.
+    """
+    ours = sorted((row for row in rows if row.loader == OURS), key=lambda row: row.workers)
+    if not ours:
+        tuned = next(row for row in rows if row.loader == AUTO)
+        return tuned.workers, 'It is the count that num_workers="auto" chose.'
+    best = max(ours, key=lambda row: row.samples_per_second)
+    chosen = next(row for row in ours if _shortfall(row, best) <= _noise(row, best))
+    rate = f"{format_rate(best.samples_per_second)} samples/s"
+    if len(ours) == 1:
+        reason = "It is the only count that was tried."
+    elif chosen is not best:
+        reason = (
+            f"It is {_shortfall(chosen, best):.0%} below the best ({rate} with "
+            f"{workers_text(best.workers)}), within the noise of {_noise(chosen, best):.0%}."
+        )
+    elif smaller := [_shortfall(row, best) for row in ours if row.workers < best.workers]:
+        reason = f"It is the fastest ({rate}), and fewer are at least {min(smaller):.0%} slower."
+    else:
+        reason = f"It is the fastest ({rate}), and the smallest count that was tried."
+
+    # The share of the time that went to the training step: batches a second, times the step.
+    stepping = chosen.samples_per_second * chosen.batches / (chosen.samples or 1) * step_ms / 1000
+    if stepping >= _KEEPING_UP:
+        reason += " Loading keeps up with the training step."
+    elif chosen is ours[-1] and len(ours) > 1:
+        reason += " No larger count was tried, and one may be faster."
+    if max(chosen.spread, best.spread) > _MOST_NOISE * best.samples_per_second:
+        reason += " The rates were unsteady: measure for more seconds."
+    return chosen.workers, reason
+
+
+def recommend_threads(
+    rows: Sequence[Row], threads: int | None, batch_size: int | None
+) -> tuple[int, str]:
+    """Return the `fetch_threads` that is worth trying, and the reason in words.
+
+    Threads help only if making a batch is mostly waiting. Otherwise the reason is empty. `threads`
+    is what the rows were measured with, or None if threads do not apply to the dataset.
+    """
+    shares = [(row.workers, row.waiting_share) for row in rows if row.waiting_share is not None]
+    # Go by the row with the fewest workers. With more, they may also be waiting for each other.
+    _, waiting = min(shares, default=(0, 0.0))
+    if waiting < _MOSTLY_WAITING:
+        return threads or 1, ""
+    finding = f"Making a batch is {waiting:.0%} waiting, as for storage, and not computing."
+    if threads is None:
+        return 1, (
+            f"{finding} fetch_threads needs batches of a map-style dataset without "
+            "__getitems__, so try more workers than CPUs."
+        )
+    enough = threads / max(1 - waiting, 1 / _MOST_THREADS)  # to keep one CPU busy
+    most = min(batch_size, _MOST_THREADS) if batch_size and batch_size > 1 else _MOST_THREADS
+    wanted = min(most, 1 << math.ceil(math.log2(enough)))
+    if wanted <= threads:
+        return threads, f"{finding} More workers than CPUs may help."
+    batches = " and batches of at least as many samples" if batch_size == 1 else ""
+    return wanted, (
+        f"{finding} Try fetch_threads={wanted}{batches}, if several threads may read the "
+        "dataset at once."
+    )
+
+
+def advice_on_starting(rows: Sequence[Row], recommended: int) -> str:
+    """Return a note that names `share_imports` if spawned workers are slow to start or large."""
+    by_count = {row.workers: row for row in rows if row.loader in (OURS, AUTO)}
+    if not recommended or (row := by_count.get(recommended)) is None:
+        return ""
+    own = row.memory_bytes - (by_count[0].memory_bytes if 0 in by_count else 0)
+    findings = [start_costs.memory_finding(own)]
+    if (seconds := row.cold_start_seconds - row.later_start_seconds) >= _SLOW_START:
+        findings.append(
+            f"Starting {workers_text(recommended)} takes {seconds:.1f} s, which is over a tenth "
+            f"of any run shorter than {10 * seconds:.0f} s."
+        )
+    return start_costs.with_fix(findings)
+
+
+def _shortfall(row: Row, best: Row) -> float:
+    """Return how much slower the row is than the best, as a share of the best rate."""
+    return 1 - row.samples_per_second / (best.samples_per_second or 1) if row is not best else 0.0
+
+
+def _noise(row: Row, best: Row) -> float:
+    """Return the largest shortfall that the two rows' spreads could explain."""
+    spread = math.hypot(row.spread, best.spread) / (best.samples_per_second or 1)
+    return min(max(spread, _LEAST_NOISE), _MOST_NOISE)
+
+
+# ---- The plot ----
+
+
+_COLOURS = {
+    OURS: "#0072b2",
+    AUTO: "#cc79a7",
+    SHARED: "#56b4e9",
+    "torch fork": "#555555",
+    "torch spawn": "#e69f00",
+}
+_PANELS: dict[str, Callable[[Row], float]] = {
+    "Samples per second, with spread": lambda row: row.samples_per_second,
+    "99th-percentile wait (ms)": lambda row: 1000 * row.p99_wait_seconds,
+    "First batch of a later epoch (ms)": lambda row: 1000 * row.later_start_seconds,
+    "First batch from cold (s)": lambda row: row.cold_start_seconds,
+    "CPU (cores)": lambda row: row.cpu_cores,
+    "Memory (MiB)": lambda row: row.memory_bytes / 2**20,
+}
+
+
+def check_plot_file(file: str | os.PathLike[str]) -> None:
+    """Raise now, before any measuring, the error that saving a plot to this file would raise."""
+    require("matplotlib")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    path = Path(file)
+    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"{path} names no image format. Fix: end it in .png, .svg or .pdf.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"There is no folder {path.parent}. Fix: make it first.")
+
+
+def _draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.PathLike[str]) -> None:
+    """Save a plot with one panel for each figure, against the worker count.
+
+    pyplot is not used, so the caller's own figures and back end are left alone.
+    """
+    check_plot_file(file)
+    from matplotlib.figure import Figure
+
+    counts = sorted({row.workers for row in rows})
+    measured = [row for row in rows if not row.error]
+    figure = Figure(figsize=(11, 6.5), dpi=120, layout="constrained")
+    for at, (heading, value) in enumerate(_PANELS.items()):
+        axes = figure.add_subplot(2, 3, at + 1, xlabel="workers")
+        for name, marker in zip(_COLOURS, "oDvs^", strict=True):
+            if line := [row for row in measured if row.loader == name]:
+                axes.errorbar(
+                    [counts.index(row.workers) for row in line],
+                    [value(row) for row in line],
+                    [row.spread for row in line] if at == 0 else None,
+                    label=name,
+                    color=_COLOURS[name],
+                    marker=marker,
+                    capsize=3,
+                )
+        axes.axvline(counts.index(recommended), color="#009e73", ls=":", label="recommended")
+        axes.set_title(heading, fontsize=11)
+        axes.set_xticks(range(len(counts)), [str(count) for count in counts])
+        values = [value(row) for row in measured]
+        if heading.endswith("(ms)") and max(values) > 30 * min(values) > 0:
+            axes.set_yscale("log")
+        else:
+            axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.yaxis.set_major_formatter("{x:,.10g}")
+        axes.grid(axis="y", alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.suptitle(title)
+    figure.savefig(file)
+
+
+# ---- Optional libraries ----
+
+
+def require(*libraries: str) -> None:
+    """Raise `ModuleNotFoundError`, with the pip command to run, if any library is not installed."""
+    if missing := [name for name in libraries if importlib.util.find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f"The benchmark needs {' and '.join(missing)}, from safeloader's `bench` extra. "
+            f"Fix: pip install {' '.join(missing)}",
+            name=missing[0],
+        )

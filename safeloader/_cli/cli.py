@@ -1,0 +1,257 @@
+"""The `safeloader` command line: its options, and which function carries out each command.
+
+There are three ways through `main`:
+
+    safeloader check data.py:train           `subcommands.check` or `.bench` runs in this process
+    safeloader check -- train.py --lr 0.1    the same function runs inside the script's process
+    safeloader run train.py --lr 0.1         `subcommands.run` makes this process the script
+
+A script's own arguments are split off before argparse sees the line, since argparse would take
+them for ours.
+
+`safeloader check` looks up the stack for the user's lines, and stops at a frame of this module:
+above that there is only the console script. Under `check --` the user's script is above the
+command on the stack, and its lines must be seen. That is why the commands are in `subcommands.py`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from safeloader._cli import launcher, subcommands
+from safeloader._cli.target import BadCall, exit_status, is_target
+from safeloader._engine.arguments import ARGUMENTS
+from safeloader._lint import PICKLERS
+
+_TARGET_HELP = (
+    "file.py:name or module:name, naming a dataset, a loader, or a function without arguments "
+    "that returns one; or `-- script.py ARGUMENTS`, or `-- -m module ARGUMENTS`, for the loaders "
+    "that it builds"
+)
+_FLAGS = {"--" + name.replace("_", "-"): accepts for name, accepts in ARGUMENTS.items()}
+# The options of `run` that also have a form such as --no-reuse-workers.
+_SWITCHES = [flag for flag, accepts in _FLAGS.items() if accepts.switch]
+# Every other option of `run` takes a value. `split_run_arguments` must know which do not.
+_WITHOUT_VALUE = {"-h", "--help", "--quiet", *_SWITCHES, *(f"--no{x[1:]}" for x in _SWITCHES)}
+
+
+class _Parser(argparse.ArgumentParser):
+    """A parser that reports a mistake in one line, instead of printing its usage and exiting."""
+
+    def error(self, message: str) -> NoReturn:
+        raise BadCall(f"{message} (see `{self.prog} --help`)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status.
+
+    That is 0 when all is well, 1 for findings, and 2 for a bad call.
+    """
+    return exit_status(lambda: _dispatch([*(sys.argv[1:] if arguments is None else arguments)]))
+
+
+def _dispatch(arguments: list[str]) -> int:
+    """Parse the arguments, and carry out the command that they name."""
+    parser = _Parser(prog="safeloader", description="Tools for PyTorch datasets and loaders.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    _add_run(subparsers)
+    _add_check(subparsers)
+    _add_bench(subparsers)
+    if arguments[:1] == ["run"]:
+        own, words = split_run_arguments(arguments[1:])
+        return subcommands.run(parser.parse_args(["run", *own], argparse.Namespace(words=words)))
+    if "--" in arguments:
+        at = arguments.index("--")
+        own, words = arguments[:at], arguments[at + 1 :]
+        # What follows is a script, unless it is a lone TARGET, as in `check -- data.py:train`.
+        if len(words) != 1 or os.path.exists(words[0]) or not is_target(words[0]):
+            # argparse requires a TARGET. The placeholder is left over if the user gave one too.
+            options, rest = parser.parse_known_args([*own, "SCRIPT"])
+            if rest == ["SCRIPT"]:
+                parser.error("give a TARGET or a script after --, not both")
+            if rest:
+                parser.error(f"unrecognized arguments: {' '.join(rest)}")
+            return launcher.run_in_script(options, words)
+    options = parser.parse_args(arguments)
+    return int(options.run(options))
+
+
+# ---- The options of each command ----
+
+
+def _add_run(subparsers: Any) -> None:
+    """Add `run`. Each option but --quiet goes to `install` as the argument of the same name."""
+    summary = "run a script with every DataLoader on safeloader's engine"
+    parser = subparsers.add_parser(
+        "run",
+        help=summary,
+        description=f"R{summary[1:]}. The options are those of safeloader.install().",
+        usage="safeloader run [OPTIONS] script.py|-m module [ARGUMENTS]",
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,  # so `install` gets only the options that were given
+    )
+    add = parser.add_argument
+    add("--quiet", action="store_true", default=False, help="print no summary at exit")
+    add("--num-workers", type=_workers, metavar="N|auto", help="replace each loader's count")
+    for flag, accepts in _FLAGS.items():
+        if accepts.switch:
+            add(flag, action=argparse.BooleanOptionalAction, help=accepts.help)
+        elif accepts.choices:
+            add(flag, choices=accepts.choices, help=accepts.help)
+        elif accepts.least is not None:
+            count = positive_count if accepts.least else _count
+            add(flag, type=count, metavar="N", help=accepts.help)
+        else:
+            add(flag, type=_device, help=accepts.help)
+    parser.set_defaults(run=subcommands.run)
+
+
+def split_run_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split what follows `run` into our options, and the program with its own arguments.
+
+    For example, `--device cuda train.py --quiet` splits just before `train.py`.
+    """
+    at = 0
+    while at < len(arguments) and arguments[at].startswith("-"):
+        word = arguments[at]
+        if word == "--":
+            return [*arguments[:at]], [*arguments[at + 1 :]]
+        if word.startswith("-m"):
+            break
+        at += 1 if "=" in word or word in _WITHOUT_VALUE else 2
+    return [*arguments[:at]], [*arguments[at:]]
+
+
+def _add_check(subparsers: Any) -> None:
+    summary = "find what cannot be sent to a spawned worker"
+    parser = subparsers.add_parser("check", help=summary, description=summary.capitalize())
+    parser.add_argument("target", metavar="TARGET", help=_TARGET_HELP)
+    parser.add_argument(
+        "--pickler",
+        choices=PICKLERS,
+        default="pickle",
+        help="pickle: what torch's spawn loader can send (default); safeloader: what ours can",
+    )
+    parser.add_argument(
+        "--probe",
+        type=_sample_count,
+        default=0,
+        metavar="N",
+        help="also load the dataset in a real worker, and compare N samples",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=subcommands.check)
+
+
+def _add_bench(subparsers: Any) -> None:
+    summary = "measure loading at several worker counts, and recommend one"
+    parser = subparsers.add_parser("bench", help=summary, description=summary.capitalize())
+    add = parser.add_argument
+    add("target", metavar="TARGET", help=_TARGET_HELP)
+    add(
+        "--workers",
+        type=_counts_or_auto,
+        metavar="N,N,...",
+        help="the counts to try, or auto (default: 0 and the powers of two up to the usable CPUs)",
+    )
+    add("--seconds", type=duration, default=3.0, help="time each count for this long (default: 3)")
+    add(
+        "--step-ms",
+        type=_pause,
+        default=0.0,
+        metavar="MS",
+        help="pause after each batch, in place of a training step",
+    )
+    add(
+        "--loader",
+        type=positive_count,
+        metavar="N",
+        help="with a script, measure the Nth loader that it iterates (default: 1)",
+    )
+    add("--compare", action="store_true", help="also measure torch's fork and spawn loaders")
+    add("--profile", action="store_true", help="time each line of yours, and each transform")
+    add("--device", help="include the transfer to this device, such as cuda or auto")
+    add("--batch-size", type=positive_count, metavar="N", help="default: the loader's, or else 1")
+    add("--fetch-threads", type=positive_count, metavar="N", help="default: the loader's, or 1")
+    add("--json", action="store_true", help="print the result as JSON")
+    # Made absolute at once, since the target may change the working directory.
+    add(
+        "--plot",
+        type=os.path.abspath,
+        metavar="FILE",
+        help="also draw the result, in a .png, .svg or .pdf file",
+    )
+    parser.set_defaults(run=subcommands.bench)
+
+
+# ---- The types of the options ----
+
+
+def worker_counts(text: str) -> list[int]:
+    """Parse a list such as "0,2,4"."""
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise argparse.ArgumentTypeError(f"expected worker counts such as 0,2,4, not {text!r}")
+    return [int(word) for word in words]
+
+
+def _counts_or_auto(text: str) -> list[int | str]:
+    """Parse a list such as "0,2,auto"."""
+    words = [word.strip() for word in text.split(",")]
+    return [word if word == "auto" else worker_counts(word)[0] for word in words]
+
+
+def _device(text: str) -> str | int:
+    """Parse a device, which is a name such as "cuda:1" or an index such as "1"."""
+    return int(text) if text.isdecimal() else text
+
+
+def _workers(text: str) -> str | int:
+    """Parse a worker count, or "auto"."""
+    return text if text == "auto" else _count(text)
+
+
+def _count(text: str) -> int:
+    return _whole_number(text, 0, "a whole number, 0 or more")
+
+
+def _sample_count(text: str) -> int:
+    return _whole_number(text, 0, "a number of samples")
+
+
+def positive_count(text: str) -> int:
+    return _whole_number(text, 1, "a whole number above 0")
+
+
+def _whole_number(text: str, least: int, expected: str) -> int:
+    """Parse a whole number of at least `least`. `expected` describes it in the error."""
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+    return int(text)
+
+
+def duration(text: str) -> float:
+    """Parse a length of time, which must be finite and above 0."""
+    if not 0 < _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
+    return float(text)
+
+
+def _pause(text: str) -> float:
+    """Parse a length of time, which must be finite and may be 0."""
+    if not 0 <= _number(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
+    return float(text)
+
+
+def _number(text: str) -> float:
+    """Parse a number. Anything else gives NaN, which fails every comparison."""
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan

@@ -1,0 +1,199 @@
+"""What `safeloader run`, `check` and `bench` do, once `cli.py` has parsed their options.
+
+Each takes the parsed options and returns an exit status. `check` and `bench` run either in the
+command's own process, where `options.target` is a string such as "data.py:train", or inside the
+user's script, where it is a `Captured`. Both keep standard output for their result alone, so that
+`--json` can be piped: whatever the user's code prints goes to standard error.
+
+Whatever needs torch is imported inside a function, so that `run` and `--help` start at once.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from safeloader._check import Report
+from safeloader._cli import launcher, target
+from safeloader._cli.target import BadCall
+from safeloader._errors import PicklabilityError
+from safeloader._lint import check_picklable
+
+if TYPE_CHECKING:
+    from safeloader._bench.results import BenchmarkResult
+
+# ---- safeloader run ----
+
+
+_NOT_OPTIONS = {"command", "run", "quiet", "words"}  # parsed, but not arguments of `install`
+
+
+def run(options: argparse.Namespace) -> int:
+    """Replace this process with the user's program, which then gets signals and exits as usual."""
+    command = launcher.command_for(options.words)
+    given = {name: value for name, value in vars(options).items() if name not in _NOT_OPTIONS}
+    if "device" in given:
+        _check_device(given["device"])
+    environment = launcher.environment_for({"options": given, "summary": not options.quiet})
+    if sys.platform == "win32":  # there, exec starts another process and does not wait for it
+        for number in (signal.SIGINT, signal.SIGBREAK):
+            signal.signal(number, lambda *_: None)  # the console sends them to the program too
+        # Windows gives an unsigned status, such as 0xC0000005, and `sys.exit` needs a signed one.
+        return ctypes.c_int32(subprocess.call(command, env=environment)).value
+    else:
+        try:
+            os.execve(command[0], command, environment)
+        except OSError as error:
+            raise launcher.not_a_program(command[0]) from error
+
+
+def _check_device(device: str | int) -> None:
+    """Raise `BadCall` now for a device that the script's first loader would fail on."""
+    from safeloader._device import resolve_device
+
+    try:
+        resolve_device(device)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise BadCall(str(error)) from error
+
+
+# ---- safeloader check ----
+
+
+_FOR_TORCH = (
+    "\n\nThat is for torch's spawn loader. safeloader's carries more, such as lambdas and "
+    "read-only files: check for it with --pickler safeloader."
+)
+
+
+def check(options: argparse.Namespace) -> int:
+    """Print what cannot be sent to a spawned worker. Returns 1 if anything was found."""
+    with target.output_aside():
+        reports = _reports(options)
+    is_clean = all(report for _, report in reports)
+    if options.json:
+        text = json.dumps(_to_dict(reports), indent=2)
+    else:
+        text = "\n\n".join(_with_headings(reports))
+        if options.pickler == "pickle" and not is_clean:
+            text += _FOR_TORCH
+    target.print_result(text)
+    return 0 if is_clean else 1
+
+
+def _reports(options: argparse.Namespace) -> list[tuple[str | None, Report]]:
+    """Check the TARGET, or every loader that a script has built.
+
+    Each report is paired with the line that built its loader, or with None for a TARGET. A report
+    is true if it found nothing.
+    """
+    if isinstance(options.target, target.Captured):
+        built, refusal = options.target.built, options.target.refusal
+        reports: list[tuple[str | None, Report]] = [(at, _check_one(x, options)) for at, x in built]
+        # The error that ended the script is shown only if no loader's own report explains it.
+        if refusal and all(report for _, report in reports):
+            reports.append((None, refusal.report))
+        return reports
+    try:
+        with warnings.catch_warnings():
+            target.ignore_pickling_warning()
+            obj = target.load_target(options.target)
+    except PicklabilityError as error:  # the target built a loader, which made its own check
+        return [(None, error.report)]
+    return [(None, _check_one(obj, options))]
+
+
+def _check_one(obj: object, options: argparse.Namespace) -> Report:
+    with target.blaming("the check"):
+        return check_picklable(
+            obj, pickler=options.pickler, probe=options.probe, raise_exception=False
+        )
+
+
+def _with_headings(reports: list[tuple[str | None, Report]]) -> Iterator[str]:
+    """Yield each report's text, under a heading that names the line that built its loader."""
+    seen: Counter[str | None] = Counter()
+    for at, report in reports:
+        seen[at] += 1
+        number = f" (number {seen[at]} from that line)" if seen[at] > 1 else ""
+        yield f"The loader of {at}{number}:\n{report}" if at else str(report)
+
+
+def _to_dict(reports: list[tuple[str | None, Report]]) -> dict[str, Any]:
+    """Merge the reports into one, for JSON. For a script, "loaders" also has each loader's own."""
+    findings = dict.fromkeys(finding for _, report in reports for finding in report.findings)
+    notes = dict.fromkeys(note for _, report in reports for note in report.notes)
+    whole = Report(tuple(findings), tuple(notes)).to_dict()
+    loaders = [{"built_at": at, **report.to_dict()} for at, report in reports if at]
+    return {**whole, "loaders": loaders} if loaders else whole
+
+
+# ---- safeloader bench ----
+
+
+def bench(options: argparse.Namespace) -> int:
+    """Measure the target and print the result. Returns 1 if it cannot be sent to workers."""
+    plot = options.plot
+    _check_ahead(plot, options.device)
+    try:
+        with target.output_aside():
+            result = _measure(options)
+    except PicklabilityError as error:
+        print(error, file=sys.stderr)
+        return 1
+    text = json.dumps(result.to_dict(), indent=2) if options.json else str(result)
+    target.print_result(text)
+    if plot:
+        with target.blaming(f"drawing {plot}"):
+            result.plot(plot)
+    return 0
+
+
+def _check_ahead(plot: str | None, device: str | None) -> None:
+    """Check the libraries, the device and the plot's file now, rather than after measuring."""
+    from safeloader._bench.results import check_plot_file, require
+    from safeloader._device import resolve_device
+
+    try:
+        require("psutil", "rich", *(["matplotlib"] if plot else []))
+        resolve_device(device)
+        if plot:
+            check_plot_file(plot)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        raise BadCall(str(error)) from error
+
+
+def _measure(options: argparse.Namespace) -> BenchmarkResult:
+    """Load the target, and call `benchmark` with the options that were given."""
+    from safeloader._bench.benchmark import benchmark
+
+    is_script = isinstance(options.target, target.Captured)
+    if options.loader and not is_script:
+        raise BadCall(
+            f"--loader chooses among a script's loaders, and {options.target} names only one. "
+            "Fix: leave it out, or give `-- script.py` in place of the TARGET"
+        )
+    subject, notes = target.load_target(options.target), []
+    if is_script:
+        number, text = len(options.target.order), options.target.order[-1]
+        print(f"safeloader: measuring {text}", file=sys.stderr)
+        notes.append(
+            f"Measured {text}, number {number} among those that the script iterates. "
+            f"For the next one, pass --loader {number + 1}."
+        )
+    own = ("workers", "seconds", "step_ms", "compare", "profile")
+    names = (*own, "device", "batch_size", "fetch_threads")
+    given = {name: value for name in names if (value := getattr(options, name)) is not None}
+    with target.blaming("the benchmark"):
+        result = benchmark(subject, **given)
+    return dataclasses.replace(result, notes=(*result.notes, *notes))

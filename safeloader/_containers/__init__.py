@@ -1,0 +1,1 @@
+"""`SharedCache` and `SharedList`, which keep their contents in shared memory."""

@@ -1,0 +1,1 @@
+"""The warm worker processes that all loaders share."""

@@ -1,0 +1,1 @@
+"""The place in an epoch: drawing indices, saving the state and resuming from it."""

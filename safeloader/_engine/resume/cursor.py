@@ -1,0 +1,332 @@
+"""Draws one epoch's indices from the sampler, in a way that can be repeated.
+
+To resume in the middle of an epoch, the sampler must give the same order again. Most samplers
+cannot save their position. So the cursor records what the order depends on: the states of the
+random generators, and each sampler's epoch. It records them at three moments, because samplers
+differ in when they draw:
+
+- "at_start", just before `iter(sampler)`;
+- "at_first", just before the first index, since a generator function runs only then;
+- "now", when the state is saved.
+
+Resuming restores "at_start" and "at_first" at the same moments, draws as many batches as had been
+drawn, and then restores "now". Checksums of a few batches show whether the order was the same.
+A sampler with a `state_dict` is put back to a later checkpoint instead, so less is drawn again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections import deque
+from collections.abc import Callable, Container, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from safeloader._batches import seeding
+from safeloader._batches.checksums import checksum, is_checked
+from safeloader._batches.dataset_state import is_stateful
+from safeloader._batches.failures import LocalFailure
+from safeloader._batches.seeding import seed_globals
+from safeloader._compat.loading import index_sampler
+from safeloader._engine.resume import samplers
+from safeloader._engine.resume.samplers import Checkpoint, SamplerCheckpoints
+from safeloader._errors import warn
+from safeloader._process.signals import raised_by_handler
+
+_T = TypeVar("_T")
+END: Any = object()  # drawn in place of indices once the sampler has ended
+_ANOTHER_ORDER = (
+    "The sampler does not give the order that it gave when this state was saved, so the rest of "
+    "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, let the sampler "
+    "draw from a generator of its own, or give it state_dict and load_state_dict."
+)
+_OR_TRUST = ' Pass resume="trust" to go on all the same.'
+
+
+class Refused(NamedTuple):
+    """Takes the place of the indices of a batch for which the sampler raised an error."""
+
+    failure: LocalFailure
+
+
+class SamplerCursor:
+    """Draws batches of indices from a loader's sampler, and records how to draw them again.
+
+    Make the cursor just before the sampler's `__iter__` is called.
+
+    Args:
+        loader: The loader whose sampler it is.
+        saved: What `state` returned. The sampler and the generators are put back to that epoch's
+            start.
+        seed: With `seeding="batch"`, the epoch's seed. The sampler then has its own copy of the
+            global generators, so its order does not depend on how far ahead it is drawn from.
+    """
+
+    def __init__(
+        self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, seed: int | None = None
+    ) -> None:
+        self.drawn = 0
+        self.exhausted = False
+        # Whether the sampler draws from the global generators after its first batch. Only
+        # `catching_up` finds this out.
+        self.uses_global_generators = False
+        self.seed = saved.get("seed") if saved else seed
+        self._saved = saved or {}
+        self._streaming = isinstance(loader.dataset, IterableDataset)
+        self._sampler = index_sampler(loader)
+        self._iterator: Iterator[Any] = iter(())
+        self._ahead: deque[Any] = deque()  # drawn from the sampler, and not yet given out
+        # `drawn` and the last indices. They are one value, since a signal handler may read them.
+        self._last: tuple[int, Any] = 0, None
+        self._checksums: dict[int, int] = {}  # of the indices of a few batches, counting from 1
+        self._generator = loader.generator
+        self._own_globals: list[Any] | None = None
+        if self.seed is not None:
+            self._own_globals = seeding.get_states()
+            self._on_own_globals(seed_globals, f"{self.seed} sampler")
+        self._isolating = self.seed is not None
+        holders = samplers.nested(self._sampler)
+        origin = Checkpoint(*saved["mark"]) if saved else None
+        self._states = origin.states if origin else {}
+        samplers.set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
+        self._epochs = {"at_start": samplers.epochs_of(self._sampler)}
+        self._set_random(self._saved.get("at_start"))
+        self._at_start = self._get_random()
+        self._restored: dict[str, Any] = {}  # generators that are part of the sampler's own state
+        self._restore(holders)
+        self._at_first: dict[str, Any] | None = None
+        self.checkpoints = SamplerCheckpoints(holders, origin)
+        self.is_stateful = any(map(is_stateful, holders.values()))
+
+    def attach(self, iterator: Iterator[Any] | None = None) -> None:
+        """Set the sampler's iterator from which batches are drawn.
+
+        `iterator` is the iterator that torch has made. The cursor makes its own if that is None, if
+        the sampler is a plain `BatchSampler`, or with `seeding="batch"`.
+        """
+        sampler, whole = self._sampler, self.seed is not None
+        if type(sampler) is BatchSampler:  # it would hide its sampler's own iterator
+            inner = _Watched(sampler.sampler, self.checkpoints, self._states, whole)
+            iterator = iter(BatchSampler(inner, sampler.batch_size, sampler.drop_last))
+        elif iterator is None or whole:
+            iterator = self._on_own_globals(_iterate, sampler, whole)
+        self._iterator = self.checkpoints.holders["iterator"] = iterator
+        self._restore({"iterator": iterator})
+
+    def _on_own_globals(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Call `work` with the sampler's private copy of the global generators swapped in.
+
+        The sampler has such a copy only with `seeding="batch"`. Otherwise `work` is simply called.
+        """
+        if (states := self._own_globals) is None:
+            return work(*arguments)
+
+        def swapped() -> _T:
+            seeding.set_states(states)
+            try:
+                return work(*arguments)
+            finally:
+                self._own_globals = seeding.get_states()
+
+        return seeding.undisturbed(swapped)
+
+    def _restore(self, holders: dict[str, Any]) -> None:
+        """Load the saved states of these samplers or iterators.
+
+        Loading a state may also move a random generator. That move is kept if the state was saved
+        in mid-epoch, and undone otherwise.
+        """
+        if self._states.keys().isdisjoint(holders):
+            return
+        before = self._get_random()
+        for name, holder in holders.items():
+            self._on_own_globals(_load, holder, self._states, name)
+        if self._saved["mark"][0]:
+            after = self._get_random().items()
+            self._restored.update((name, now) for name, now in after if now != before.get(name))
+        else:
+            self._set_random(before)
+
+    def draw(self) -> Any:
+        """Return the next batch's indices, `Refused` if the sampler raised, or END at its end."""
+        return self._ahead.popleft() if self._ahead else self._draw()
+
+    def draw_ahead(self) -> None:
+        """Draw from the sampler now what `draw` will give next."""
+        self._ahead.append(self._draw())
+
+    def _draw(self) -> Any:
+        if self.exhausted:
+            return END
+        if self._at_first is None:
+            self._at_first = self._get_random()
+        if "at_first" not in self._epochs:
+            self._epochs["at_first"] = samplers.epochs_of(self._sampler)
+        try:
+            indices = self._next_in_isolation() if self._isolating else next(self._iterator)
+            self._last = self.drawn + 1, indices
+            if is_checked(self.drawn + 1) and not self._streaming:
+                self._checksums = {**self._checksums, self.drawn + 1: checksum(indices)}
+        except StopIteration:
+            # A restored sampler that gives nothing was saved at the end of the previous epoch, so
+            # start it over.
+            if self._states and not self.drawn:
+                self._states = {}
+                self.attach()
+                return self._draw()
+            self.exhausted = True
+            return END
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+            indices = Refused(LocalFailure(error))
+            self._last = self.drawn + 1, None
+        self.drawn += 1
+        if self.checkpoints.active and not self._is_short(indices):
+            self.checkpoints.note(self.drawn)
+        return indices
+
+    def _next_in_isolation(self) -> Any:
+        """Draw with the sampler's own global generators, and note if later draws need them too."""
+        indices = self._on_own_globals(next, self._iterator)
+        self._isolating = not samplers.draws_only_at_start(self._sampler)
+        return indices
+
+    def _is_short(self, indices: Any) -> bool:
+        """Whether this is a short last batch, after which the sampler is at the next epoch."""
+        return isinstance(self._sampler, BatchSampler) and (
+            isinstance(indices, list) and len(indices) < getattr(self._sampler, "batch_size", 0)
+        )
+
+    def close(self) -> None:
+        """Let go of the sampler's iterator.
+
+        This cannot be left to the garbage collector: ending the iterator may reset the sampler,
+        perhaps in the middle of a later epoch.
+        """
+        self._iterator = iter(())
+        self.checkpoints.holders.clear()
+
+    def state(self, oldest: int) -> dict[str, Any]:
+        """All that is needed to draw the same indices again, from batch number `oldest` on."""
+        drawn, last = self._last
+        return {
+            "mark": tuple(self.checkpoints.latest(oldest)),
+            "drawn": 0 if self._streaming else drawn,
+            "exhausted": self.exhausted,
+            "epochs": self._epochs,
+            "checksum": None,  # earlier releases read this key
+            "checksums": self._checksums_up_to(drawn, last),
+            "at_start": self._at_start,
+            "at_first": self._at_first,
+            "now": self._get_random(),
+            **({} if self.seed is None else {"seed": self.seed}),
+        }
+
+    def _checksums_up_to(self, drawn: int, last: Any) -> dict[int, int]:
+        """The checksums that were taken on the way, and that of the last batch."""
+        return self._checksums if last is None else {**self._checksums, drawn: checksum(last)}
+
+    @contextlib.contextmanager
+    def catching_up(
+        self, position: int, wanted: Container[int], exact: bool = False
+    ) -> Iterator[dict[int, Any]]:
+        """Draw as far as the saved cursor had drawn. `draw` then goes on from batch `position`.
+
+        The block is given the indices of the `wanted` earlier batches, by number. After the block,
+        the generators stand where they stood when the state was saved.
+
+        If the sampler gives another order, that is a ValueError with `exact`, and else a warning.
+        A sampler that keeps drawing from the global generators cannot help it, since the training
+        loop draws from them too. It only ever gets the warning.
+        """
+        saved, found, after_first = self._saved, {}, None
+        self._set_random({**(saved.get("at_first") or {}), **self._restored})
+        self._at_first = saved.get("at_first")
+        samplers.set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
+        self.drawn = start = saved["mark"][0]
+        self._last = start, None
+        while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
+            after_first = after_first or seeding.get_states()
+            if self.drawn > position:
+                self._ahead.append(indices)
+            elif self.drawn - 1 in wanted:
+                found[self.drawn - 1] = indices
+        self.uses_global_generators = after_first not in (None, seeding.get_states())
+        if position and not self._has_repeated(saved):
+            if exact and not self.uses_global_generators:
+                raise ValueError(_ANOTHER_ORDER + _OR_TRUST)
+            warn(_ANOTHER_ORDER)
+        if saved["exhausted"] and (indices := self._draw()) is not END:
+            self._ahead.append(indices)
+        yield found
+        self._set_random(saved.get("now"))
+
+    def _has_repeated(self, saved: dict[str, Any]) -> bool:
+        """Whether the batches just drawn are the saved ones, as far as the state can tell."""
+        if not (expected := saved.get("checksums")):
+            return True
+        got = self._checksums_up_to(*self._last)
+        is_whole = self.drawn >= saved["drawn"]
+        return is_whole and all(expected.get(count, x) == x for count, x in got.items())
+
+    def wind_up(self) -> None:
+        """Draw once more after catching up with a finished epoch, so that the sampler ends."""
+        saved = self._saved
+        if self.draw() is not END and saved["mark"][0] == saved["drawn"]:
+            # The sampler's saved state already belonged to the next epoch, so this draw has taken
+            # that epoch's first batch. Undo the draw.
+            self.close()
+            self._restore(samplers.nested(self._sampler))
+            self._set_random(saved["now"])
+
+    def _get_random(self) -> dict[str, Any]:
+        """The states of the generators that the sampler may draw from, by path."""
+        generators = samplers.held_generators(self._generator, self._sampler)
+        states = seeding.get_states(list(generators.values()))
+        shared = self._own_globals or seeding.get_states()
+        return dict(zip(generators, states, strict=True), globals=shared)
+
+    def _set_random(self, states: dict[str, Any] | None) -> None:
+        """Restore the generators' states that `_get_random` returned. None changes nothing."""
+        generators = samplers.held_generators(self._generator, self._sampler) if states else {}
+        for name, state in (states or {}).items():
+            if name in generators:
+                seeding.set_states([state], [generators[name]])
+            elif name == "globals" and self._own_globals:
+                self._own_globals = state
+            elif name == "globals":
+                seeding.set_states(state)
+
+
+class _Watched:
+    """Wraps the sampler inside a `BatchSampler`, so that checkpoints can see its iterator."""
+
+    def __init__(
+        self, sampler: Any, checkpoints: SamplerCheckpoints, states: dict[str, Any], whole: bool
+    ) -> None:
+        self._sampler, self._checkpoints = sampler, checkpoints
+        self._states, self._whole = states, whole
+
+    def __iter__(self) -> Iterator[Any]:
+        iterator = _iterate(self._sampler, self._whole)
+        self._checkpoints.holders["inner iterator"] = iterator
+        _load(iterator, self._states, "inner iterator")
+        stateful = any(map(is_stateful, self._checkpoints.holders.values()))
+        return self._checkpoints.watching(iterator) if stateful else iterator
+
+
+def _iterate(sampler: Any, whole: bool) -> Iterator[Any]:
+    """Make the sampler's iterator.
+
+    With `whole`, a shuffle is drawn all at once. Its generator then ends in the same state,
+    wherever the epoch is stopped.
+    """
+    return iter(list(sampler) if whole and samplers.is_short_shuffle(sampler) else sampler)
+
+
+def _load(holder: Any, states: dict[str, Any], name: str) -> None:
+    if name in states:
+        holder.load_state_dict(copy.deepcopy(states[name]))

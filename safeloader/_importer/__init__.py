@@ -1,0 +1,1 @@
+"""Both sides of `share_imports`: the process that forks workers, and its keeper."""

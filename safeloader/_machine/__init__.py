@@ -1,0 +1,1 @@
+"""Facts about the machine: its ranks, and the limits of its control groups."""
