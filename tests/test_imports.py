@@ -30,10 +30,10 @@ LAYERS = [
     ["_checkpoint"],
     ["_device"],
     ["_transport"],
-    ["_machine"],
     ["_errors"],
     ["_user_code"],
     ["_compat"],
+    ["_machine"],
     ["_interrupts", "_old_names"],
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}

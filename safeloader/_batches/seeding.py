@@ -25,8 +25,8 @@ from safeloader._compat.loading import holds_a_normal
 from safeloader._inspection.graph import Node, Step, class_attribute
 from safeloader._inspection.parts import written_in_python
 from safeloader._interrupts import with_cleanup
+from safeloader._machine.ranks import rank_and_world_size
 from safeloader._snapshot.program.generators import all_generators
-from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._user_code import namespace_of
 
 _T = TypeVar("_T")

@@ -7,23 +7,11 @@ import sys
 import time
 from collections.abc import Iterator
 
+from safeloader._machine.resources import queued_seconds
+
 # Windows counts CPU time in ticks of 16 ms, which is longer than much of what is measured.
 _COARSE = sys.platform == "win32"
 thread_seconds = time.perf_counter if _COARSE else time.thread_time
-
-
-def queued_seconds(thread: str = "/proc/thread-self") -> float:
-    """Return how long a thread has been ready to run but had no CPU, or 0 except on Linux.
-
-    `thread` is the thread's folder in /proc.
-    """
-    if sys.platform == "linux":
-        with (
-            contextlib.suppress(OSError, ValueError, IndexError),
-            open(f"{thread}/schedstat", "rb", buffering=0) as file,
-        ):
-            return int(file.read(128).split()[1]) / 1e9
-    return 0.0
 
 
 def wanted_cpu_seconds() -> float:

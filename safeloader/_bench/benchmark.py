@@ -48,7 +48,7 @@ from safeloader._bench.results import (
 )
 from safeloader._check.undo import unchanged
 from safeloader._compat.loading import unwrapped
-from safeloader._engine.limits import default_workers, usable_cpus
+from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
 from safeloader._engine.options import AutoWorkers, own_options
 from safeloader._engine.pool.pool import shared_pool
@@ -58,6 +58,7 @@ from safeloader._lint import check_picklable
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
 from safeloader._loader.dataloader import DataLoader
+from safeloader._machine.resources import usable_cpus
 from safeloader._process.startup import AtSpawn
 from safeloader._snapshot.program.script import MAIN_NAMES, choose_script, frames, main_namespace
 from safeloader._user_code import is_user_file

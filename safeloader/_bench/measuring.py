@@ -31,7 +31,6 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from safeloader._batches.timing import queued_seconds
 from safeloader._device import resolve_device
 from safeloader._device.choice import backend
 from safeloader._device.walk import UNHANDLED, Rebuilder, attributes
@@ -39,6 +38,7 @@ from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.options import AutoWorkers
 from safeloader._engine.tuner import UNDECIDED
 from safeloader._loader.dataloader import DataLoader
+from safeloader._machine.resources import queued_seconds
 
 _ROUNDS = 5
 _STEADY_SECONDS = 1.0  # "auto" has settled once its count has not changed for this long

@@ -37,6 +37,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from safeloader._compat import processes
+from safeloader._machine.resources import birth_of
 
 NUMBER = struct.Struct("<q")  # a pid or a count, as it travels on the socket
 # An exit code differs in size from a pid, so that if a child dies before it has sent its pid, its
@@ -80,7 +81,7 @@ if sys.platform == "linux":
 
         def __init__(self, link: socket.socket, pid: int) -> None:
             self.pid, self.returncode, self.sentinel = pid, None, link.fileno()
-            self._link, self._born = link, processes.birth_of(pid)
+            self._link, self._born = link, birth_of(pid)
             self._gone_since: float | None = None
             self._descriptors: list[int] = []
             self._ours: list[int] = []
@@ -118,7 +119,7 @@ if sys.platform == "linux":
 
         def _is_running(self) -> bool:
             try:
-                return self._born is not None and processes.birth_of(self.pid) == self._born
+                return self._born is not None and birth_of(self.pid) == self._born
             except OSError:  # no descriptor is free, so only the server's report can tell
                 return not connection.wait([self._link], 0)
 

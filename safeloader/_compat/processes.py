@@ -177,19 +177,6 @@ def run_python(program: str, environment: Mapping[str, str], descriptors: list[i
     return child.pid
 
 
-def birth_of(pid: int) -> int | None:
-    """When a process started, in clock ticks since boot, or None if it has ended. It needs Linux.
-
-    A pid may be used again, but not with the same time of birth.
-    """
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return None
-    return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
-
-
 def disown(process: BaseProcess) -> None:
     """Remove `process` from `active_children()`, so that multiprocessing does not end it at exit.
 

@@ -45,10 +45,11 @@ import torch
 
 from safeloader._containers.table import NAME_BYTES, Table, Value
 from safeloader._machine.ranks import current_rank, local_ranks
+from safeloader._machine.resources import free_memory
 from safeloader._transport import forks, tokens
 from safeloader._transport.backends import bytes_at
 from safeloader._transport.encoding import BatchPickler, TokenPickler
-from safeloader._transport.memory import SharedFile, format_bytes, free_memory
+from safeloader._transport.memory import SharedFile, format_bytes
 from safeloader._user_code import user_line
 
 _K = TypeVar("_K")

@@ -41,7 +41,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from safeloader._machine import cgroups
-from safeloader._transport.backends import EXHAUSTED, system, uses_memfd
+from safeloader._transport.backends import EXHAUSTED, uses_memfd
 from safeloader._transport.memory import Mapping, SharedFile
 
 _T = TypeVar("_T")
@@ -104,7 +104,7 @@ class Table:
         while True:
             try:
                 file = SharedFile(_HEADER_BYTES + size // 8 * 8)
-                system.write(file.handle, 0, memoryview(header.ljust(_HEADER_BYTES, b"\0")))
+                file.write_unchecked(0, memoryview(header.ljust(_HEADER_BYTES, b"\0")))
                 return cls(file)
             except OSError as error:
                 if error.errno not in EXHAUSTED:
@@ -320,7 +320,7 @@ class Table:
         try:
             if (offset + len(data)) // _LOOK_EVERY > offset // _LOOK_EVERY:
                 _require_spare_memory(len(data))
-            system.write(self.file.handle, offset, memoryview(data))
+            self.file.write_unchecked(offset, memoryview(data))
         except OSError as error:
             if error.errno not in EXHAUSTED:
                 raise

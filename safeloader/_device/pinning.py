@@ -12,8 +12,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -23,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from safeloader._compat.cuda import leave_function_mode, pin_batch
 from safeloader._interrupts import uninterrupted, with_cleanup
+from safeloader._machine.resources import usable_cpus
 
 _T = TypeVar("_T")
 
@@ -31,6 +30,8 @@ _BYTES_PER_THREAD = 1 << 22
 _MOST_THREADS = 8
 # torch copies fewer bytes than this without its pool of threads, so such a copy is left to torch.
 _SERIAL_BYTES = 1 << 15
+
+_usable_cpus = functools.cache(usable_cpus)  # reading the quota takes longer than a small copy
 
 
 def is_one_run(tensor: torch.Tensor) -> bool:
@@ -80,13 +81,6 @@ def copy_bytes(target: torch.Tensor, source: torch.Tensor) -> None:
         copy_part(0)
     else:
         run_on_threads([functools.partial(copy_part, at) for at in range(0, size, step)])
-
-
-def _usable_cpus() -> int:
-    if sys.platform == "linux":
-        return len(os.sched_getaffinity(0))
-    else:
-        return os.cpu_count() or 1
 
 
 def pin_as_torch_does(batch: Any) -> Any:

@@ -49,6 +49,7 @@ from safeloader._engine.scheduler import (
 from safeloader._engine.stats import EpochCounters
 from safeloader._errors import warn
 from safeloader._interrupts import raise_if_from_handler, with_cleanup
+from safeloader._machine.resources import private_bytes
 from safeloader._process.status import (
     ANSWER,
     BATCH,
@@ -197,7 +198,7 @@ class WorkerGroup:
                 return
             first = next(iter(self._workers.values()))
             first.await_message(_MEASURING_SECONDS)
-            state.worker_bytes = limits.private_bytes(first.pid) or limits.LEAST_WORKER_BYTES
+            state.worker_bytes = private_bytes(first.pid) or limits.LEAST_WORKER_BYTES
         wanted, shared = len(self._workers) + missing, state.options.shares_imports()
         limits.require_room(missing, wanted, state.worker_bytes, shared)
 
@@ -285,7 +286,7 @@ class WorkerGroup:
         before = max(counters.ready, counters.began + counters.pickling)
         counters.note_ready(clock_time)
         if not worker.private_bytes:
-            worker.private_bytes = limits.private_bytes(worker.pid) or limits.WORKER_BYTES
+            worker.private_bytes = private_bytes(worker.pid) or limits.WORKER_BYTES
             if not worker.is_forked:
                 start_costs.note_spawning(max(0.0, counters.ready - before))
         counters.private_bytes = max(counters.private_bytes, worker.private_bytes)

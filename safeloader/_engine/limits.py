@@ -1,19 +1,14 @@
-"""Finds out how many CPUs and how much memory this rank may use, and so how many workers fit."""
+"""Works out how many workers fit into this rank's share of the CPUs and the memory."""
 
 from __future__ import annotations
 
-import contextlib
 import errno
-import math
 import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
 
 from safeloader._importer.shared_imports import obstacle, shared_imports
-from safeloader._machine import cgroups
 from safeloader._machine.ranks import local_ranks
-from safeloader._transport.memory import format_bytes, free_memory, memory_status
+from safeloader._machine.resources import free_memory, private_bytes, total_memory, usable_cpus
+from safeloader._transport.memory import format_bytes
 
 MOST_WORKERS = 32  # each is an interpreter with torch in it
 WORKER_BYTES = 400 << 20  # the memory of a spawned worker that holds a small dataset
@@ -27,13 +22,6 @@ def default_workers(cpus: int) -> list[int]:
     return sorted({0, most, *(1 << power for power in range(most.bit_length()))})
 
 
-def usable_cpus(proc: Path = cgroups.SELF) -> int:
-    """The CPUs that this process may use, given its affinity and its container's quota."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return min([allowed, *map(math.ceil, quotas(proc))])
-
-
 def share_of_cpus() -> int:
     """The number of workers that this rank's share of the CPUs allows.
 
@@ -43,7 +31,7 @@ def share_of_cpus() -> int:
     if str(cpus) != os.environ.get("SLURM_CPUS_PER_TASK") or "LOCAL_WORLD_SIZE" in os.environ:
         # Divide the CPUs among the ranks, unless Slurm has given each rank its own already.
         cpus //= local_ranks()
-    by_memory = memory_status()[0] // (2 * local_ranks() * WORKER_BYTES)
+    by_memory = total_memory() // (2 * local_ranks() * WORKER_BYTES)
     return max(1, min(cpus, MOST_WORKERS, by_memory))
 
 
@@ -52,23 +40,9 @@ def usual_worker_bytes(shared: bool) -> int:
     return FORKED_WORKER_BYTES if shared and shared_imports().is_possible else WORKER_BYTES
 
 
-def total_memory() -> int:
-    """The bytes of memory that this machine has."""
-    return memory_status()[0]
-
-
 def room_for_workers(each: int) -> int:
     """How many more workers of this many bytes fit into half of this rank's free memory."""
     return free_memory() // (2 * local_ranks() * each)
-
-
-def private_bytes(pid: int) -> int | None:
-    """The memory that a process has to itself, not counting files. None except on Linux."""
-    with contextlib.suppress(OSError):
-        text = Path(f"/proc/{pid}/smaps_rollup").read_text()
-        if sizes := re.findall(r"^(?:Pss_Anon|Private_Dirty):\s*(\d+)", text, re.MULTILINE):
-            return min(map(int, sizes)) << 10
-    return None
 
 
 def surely_fit(count: int) -> bool:
@@ -92,14 +66,3 @@ def require_room(missing: int, wanted: int, each: int, shared: bool = False) -> 
             f"{format_bytes(each)}, and {format_bytes(free)} is free for the {missing} that have "
             f"yet to start. Fix: set num_workers={fitting} or fewer{sharing}",
         )
-
-
-def quotas(proc: Path) -> Iterator[float]:
-    """The CPU limits of the process's control groups, and of the groups above them."""
-    for folder in cgroups.folders("cpu", proc):
-        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                words = " ".join((folder / name).read_text() for name in names).split()
-                quota, period = map(int, words)
-                if quota > 0 and period > 0:
-                    yield quota / period

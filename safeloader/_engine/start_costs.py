@@ -10,10 +10,9 @@ import os
 import sys
 import time
 
-from safeloader._compat import processes
-from safeloader._engine import limits
 from safeloader._importer.shared_imports import obstacle, shared_imports
 from safeloader._machine.ranks import local_ranks
+from safeloader._machine.resources import birth_of, total_memory
 from safeloader._transport import forks
 from safeloader._transport.memory import format_bytes
 
@@ -52,7 +51,7 @@ def memory_finding(size: int) -> str:
     `size` is the bytes that one rank's workers hold. Every rank on the machine is taken to hold as
     much.
     """
-    total, installed = size * local_ranks(), limits.total_memory()
+    total, installed = size * local_ranks(), total_memory()
     if total <= _MUCH_MEMORY * installed:
         return ""
     return f"Workers hold {format_bytes(total)} of the machine's {format_bytes(installed)}."
@@ -69,7 +68,7 @@ def with_fix(findings: list[str]) -> str:
 
 def _age() -> float:
     """The seconds since this process started."""
-    if sys.platform == "linux" and (born := processes.birth_of(os.getpid())) is not None:
+    if sys.platform == "linux" and (born := birth_of(os.getpid())) is not None:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - born / os.sysconf("SC_CLK_TCK")
     return 0.0
 

@@ -87,7 +87,7 @@ class _Process:
         self.identity = _identity()
         self._is_reaped = False
         with contextlib.ExitStack() as undo, contextlib.ExitStack() as lent:
-            self._note = backends.system.new_file()
+            self._note = backends.new_file()
             undo.callback(os.close, self._note)
             lifeline, self._lifeline = os.pipe()
             undo.callback(os.close, self._lifeline)
@@ -212,7 +212,7 @@ class SharedImports:
             names += [".".join(parts[: count + 1]) for count in range(len(parts))]
         with self._lock:
             if self._journal is None:
-                self._journal = backends.system.new_file()
+                self._journal = backends.new_file()
             new = dict.fromkeys(name for name in names if name not in self._asked)
             if new and self._cut is None:
                 data = pickle.dumps(tuple(step._replace(libraries=[*new])))

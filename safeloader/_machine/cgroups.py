@@ -31,15 +31,15 @@ _CACHE_2 = "active_file", "inactive_file", "slab_reclaimable"
 _CACHE_1 = "total_active_file", "total_inactive_file"
 
 
-def folders(controller: str, proc: Path = SELF) -> list[Path]:
-    """Return the folders of this process's control groups, and of every group above them.
-
-    `controller` is the resource whose limits are wanted: "cpu" or "memory".
-    """
-    try:
-        return list(_folders(controller, proc))
-    except (OSError, ValueError):
-        return []
+def cpu_quotas(proc: Path = SELF) -> Iterator[float]:
+    """The CPU limits of the process's control groups, and of the groups above them."""
+    for folder in _folders("cpu", proc):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+                words = " ".join((folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                if quota > 0 and period > 0:
+                    yield quota / period
 
 
 def spare_memory(proc: Path = SELF, with_swap: bool = True) -> int | None:
@@ -54,7 +54,7 @@ def spare_memory(proc: Path = SELF, with_swap: bool = True) -> int | None:
     machine = {name: kib << 10 for name, kib in _table(proc.parent / "meminfo").items()}
     swap = machine.get("SwapFree:", 0) if with_swap else 0
     spare = [machine["MemAvailable:"] + swap] if "MemAvailable:" in machine else []
-    for folder in folders("memory", proc):
+    for folder in _folders("memory", proc):
         for (memory, second), cache in ((_VERSION_2, _CACHE_2), (_VERSION_1, _CACHE_1)):
             if (room := _room(folder, *memory)) is not None:
                 more = _room(folder, *second)
@@ -67,21 +67,25 @@ def spare_memory(proc: Path = SELF, with_swap: bool = True) -> int | None:
 
 
 def _folders(controller: str, proc: Path) -> Iterator[Path]:
-    """Yield the folders for `folders`. Raises OSError or ValueError if /proc cannot be read."""
-    groups = {}  # the process's group in each version, by that version's type of file system
-    for line in (proc / "cgroup").read_text(errors="replace").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
-    for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
-        mount, _, source = line.partition(" - ")
-        kind, options = source.partition(" ")[0], source.rpartition(" ")[2].split(",")
-        if kind in groups and (kind == "cgroup2" or controller in options):
-            group = groups[kind]
-            root, folder = (word.replace(r"\040", " ") for word in mount.split()[3:5])
-            # A container may be shown only its own group, as the top of the mount.
-            inner = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
-            yield from (Path(folder, part) for part in (inner, *inner.parents))
+    """Yield the folders of this process's control groups, and of every group above them.
+
+    `controller` is the resource whose limits are wanted: "cpu" or "memory".
+    """
+    with contextlib.suppress(OSError, ValueError):
+        groups = {}  # the process's group in each version, by that version's type of file system
+        for line in (proc / "cgroup").read_text(errors="replace").splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
+        for line in (proc / "mountinfo").read_text(errors="replace").splitlines():
+            mount, _, source = line.partition(" - ")
+            kind, options = source.partition(" ")[0], source.rpartition(" ")[2].split(",")
+            if kind in groups and (kind == "cgroup2" or controller in options):
+                group = groups[kind]
+                root, folder = (word.replace(r"\040", " ") for word in mount.split()[3:5])
+                # A container may be shown only its own group, as the top of the mount.
+                inner = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
+                yield from (Path(folder, part) for part in (inner, *inner.parents))
 
 
 def _room(folder: Path, limit: str, usage: str) -> int | None:

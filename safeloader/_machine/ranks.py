@@ -20,6 +20,12 @@ def current_rank() -> int | None:
     return group.get_rank() if group.is_available() and group.is_initialized() else None
 
 
+def rank_and_world_size() -> tuple[int, int]:
+    """This process's rank and the number of ranks. A process with no group is rank 0 of 1."""
+    rank = current_rank()
+    return (0, 1) if rank is None else (rank, torch.distributed.get_world_size())
+
+
 def local_ranks() -> int:
     """How many ranks of this job run on this machine, as far as its launcher has said."""
     for name in (*_LOCAL_RANKS, *_SLURM_RANKS):
@@ -28,5 +34,4 @@ def local_ranks() -> int:
     # Lightning and torch.multiprocessing.spawn give only the total, which may span machines.
     # A machine seldom has more than eight GPUs, so at most eight ranks are taken to be here.
     world = os.environ.get("WORLD_SIZE", "")
-    joined = 1 if current_rank() is None else torch.distributed.get_world_size()
-    return min(8, max(1, int(world) if world.isdigit() else joined))
+    return min(8, max(1, int(world) if world.isdigit() else rank_and_world_size()[1]))

@@ -26,6 +26,7 @@ from typing import Any, ClassVar
 
 from safeloader._compat import forked, processes
 from safeloader._interrupts import uninterrupted
+from safeloader._machine.resources import birth_of
 from safeloader._process import signals
 from safeloader._process.debugging import explain_breakpoints
 from safeloader._transport.backends import uses_proc
@@ -193,12 +194,12 @@ def _presence_of(trainer: int) -> Callable[[], bool]:
     """A function that tells whether the trainer, with this pid, is still running."""
     if sys.platform == "win32":
         return lambda: True
-    if os.getppid() == trainer or (born := processes.birth_of(trainer)) is None:
+    if os.getppid() == trainer or (born := birth_of(trainer)) is None:
         return lambda: os.getppid() == trainer
 
     def is_running() -> bool:  # our parent is the importer, which we may outlive
         try:
-            return processes.birth_of(trainer) == born
+            return birth_of(trainer) == born
         except OSError:  # the dataset has used up the descriptors
             return True
 

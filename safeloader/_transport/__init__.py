@@ -19,11 +19,12 @@ The files are these, and each imports only those below it:
     collate.py    makes `default_collate` stack into slots
     encoding.py   turns a batch into a message, and the message back into a batch
     slots.py      the slots: `Arena` owns them in a worker, and `Inbox` borrows them in the trainer
-    table.py      a table in shared memory that many processes fill, for `SharedCache`
+    tokens.py     lets a class or function keep its identity between processes
     channel.py    the socket: making it, sending without blocking, and waiting
     memory.py     shared memory: making, sending and mapping it, and what to say when it runs out
-    backends.py   the system calls behind shared memory on Linux, macOS and Windows
-    cgroups.py    the limits that a container sets
+    posix.py      the system calls behind shared memory on Linux and macOS
+    windows.py    the same on Windows
+    backends.py   which mechanisms each system uses, and the C library
     forks.py      the one place that reacts to a fork of this process
 
 Three rules hold throughout. The file that keeps each rule explains it.
@@ -37,7 +38,7 @@ Three rules hold throughout. The file that keeps each rule explains it.
 Two more rules are for whoever changes this package:
 
 - A worker sets its environment before it imports torch, and needs shared memory before then. So
-  this file imports nothing, and only the first four files above may import torch or NumPy.
+  this file imports nothing, and only the first three files above may import torch or NumPy.
 - The six steps run for every batch, and with small batches their own cost sets the loader's speed.
   That is why they use plain tuples and few calls. Measure before you add to them.
 """

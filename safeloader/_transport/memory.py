@@ -2,7 +2,7 @@
 
 A `SharedFile` is a piece of shared memory, and a `Mapping` makes it readable in this process. They
 hold the workers' batches, the dataset's arrays and each worker's status page. A `SharedLog` is a
-shared file that grows. The system calls behind all three are in `backends.py`.
+shared file that grows. The system calls behind all three are in `posix.py` and `windows.py`.
 
 **Sending.** A `SharedFile` is sent by pickling it. The pickle holds only the file's key, size and
 name, so the descriptor has to travel beside the pickle:
@@ -37,25 +37,27 @@ import ctypes
 import errno
 import mmap
 import os
-import re
 import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from multiprocessing import reduction
 from multiprocessing.context import assert_spawning, get_spawning_popen
-from pathlib import Path
 from typing import Any, TypeVar
 
 from safeloader._interrupts import new_lock, with_cleanup
 from safeloader._machine import cgroups
 from safeloader._transport import forks
-from safeloader._transport.backends import EXHAUSTED, file_key, libc, system, uses_memfd
+from safeloader._transport.backends import EXHAUSTED, file_key, libc, new_file, uses_memfd
 
 if sys.platform == "win32":
     import msvcrt
+
+    from safeloader._transport import windows as system
 else:
     import fcntl
+
+    from safeloader._transport import posix as system
 
 _T = TypeVar("_T")
 _Range = TypeVar("_Range", bound=tuple[Any, ...])
@@ -157,6 +159,10 @@ class SharedFile:
             _check_limit(self._unwritten)
             self._unwritten = 0
             system.write(self.handle, offset, data)
+
+    def write_unchecked(self, offset: int, data: memoryview) -> None:
+        """Copy `data` in at `offset`, for a caller that watches the memory limit itself."""
+        system.write(self.handle, offset, data)
 
     def reserve(self, offset: int, size: int) -> None:
         """Claim the pages of a range, so that writing to it through a mapping cannot crash.
@@ -387,7 +393,7 @@ class SharedLog:
 
     def __init__(self) -> None:
         with explaining_shortage():
-            self._descriptor = system.new_file()
+            self._descriptor = new_file()
         self.close = weakref.finalize(self, os.close, self._descriptor)
         self.close.atexit = False
         self._read = 0
@@ -440,28 +446,6 @@ _PAGING_ADVICE = (
 )
 
 
-def free_memory() -> int:
-    """The bytes that are free on this machine, or inside its container's limit."""
-    spare, available = cgroups.spare_memory(with_swap=False), memory_status()[1]
-    return available if spare is None else min(available, spare)
-
-
-def memory_status() -> tuple[int, int]:
-    """Return the bytes of memory that are installed, and the bytes that are free.
-
-    Where the free amount cannot be read, as on macOS, half of the installed memory counts as free.
-    """
-    if sys.platform == "win32":
-        return system.memory_status()
-    installed = 16 << 30
-    with contextlib.suppress(ValueError, OSError):
-        installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError):
-        if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            return installed, int(found[1]) << 10
-    return installed, installed // 2
-
-
 def format_bytes(size: float) -> str:
     """Write a number of bytes for people to read, such as "512 KiB" or "1.5 GiB"."""
     for unit in ("bytes", "KiB", "MiB"):
@@ -483,20 +467,26 @@ def explaining_shortage(size: int = 0, descriptors: int = 1) -> Iterator[None]:
     except OSError as error:
         # These blocks nest. An inner block's advice on memory stands, but the outermost block
         # knows best how many descriptors are needed in all.
-        if "Fix: " in str(error.strerror) and error.errno not in (errno.EMFILE, errno.ENFILE):
+        if hasattr(error, "safeloader_explained"):
             raise
         cause = str(error.strerror).rstrip(".")
         if size:
             amount = f"{format_bytes(size)} ({size} bytes)"
             cause = f"safeloader needs {amount} more of shared memory and cannot get it: {cause}"
         if (code := getattr(error, "winerror", None)) in _EXHAUSTED_ON_WINDOWS:
-            explained = OSError(errno.ENOMEM, f"{cause} (WinError {code}). {_PAGING_ADVICE}")
-            raise explained from None
+            raise _explained(errno.ENOMEM, f"{cause} (WinError {code}). {_PAGING_ADVICE}") from None
         if error.errno in EXHAUSTED and size:
-            raise OSError(error.errno, f"{cause}. {_memory_advice()}") from None
+            raise _explained(error.errno, f"{cause}. {_memory_advice()}") from None
         if error.errno in (errno.EMFILE, errno.ENFILE):
             raise OSError(error.errno, _descriptor_advice(descriptors)) from None
         raise
+
+
+def _explained(number: int | None, message: str) -> OSError:
+    """Make an error that has its advice. A subclass would show a private name to the user."""
+    error = OSError(number, message)
+    vars(error)["safeloader_explained"] = True
+    return error
 
 
 def _check_limit(size: int) -> None:

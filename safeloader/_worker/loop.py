@@ -27,6 +27,7 @@ from safeloader._batches.failures import Failure
 from safeloader._batches.timing import CpuShare, Pace
 from safeloader._compat import loading, processes
 from safeloader._containers.shared_cache import take_usage
+from safeloader._machine.ranks import rank_and_world_size
 from safeloader._process import signals
 from safeloader._process.debugging import save_coverage
 from safeloader._process.output import Redirection
@@ -50,7 +51,6 @@ from safeloader._process.status import (
     Status,
 )
 from safeloader._snapshot.pickling import unpacking
-from safeloader._snapshot.program.settings import rank_and_world_size
 from safeloader._transport.channel import Channel, Waiter
 from safeloader._transport.collate import Collator
 from safeloader._transport.encoding import Encoder, TokenPickler

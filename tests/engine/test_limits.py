@@ -5,7 +5,8 @@ import os
 import psutil
 import pytest
 
-from safeloader._engine import limits as cpus
+from safeloader._engine import limits
+from safeloader._machine import cgroups, resources
 
 
 @pytest.mark.parametrize(
@@ -13,7 +14,7 @@ from safeloader._engine import limits as cpus
     [(1, [0, 1]), (2, [0, 1, 2]), (6, [0, 1, 2, 4, 6]), (192, [0, 1, 2, 4, 8, 16, 32])],
 )
 def test_default_sweep(count, sweep):
-    assert cpus.default_workers(count) == sweep
+    assert limits.default_workers(count) == sweep
 
 
 V1 = "4:memory:/other\n3:cpu,cpuacct:/pod/box", "cgroup cgroup rw,cpu,cpuacct"
@@ -42,8 +43,10 @@ def test_container_quotas(tmp_path, version, root, files, expected):
     (tmp_path / "cgroup").write_text(version[0] + "\n")
     mounts = f"1 0 8:1 / / rw - ext4 disk rw\n2 1 0:2 {root} {tmp_path}/fs rw shared:4 - "
     (tmp_path / "mountinfo").write_text(mounts + version[1] + "\n")
-    assert list(cpus.quotas(tmp_path)) == expected
-    assert cpus.usable_cpus(tmp_path) == (1 if expected else cpus.usable_cpus(tmp_path / "none"))
+    assert list(cgroups.cpu_quotas(tmp_path)) == expected
+    assert resources.usable_cpus(tmp_path) == (
+        1 if expected else resources.usable_cpus(tmp_path / "none")
+    )
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity here")
@@ -51,11 +54,11 @@ def test_affinity():
     before = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {min(before)})
     try:
-        assert cpus.usable_cpus() == 1
+        assert resources.usable_cpus() == 1
     finally:
         os.sched_setaffinity(0, before)
 
 
 def test_the_machines_memory():
-    installed, free = cpus.memory_status()
+    installed, free = resources.total_memory(), resources.free_memory()
     assert 0 < free < installed == pytest.approx(psutil.virtual_memory().total, rel=0.01)

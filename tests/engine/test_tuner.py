@@ -107,7 +107,7 @@ def test_it_gives_back_all_workers_but_one():
 )
 def test_a_ranks_share_of_64_cpus(monkeypatch, environment, expected):
     monkeypatch.setattr(limits, "usable_cpus", lambda: 64)
-    monkeypatch.setattr(limits, "memory_status", lambda: (1 << 40, 1 << 40))
+    monkeypatch.setattr(limits, "total_memory", lambda: 1 << 40)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     assert limits.share_of_cpus() == expected

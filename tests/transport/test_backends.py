@@ -87,7 +87,7 @@ def test_what_a_worker_needs_before_torch_imports_neither_torch_nor_numpy(tmp_pa
     source = """
         import sys
         from safeloader._transport import backends
-        from safeloader._machine import cgroups
+        from safeloader._machine import resources
         from safeloader._transport import channel
         from safeloader._transport import forks
         from safeloader._transport import memory

@@ -15,7 +15,7 @@ from processes import linux, posix
 from safeloader._containers import table
 from safeloader._containers.table import Table
 from safeloader._machine import cgroups
-from safeloader._transport.backends import system
+from safeloader._transport.memory import system
 
 pytestmark = pytest.mark.usefixtures("memory")
 NAME = bytes(range(16))

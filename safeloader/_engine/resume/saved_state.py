@@ -36,8 +36,8 @@ from safeloader._engine.options import Options
 from safeloader._engine.resume.cursor import SamplerCursor
 from safeloader._engine.resume.samplers import epochs_of, set_epochs
 from safeloader._errors import warn
+from safeloader._machine.ranks import rank_and_world_size
 from safeloader._process.status import private_words
-from safeloader._snapshot.program.settings import rank_and_world_size
 
 
 class Lane(TypedDict):
