@@ -10,7 +10,8 @@ PYTEST = $(COMPILE) && $(BIN)/python -m pytest -q -n 2
 WHOLE_PROGRAMS = tests/snapshot/test_state.py tests/engine/test_share_imports.py \
 	tests/tools/test_benchmark.py tests/tools/test_cli_bench.py
 # The tests in these files kill, stall or interrupt processes, and so keep starting new workers.
-FAULTS = tests/engine/test_faults.py tests/engine/test_interrupts.py tests/engine/test_lifetime.py
+FAULTS = tests/engine/test_faults.py tests/engine/test_interrupts.py tests/engine/test_lifetime.py \
+	tests/engine/test_soak.py
 NOT_CORE = tests/ecosystem tests/test_cases.py $(WHOLE_PROGRAMS) $(FAULTS)
 
 .PHONY: demo test test-faults test-programs test-shared test-libraries test-windows lint bench versions
@@ -43,9 +44,11 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	for platform in linux win32 darwin; do $(BIN)/mypy --platform $$platform || exit 1; done
 
-bench: $(VENV)/.has-test $(VENV)/.has-peers
+bench: $(VENV)/.has-test-libraries $(VENV)/.has-peers
 	$(COMPILE)
-	$(BIN)/python benchmarks/run.py
+	status=0; for part in "jobs --rounds 3" throughput startup auto; do \
+		$(BIN)/python -m benchmarks $$part || status=1; \
+	done; exit $$status
 
 versions:
 	.ci/versions

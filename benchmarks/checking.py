@@ -1,29 +1,24 @@
-"""What a check costs: `python benchmarks/checking.py [--scale 0.1] [--json FILE]`.
+"""What `check_picklable` costs.
 
-A clean check is timed against one `pickle.dumps` of the same dataset, in alternating rounds, and
-the medians are compared. The exit status is 1 if a target is missed.
+A clean check takes turns with one `pickle.dumps` of the same dataset, and the medians are compared.
 """
 
-from __future__ import annotations
-
-import argparse
 import pickle
-import statistics
-import sys
 import threading
 import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
-import reporting
 
+from benchmarks import common
+from benchmarks.common import Bytes, Ratio, Seconds, Verdict
 from safeloader import check_picklable
 
 ROUNDS = 3
-Row = tuple[str, str, str, bool]  # case, result, target, whether it is met
+Results = Iterator[tuple[str, object, Verdict | None]]  # what is checked, its cost, and the verdict
+check = partial(check_picklable, raise_exception=False)
 
 
 class Rows:
@@ -34,78 +29,59 @@ class Rows:
         return index
 
 
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
-
-
-def against_dumps(dataset: Rows, clean: Rows) -> tuple[float, str]:
-    check = partial(check_picklable, dataset, raise_exception=False)
-    rounds = [(seconds(check), seconds(partial(pickle.dumps, clean))) for _ in range(ROUNDS)]
-    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-    return ours / theirs, f"{ours:.2f} s, {ours / theirs:.2f}x pickle.dumps"
-
-
-def pairs(scale: float) -> Iterator[Row]:
+def pairs(scale: float) -> Results:
     rows = [(f"train/n{n % 1000:08}/{n}.jpeg", n % 1000) for n in range(int(1_300_000 * scale))]
-    ratio, result = against_dumps(Rows(rows), Rows(rows))
-    yield f"{len(rows):,} (path, label) pairs", result, "1.5x", ratio <= 1.5
-    _, result = against_dumps(Rows(rows, lambda x: x), Rows(rows))
-    yield "the same, and a lambda", result, "none", True
+    for what, dataset, limit in [
+        (f"{len(rows):,} (path, label) pairs", Rows(rows), 1.5),
+        ("the same, and a lambda", Rows(rows, lambda x: x), None),
+    ]:
+        turns = {
+            "check": partial(common.timed, check, dataset),
+            "dumps": partial(common.timed, pickle.dumps, Rows(rows)),
+        }
+        ours, dumps = common.take_turns(turns, ROUNDS).values()
+        ratio = Ratio(ours / dumps)
+        yield what, f"{Seconds(ours)}, {ratio} pickle.dumps", common.at_most(ratio, limit)
 
 
-def array(scale: float) -> Iterator[Row]:
+def array(scale: float) -> Results:
     dataset = Rows(np.zeros(int(1e9 * scale), np.uint8))
     tracemalloc.start()
     check_picklable(dataset)
-    peak = tracemalloc.get_traced_memory()[1]
+    peak = Bytes(tracemalloc.get_traced_memory()[1])
     tracemalloc.stop()
-    yield f"an array of {1000 * scale:.0f} MB", f"{peak / 1e6:.2f} MB allocated", "1 MB", peak < 1e6
+    yield f"an array of {1000 * scale:.0f} MB", peak, Verdict("under 1 MB", peak < 1e6)
 
 
-def offenders(scale: float) -> Iterator[Row]:
+def offenders(scale: float) -> Results:
     count = int(1_000_000 * scale)
     for name, make in {
         "lambdas": lambda: lambda: 0,
         "locks": threading.Lock,
         "objects that hold a lock": lambda: Rows(threading.Lock()),
     }.items():
-        dataset = Rows([make() for _ in range(count)])
-        start = time.perf_counter()
-        report = check_picklable(dataset, raise_exception=False)
-        took = time.perf_counter() - start
+        dataset, began = Rows([make() for _ in range(count)]), time.perf_counter()
+        report = check(dataset)
+        took = Seconds(time.perf_counter() - began)
         met = took <= 30 and [finding.count for finding in report.findings] == [count]
-        yield (
-            f"{count:,} {name}",
-            f"{took:.1f} s, {len(str(report).splitlines())} lines",
-            "30 s",
-            met,
-        )
+        lines = len(str(report).splitlines())
+        yield f"{count:,} {name}", f"{took}, {lines} lines", Verdict("one finding in 30 s", met)
 
 
-def nesting(scale: float) -> Iterator[Row]:
+def nesting(scale: float) -> Results:
     depth = int(1_000_000 * scale)
     chain: list[object] = []
     for _ in range(depth):
         chain = [chain]
-    kinds = [each.kind for each in check_picklable(Rows(chain), raise_exception=False).findings]
-    yield f"lists nested {depth:,} deep", ", ".join(kinds), "a finding", kinds == ["too-deep"]
+    kinds = ", ".join(finding.kind for finding in check(Rows(chain)).findings)
+    yield f"lists nested {depth:,} deep", kinds, Verdict("a finding", kinds == "too-deep")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description="What a check costs.")
-    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every size")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the table there")
-    options = parser.parse_args()
-    check_picklable([lambda: 0], raise_exception=False)  # imports are not timed
-    rows = [row for part in (pairs, array, offenders, nesting) for row in part(options.scale)]
-    lines = [(*row[:2], "" if row[2] == "none" else reporting.verdict(*row[2:])) for row in rows]
-    reporting.print_table("What a check costs", ["`check_picklable` of", "takes", "at most"], lines)
-    named = [dict(zip(("case", "result", "target", "met"), row, strict=True)) for row in rows]
-    reporting.save(options.json, {"machine": reporting.machine(), "checking": named})
-    return 0 if all(row["met"] for row in named) else 1
+CASES = {"pairs": pairs, "array": array, "offenders": offenders, "nesting": nesting}
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def run(cases: list[str], scale: float = 1.0) -> common.Rows:
+    check([lambda: 0])  # imports are not timed
+    for case in cases:
+        for what, cost, verdict in CASES[case](scale):
+            yield "`check_picklable`", {"of": what, "takes": cost, "target": verdict}

@@ -1,30 +1,23 @@
 """What a million small entries cost in a SharedCache, in time and in each worker's own memory.
 
-    python benchmarks/entries.py [--entries 1000000]
-
 Two workers fill a cache with integer keys in a shuffled order, and then read every key in a second
 epoch. Times are the workers' CPU time for each entry, and include the growth of the index. They
 count as flat if the whole number of entries costs at most 1.5 times as much for each as a tenth of
 it does. A worker's own memory is its anonymous memory. Needs Linux.
 """
 
-import argparse
 import os
-import re
-import sys
 import time
-from pathlib import Path
 
 import numpy as np
-import reporting
 
 import safeloader
+from benchmarks import common
+from benchmarks.common import Bytes, Ratio, Seconds
 
-CHUNK, FLAT, MOST_BYTES = 5_000, 1.5, 150
-
-
-def own_bytes() -> int:
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+CASES = ["integers"]
+ENTRIES, CHUNK, FLAT, MOST_BYTES = 1_000_000, 5_000, 1.5, 150
+FILL, READ, OWN = "miss, set and read", "hit and read", "a worker's own memory"
 
 
 class Chunks:
@@ -43,11 +36,10 @@ class Chunks:
             if key not in cache:
                 cache[key] = key + 1
             assert cache[key] == key + 1
-        return os.getpid(), time.process_time() - began, own_bytes()
+        return os.getpid(), time.process_time() - began, common.memory("RssAnon")
 
 
-def measure(entries: int) -> tuple[float, float, float, float]:
-    """For each entry: seconds to fill and to read, a worker's own bytes, and shared bytes."""
+def measure(entries: int) -> common.Row:
     dataset = Chunks(entries)
     loader = safeloader.DataLoader(dataset, None, num_workers=2)
     epochs = [list(loader), list(loader)]
@@ -56,36 +48,23 @@ def measure(entries: int) -> tuple[float, float, float, float]:
     sizes: dict[int, list[int]] = {}
     for pid, _, size in epochs[0] + epochs[1]:
         sizes.setdefault(pid, []).append(size)
-    added = max(max(seen) - seen[0] for seen in sizes.values())
-    return filling / entries, reading / entries, added / entries, dataset.cache.nbytes / entries
+    return {
+        "entries": entries,
+        FILL: Seconds(filling / entries),
+        READ: Seconds(reading / entries),
+        OWN: Bytes(max(max(seen) - seen[0] for seen in sizes.values()) / entries),
+        "shared memory": Bytes(dataset.cache.nbytes / entries),
+    }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--entries", type=int, default=1_000_000, help="a multiple of 50,000")
-    entries = parser.parse_args().entries
-    if entries <= 0 or entries % (10 * CHUNK):
-        parser.error("--entries must be a multiple of 50,000")
-    rows = {count: measure(count) for count in (entries // 10, entries // 10 * 3, entries)}
-    reporting.print_machine({"machine": reporting.machine()})
-    lines = [
-        [f"{count:,}", f"{fill * 1e6:.1f} µs", f"{read * 1e6:.1f} µs", f"{own:.0f}", f"{size:.0f}"]
-        for count, (fill, read, own, size) in rows.items()
-    ]
-    headings = ["entries", "miss, set and read", "hit and read", "worker's bytes", "shared bytes"]
-    reporting.print_table("For each entry", headings, lines)
-    few, many = rows[entries // 10], rows[entries]
-    targets = [
-        ("Time to fill, over that for a tenth of the entries", many[0] / few[0], FLAT),
-        ("Time to read, over that for a tenth of the entries", many[1] / few[1], FLAT),
-        ("A worker's own bytes", many[2], MOST_BYTES),
-    ]
-    lines = [
-        [what, f"{x:.2f}", reporting.verdict(str(most), x <= most)] for what, x, most in targets
-    ]
-    reporting.print_table("Targets", ["for each entry", "measured", "at most"], lines)
-    return 0 if all(x <= most for _, x, most in targets) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def run(cases: list[str], scale: float = 1.0) -> common.Rows:
+    tenth = CHUNK * max(1, round(ENTRIES * scale / 10 / CHUNK))
+    few, _, many = rows = [measure(count) for count in (tenth, 3 * tenth, 10 * tenth)]
+    yield from (("For each entry", row) for row in rows)
+    for what, figure, limit in [
+        ("Time to fill, over that for a tenth of the entries", Ratio(many[FILL] / few[FILL]), FLAT),
+        ("Time to read, over that for a tenth of the entries", Ratio(many[READ] / few[READ]), FLAT),
+        ("A worker's own memory", many[OWN], MOST_BYTES),
+    ]:
+        row = {"for each entry": what, "measured": figure, "target": common.at_most(figure, limit)}
+        yield "Targets", row

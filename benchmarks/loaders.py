@@ -7,23 +7,38 @@ for each worker, SPDL and Grain get as many in all as safeloader; torch has none
 
 import contextlib
 import functools
-import importlib.util
+import importlib
 import multiprocessing
 from collections.abc import Callable, Iterator
 from multiprocessing.shared_memory import SharedMemory
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, default_collate
 
-from safeloader._bench.measuring import Counting, OurStream, Stream, TorchStream, large_arrays
+import safeloader
+
+
+def internal(name: str) -> Any:
+    """Import a private module of safeloader by its file's name.
+
+    Releases keep it in different folders, and a before-and-after runs these benchmarks on two.
+    """
+    package = Path(safeloader.__file__).parent
+    [file] = package.rglob(f"{name}.py")
+    return importlib.import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
+
+
+measuring = internal("measuring")  # the timing of `safeloader bench`
+Counting, Stream = measuring.Counting, measuring.Stream
 
 OURS, BASELINE = "safeloader", "torch-fork"
 Opened = contextlib.AbstractContextManager[Stream]
 
 
 def ours(dataset: Any, workers: int, threads: int, **arguments: Any) -> Opened:
-    stream = OurStream(dataset, num_workers=workers, fetch_threads=threads, **arguments)
+    stream = measuring.OurStream(dataset, num_workers=workers, fetch_threads=threads, **arguments)
     return contextlib.closing(stream)
 
 
@@ -32,7 +47,7 @@ def torchs(
 ) -> Opened:
     if method:
         arguments.update(num_workers=workers, multiprocessing_context=method, timeout=300)
-    return contextlib.closing(TorchStream(dataset, **arguments))
+    return contextlib.closing(measuring.TorchStream(dataset, **arguments))
 
 
 def _fetch(dataset: Any, collate_fn: Any, indices: list[int]) -> tuple[int, Any]:
@@ -66,7 +81,7 @@ def spdl_arena(
 
     multiprocessing.set_start_method("spawn", force=True)  # the arena's lock follows it
     first = _fetch(dataset, collate_fn, list(range(batch_size)))
-    room = 2 * sum(array.nbytes for array in large_arrays(first)) + 2**20
+    room = 2 * sum(array.nbytes for array in measuring.large_arrays(first)) + 2**20
     arena = SharedMemorySegmentPool(room, 6, acquire_timeout=3600)
     arena.unlink = functools.partial(_unlink, arena.__getstate__())
     stream = Stream(
@@ -132,14 +147,6 @@ LOADERS: dict[str, Callable[..., Opened]] = {
 }
 
 
-def batches_at_once(name: str, workers: int, threads: int) -> int:
-    """How many batches this loader works on side by side. Each of SPDL's threads has its own."""
-    return workers * threads if name.startswith("spdl") else workers
-
-
-def missing(name: str) -> str | None:
-    """Why this loader cannot run here."""
-    library = name.partition("-")[0]
-    if name == BASELINE and "fork" not in multiprocessing.get_all_start_methods():
-        return "this system has no fork"
-    return None if importlib.util.find_spec(library) else f"it needs `pip install {library}`"
+def needs(name: str) -> str:
+    """What this loader cannot run without."""
+    return "fork" if name == BASELINE else name.partition("-")[0]

@@ -1,7 +1,5 @@
 """Epochs over JPEGs that the dataset caches once decoded, beside torch's fork loader.
 
-    python benchmarks/photos.py [--rounds 3] [--json FILE]
-
 The dataset is the same for every loader, and only its cache differs. Each loader runs in a process
 of its own. A round is five epochs from an empty cache, and the median round counts. safeloader's
 workers are started beforehand. What filling the cache costs is small beside the machine's drift, so
@@ -9,30 +7,26 @@ it is measured apart: first epochs with and without a cache take turns in one pr
 
 Memory is read late in each epoch of one more round, which is not timed. It is the PSS of the
 process tree without shared memory, plus the growth of the machine's shared memory: PSS would miss
-the pages of a cache that no process has mapped just then. Needs Linux, psutil and Pillow.
+the pages of a cache that no process has mapped just then. Needs Linux and Pillow.
 """
 
-import argparse
 import functools
 import io
-import json
-import re
 import statistics
-import subprocess
-import sys
 import time
 import zlib
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
-import reporting
 import torch
 from PIL import Image
 
+from benchmarks import common
+from benchmarks.common import Ratio, Seconds, Verdict
+from benchmarks.workloads import jpeg_files
+
 COUNT, SIDE, CROP, EPOCHS, BATCH_SIZE = 1024, 256, 224, 5, 32
-LOADERS = {
+CASES = {
     "shared": "safeloader, SharedCache",
     "uncached": "safeloader, no cache",
     "fork": "fork, dict",
@@ -42,13 +36,7 @@ LOADERS = {
 
 class Photos:
     def __init__(self, cache: Any) -> None:
-        self.cache, self.files = cache, []
-        rng = np.random.default_rng(0)
-        for _ in range(16):
-            blotches = Image.fromarray(rng.integers(0, 255, (47, 62, 3), dtype=np.uint8))
-            file = io.BytesIO()
-            blotches.resize((500, 375), Image.BICUBIC).save(file, "JPEG", quality=90)
-            self.files.append(file.getvalue())
+        self.cache, self.files = cache, jpeg_files()
 
     def __len__(self) -> int:
         return COUNT
@@ -77,21 +65,13 @@ def new_loader(name: str) -> Any:
     return kind(Photos(cache), BATCH_SIZE, shuffle=True, num_workers=2, generator=generator)
 
 
-def figure(file: str, name: str) -> int:
-    """The bytes on one line of a file in /proc."""
-    return int(re.search(rf"^{name}:\s*(\d+)", Path(file).read_text(), re.MULTILINE)[1]) << 10
-
-
 def memory() -> int:
-    top = psutil.Process()
-    files = [f"/proc/{each.pid}/smaps_rollup" for each in [top, *top.children(recursive=True)]]
-    own = sum(figure(file, "Pss") - figure(file, "Pss_Shmem") for file in files)
-    return own + figure("/proc/meminfo", "Shmem")
+    return common.memory("Pss_(?:Anon|File)") + common.proc_bytes("meminfo", "Shmem")
 
 
 def watched_round(name: str) -> dict[str, Any]:
     """The peak memory, a checksum of the batches, and the copies of each image in a SharedCache."""
-    before = figure("/proc/meminfo", "Shmem")
+    before = common.proc_bytes("meminfo", "Shmem")
     loader, peak, checksum = new_loader(name), 0, 0
     for _ in range(EPOCHS):
         for number, (pixels, _) in enumerate(loader):
@@ -109,78 +89,48 @@ def timed_epoch(loader: Any) -> float:
     return time.perf_counter() - began
 
 
-def timed_round(name: str) -> tuple[float, float]:
+def timed_round(name: str) -> dict[str, float]:
     """The seconds of the first epoch, and the mean of the later ones."""
     loader = new_loader(name)
-    seconds = [timed_epoch(loader) for _ in range(EPOCHS)]
-    return seconds[0], statistics.mean(seconds[1:])
+    first, *later = (timed_epoch(loader) for _ in range(EPOCHS))
+    return {"first": first, "later": statistics.mean(later)}
 
 
-def filling_ratio(pairs: int) -> float:
+def filling_ratio() -> float:
     """The time of an epoch that fills a SharedCache, over that of an epoch with no cache."""
-    return statistics.median(
-        timed_epoch(new_loader("shared")) / timed_epoch(new_loader("uncached"))
-        for _ in range(pairs)
-    )
+    return timed_epoch(new_loader("shared")) / timed_epoch(new_loader("uncached"))
 
 
 def measure(name: str, rounds: int) -> dict[str, Any]:
     torch.set_num_threads(1)
-    watched = watched_round(name)
-    times = zip(*(timed_round(name) for _ in range(rounds)), strict=True)
-    first, later = map(statistics.median, times)
-    filling = {"filling": filling_ratio(3 * rounds)} if name == "shared" else {}
-    return {"first_seconds": first, "later_seconds": later, **watched, **filling}
+    figures = watched_round(name) | common.repeat(functools.partial(timed_round, name), rounds)
+    if name == "shared":
+        figures["filling"] = common.repeat(filling_ratio, 3 * rounds)
+    return figures
 
 
-def report(results: dict[str, Any]) -> bool:
-    """Print the tables, and return whether every target was met."""
-    rows = results["loaders"]
-    ours, fork = rows["shared"], rows["fork"]
-    reporting.print_machine(results)
-    lines = [
-        [
-            LOADERS[name],
-            f"{row['first_seconds']:.3f} s",
-            f"{row['later_seconds']:.3f} s",
-            f"{fork['later_seconds'] / row['later_seconds']:.1f}x",
-            f"{row['peak_bytes'] / 2**20:,.0f} MiB",
-        ]
-        for name, row in rows.items()
-    ]
-    headings = ["loader", "first epoch", "later epochs", "over fork", "peak memory"]
-    reporting.print_table(f"{COUNT:,} JPEGs, 2 workers", headings, lines)
-    speed = fork["later_seconds"] / ours["later_seconds"]
-    filling = ours["filling"]
+def run(cases: list[str], rounds: int = 3) -> common.Rows:
+    seen = {}
+    for name in CASES:
+        if name in ("shared", "fork", *cases):  # the targets need these two
+            common.note(f"Running {CASES[name]}")
+            seen[name] = common.in_fresh_process(measure, name, rounds)
+    ours, fork = seen["shared"], seen["fork"]
+    for name, figures in seen.items():
+        row = {
+            "loader": CASES[name],
+            "first epoch": Seconds(figures["first"]),
+            "later epochs": Seconds(figures["later"]),
+            "their speed over fork's": Ratio(fork["later"] / figures["later"]),
+            "peak memory": common.Bytes(figures["peak_bytes"]),
+        }
+        yield f"{COUNT:,} JPEGs, 2 workers", row
+    speed, filling = Ratio(fork["later"] / ours["later"]), Ratio(ours["filling"])
     same, copies = ours["checksum"] == fork["checksum"], ours["copies"]
-    targets = [
-        ("The batches", "fork's" if same else "different", "fork's", same),
-        ("Speed of later epochs, over fork's", f"{speed:.1f}x", "10x or more", speed >= 10),
-        ("Time of the first epoch, over no cache", f"{filling:.2f}x", "1.15x", filling <= 1.15),
-        ("Copies of each image", f"{copies:.2f}", "1 to 1.1", 1 <= copies <= 1.1),
-    ]
-    lines = [[what, found, reporting.verdict(*target)] for what, found, *target in targets]
-    reporting.print_table("With a SharedCache", ["", "measured", "target"], lines)
-    return all(met for *_, met in targets)
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=3, help="timed rounds for each loader")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures there")
-    parser.add_argument("--only", choices=LOADERS, help="print this loader's figures as JSON")
-    options = parser.parse_args()
-    if options.only:
-        print(json.dumps(measure(options.only, options.rounds)))
-        return 0
-    results: dict[str, Any] = {"machine": reporting.machine("PIL"), "loaders": {}}
-    for name in LOADERS:
-        reporting.note(f"Running {LOADERS[name]}")
-        command = [sys.executable, __file__, "--only", name, "--rounds", str(options.rounds)]
-        results["loaders"][name] = json.loads(subprocess.check_output(command))
-    reporting.save(options.json, results)
-    return 0 if report(results) else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    for what, measured, verdict in [
+        ("The batches", "fork's" if same else "different", Verdict("fork's", same)),
+        ("Speed of later epochs, over fork's", speed, common.at_least(speed, 10)),
+        ("Time of the first epoch, over no cache", filling, common.at_most(filling, 1.15)),
+        ("Copies of each image", round(copies, 2), Verdict("1 to 1.1", 1 <= copies <= 1.1)),
+    ]:
+        yield "With a SharedCache", {"what": what, "measured": measured, "target": verdict}

@@ -4,21 +4,19 @@ import functools
 import gc
 import importlib
 import itertools
-import statistics
 import time
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil  # noqa: F401 (or each new worker would import it, for the objects in `_tree`)
 import torch
-from loaders import BASELINE, OURS
-from throughput import wait_for_quiet
 from torch.utils import data
 
 import safeloader
-from safeloader._bench.measuring import ProcessTree, touch
-from safeloader._engine.pool.pool import shared_pool
-from safeloader._importer.shared_imports import shared_imports
+from benchmarks import common
+from benchmarks.loaders import BASELINE, LOADERS, OURS, internal, measuring, needs
+
+shared_pool = internal("pool").shared_pool
+shared_imports = internal("shared_imports").shared_imports
 
 WORKERS, BATCH_SIZE, BATCHES = 4, 32, 16
 SET_UP_SECONDS = 15
@@ -147,7 +145,9 @@ class Holder(data.Dataset):
     def __getitem__(self, index: int) -> Any:
         batch, place = divmod(index, BATCH_SIZE)
         if self.cold and BATCHES - WORKERS <= batch < BATCHES and not place:
-            touch(self.array)  # after the timing: PSS counts only the pages that have been read
+            measuring.touch(
+                self.array
+            )  # after the timing: PSS counts only the pages that have been read
         label = self.pairs[index][1] if self.pairs else index
         return torch.full((32,), float(self.array[index % len(self.array)])), label
 
@@ -198,7 +198,7 @@ class Scenes:
         for workers in (2, 2 * WORKERS):
             batches = iter(build(name, self.dataset, workers))
             take(batches, workers)
-            sizes.append(_tree().memory_bytes())
+            sizes.append(common.memory())
             list(batches)
         return {"bytes": (sizes[1] - sizes[0]) / (2 * WORKERS - 2)}
 
@@ -226,7 +226,7 @@ class Scenes:
         take(batches, WORKERS)
         seconds = time.perf_counter() - began
         take(batches, BATCHES - WORKERS)
-        return {"seconds": seconds, "bytes": _tree().memory_bytes() - memory}
+        return {"seconds": seconds, "bytes": common.memory() - memory}
 
     def two(self, name: str) -> Figures:
         """The most memory in the middle of an epoch, while two loaders take turns."""
@@ -234,7 +234,7 @@ class Scenes:
         for loader in [build(name, Holder(self.setup)) for _ in range(2)] * 2:
             batches = iter(loader)
             take(batches, BATCHES)
-            seen.append(_tree().memory_bytes() - memory)
+            seen.append(common.memory() - memory)
             list(batches)
         return {"bytes": max(seen)}
 
@@ -243,14 +243,8 @@ class Scenes:
         if name not in self._loaders:
             self._loaders[name] = build(name, self.dataset, workers)
             list(self._loaders[name])
-        wait_for_quiet(_tree())
+        common.wait_for_quiet()
         return time.perf_counter()
-
-
-@functools.cache
-def _tree() -> ProcessTree:
-    """One for the process, made before it has workers, so that it counts all of them."""
-    return ProcessTree()
 
 
 def _end_workers() -> int:
@@ -259,20 +253,42 @@ def _end_workers() -> int:
     shared_pool().end_idle()
     shared_imports().reset()
     shared_pool().keep(None)
-    return _tree().memory_bytes()
+    return common.memory()
 
 
 def measure(setup: Setup, loaders: list[str], rounds: int) -> dict[str, Figures]:
     """Each loader's median figures, over rounds in which they take turns."""
-    _tree()
     for name in setup.imports:
         importlib.import_module(name)
     shared_pool().keep(None)
     scene = getattr(Scenes(setup), setup.scene.replace("-", "_"))
-    seen: dict[str, list[Figures]] = {name: [] for name in loaders}
-    for name in loaders * setup.rounds(rounds):
-        seen[name].append(scene(name))
-    return {
-        name: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
-        for name, runs in seen.items()
-    }
+    turns = {name: functools.partial(scene, name) for name in loaders}
+    return common.take_turns(turns, setup.rounds(rounds))
+
+
+def compare(cases: list[Case], rounds: int, call: Any) -> common.Rows:
+    """Measure each setup once, however many of these cases refer to it."""
+    needed = {side for case in cases for side in case.sides()}
+    figures: dict[Setup, dict[str, Figures]] = {}
+    for case in cases:
+        common.note(f"Measuring: {case.title}")
+        for setup, _ in case.sides():
+            if setup not in figures:
+                loaders = [name for name in LOADERS if (setup, name) in needed]
+                figures[setup] = call(measure, setup, loaders, rounds)
+        ours, other = (figures[setup][loader][case.figure] for setup, loader in case.sides())
+        ours = common.Bytes(ours) if case.figure == "bytes" else common.Seconds(ours)
+        row = {"case": case.title, **common.compared(ours, other, case.target, case.against_text())}
+        row["target"] = common.at_most(ours, case.limit) or row["target"]
+        yield f"Start-up and memory with {WORKERS} workers", row
+
+
+def run(cases: list[str], rounds: int = 3) -> common.Rows:
+    processes: dict[Any, list[Case]] = {}
+    for name, case in CASES.items():
+        libraries = [module.partition(".")[0] for module in case.setup.imports]
+        if name in cases and common.can_run(name, needs(case.sides()[1][1]), *libraries):
+            processes.setdefault(case.setup.process, []).append(case)
+    for together in processes.values():
+        with common.fresh_process() as call:
+            yield from compare(together, rounds, call)

@@ -1,14 +1,11 @@
 """What the trainer's state adds to a later epoch, with 4 workers, beside fork.
 
-    python benchmarks/state.py [--rounds 9]
-
 Each case is a script that runs epochs of 16 cheap batches under both loaders in turn. "project" has
 a copy of timm's source tree beside the script, so that all of its modules are the user's code.
 "unread" has a gigabyte of features and a model in globals that no worker code reads. Needs Linux
 and timm.
 """
 
-import argparse
 import importlib.util
 import json
 import shutil
@@ -17,7 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import reporting
+from benchmarks import common
+from benchmarks.common import Seconds
 
 TARGET_SECONDS = 0.25  # the most that a large project may add
 SCRIPT = """
@@ -67,28 +65,11 @@ def measure(case: str, rounds: int) -> dict[str, float]:
         return json.loads(subprocess.check_output(command, cwd=folder))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--rounds", type=int, default=9)
-    rounds = parser.parse_args().rounds
-    seconds, lines = {case: measure(case, rounds) for case in CASES}, []
-    for case, title in CASES.items():
-        ours, fork = seconds[case]["safeloader"], seconds[case]["fork"]
-        added = ours - seconds["library"]["safeloader"]
-        verdict = reporting.verdict(f"{TARGET_SECONDS} s", added <= TARGET_SECONDS)
-        lines.append(
-            [
-                title,
-                f"{ours:.3f} s",
-                f"{fork:.3f} s",
-                f"{ours / fork:.2f}x",
-                f"{added:+.3f} s",
-                verdict,
-            ]
-        )
-    headings = ["case", "safeloader", "fork", "ratio", "added", "at most"]
-    reporting.print_table("A later epoch", headings, lines)
-
-
-if __name__ == "__main__":
-    main()
+def run(cases: list[str], rounds: int = 9) -> common.Rows:
+    library = measure("library", rounds)  # what the other cases add to
+    for case in dict.fromkeys(["library", *cases]):
+        seconds = library if case == "library" else measure(case, rounds)
+        ours, added = Seconds(seconds["safeloader"]), seconds["safeloader"] - library["safeloader"]
+        row = {"case": CASES[case], **common.compared(ours, seconds["fork"], None)}
+        row |= {"target": common.at_most(Seconds(added), TARGET_SECONDS), "added": Seconds(added)}
+        yield "A later epoch. The target is for the time that is added to the first row's", row

@@ -1,27 +1,38 @@
-"""Samples per second of every loader on one workload, as a ratio to torch fork's."""
+"""Samples per second of every loader on each workload, as a ratio to torch fork's.
+
+Each workload has a fresh process, in which the loaders take turns. safeloader and torch-fork always
+run. SPDL and Grain come with the `peers` dependency group.
+"""
 
 import contextlib
+import functools
+import itertools
 import math
-import statistics
-import sys
-import time
-from typing import Any
+from pathlib import Path
 
-from loaders import BASELINE, LOADERS, OURS, batches_at_once
-from workloads import TARGET_WORKERS, WORKLOADS
+from benchmarks import common
+from benchmarks.common import Rate, Ratio, Share
+from benchmarks.loaders import BASELINE, LOADERS, OURS, measuring, needs
+from benchmarks.plot import draw
+from benchmarks.workloads import TARGET_WORKERS, WORKLOADS
 
-from safeloader._bench.benchmark import one_line
-from safeloader._bench.measuring import ProcessTree, Stream, run_round
+CASES = WORKLOADS
 
-QUIET_SECONDS, QUIET_CORES = 0.2, 0.06
+
+def turn(stream: measuring.Stream, width: int, seconds: float) -> float:
+    """Return the rate of a loader that works on `width` batches side by side."""
+    common.wait_for_quiet()
+    for _ in range(6 * max(2, width)):  # use up what was prefetched while the others ran
+        stream.pull()
+    return measuring.run_round(stream, seconds, math.lcm(2, width)).rate
 
 
 def measure(
     name: str, workers: int, loaders: list[str], rounds: int, seconds: float
-) -> list[dict[str, Any]]:
-    workload, tree = WORKLOADS[name], ProcessTree()
+) -> dict[str, common.Median]:
+    """Return the rate of each loader that can run the workload."""
+    workload, turns = WORKLOADS[name], {}
     arguments = {"batch_size": workload.batch_size, "collate_fn": workload.collate_fn}
-    streams, errors = {}, {}
     with contextlib.ExitStack() as stack:
         for loader in loaders:
             try:
@@ -30,55 +41,39 @@ def measure(
                 stream = stack.enter_context(opened)
                 for _ in range(workers):
                     stream.pull()
-                streams[loader] = stream
             except Exception as error:
                 if loader == OURS:
                     raise
-                errors[loader] = one_line(error)
-        widths = {loader: batches_at_once(loader, workers, workload.threads) for loader in streams}
-        seen = rates(streams, tree, widths, rounds, seconds)
-    medians = {loader: statistics.median(values) for loader, values in seen.items()}
-    base = medians.get(BASELINE)
-    return [
-        {
-            "workload": name,
-            "workers": workers,
-            "loader": loader,
-            "samples_per_second": medians.get(loader),
-            "rounds": seen.get(loader, []),
-            "ratio": medians[loader] / base if base and loader in medians else None,
-            "target": workload.target if (loader, workers) == (OURS, TARGET_WORKERS) else None,
-            "error": errors.get(loader),
-        }
-        for loader in loaders
-    ]
+                common.note(f"{loader} failed on {name}: {error!r}")
+                continue
+            # Each of SPDL's threads has a batch of its own.
+            width = workers * workload.threads if loader.startswith("spdl") else workers
+            turns[loader] = functools.partial(turn, stream, width, seconds)
+        return common.take_turns(turns, rounds)
 
 
-def rates(
-    streams: dict[str, Stream],
-    tree: ProcessTree,
-    widths: dict[str, int],
-    rounds: int,
-    seconds: float,
-) -> dict[str, list[float]]:
-    """Each stream's rate in each round, measured in turn so that drift hits all alike."""
-    seen: dict[str, list[float]] = {name: [] for name in streams}
-    for _ in range(rounds):
-        for name, stream in streams.items():
-            wait_for_quiet(tree)
-            for _ in range(
-                6 * max(2, widths[name])
-            ):  # use up what was prefetched while the others ran
-                stream.pull()
-            seen[name].append(run_round(stream, seconds, math.lcm(2, widths[name])).rate)
-    return seen
-
-
-def wait_for_quiet(tree: ProcessTree) -> None:
-    """Wait until the loader before has filled its buffers, so that it cannot slow the next."""
-    for _ in range(50):
-        before = tree.cpu_seconds()
-        time.sleep(QUIET_SECONDS)
-        if (cores := (tree.cpu_seconds() - before) / QUIET_SECONDS) < QUIET_CORES:
-            return
-    print(f"Idle loaders keep using {cores:.2f} cores, which lowers this rate.", file=sys.stderr)
+def run(
+    cases: list[str],
+    loaders: tuple[str, ...] = tuple(LOADERS),
+    workers: tuple[int, ...] = (TARGET_WORKERS,),
+    rounds: int = 3,
+    seconds: float = 0.5,
+    plot: Path | None = None,
+) -> common.Rows:
+    wanted = (OURS, BASELINE, *loaders)
+    names = [name for name in LOADERS if name in wanted and common.can_run(name, needs(name))]
+    rows = []
+    for workload, count in itertools.product(cases, workers):
+        common.note(f"Measuring {workload}, num_workers={count}")
+        rates = common.in_fresh_process(measure, workload, count, names, rounds, seconds)
+        row = {"workload": workload, "workers": count} | dict.fromkeys(names, "failed")
+        fork = rates.get(BASELINE)
+        for name, rate in rates.items():
+            row[name] = Ratio(rate / fork) if fork and name != BASELINE else Rate(rate)
+        target = WORKLOADS[workload].target if fork and count == TARGET_WORKERS else None
+        row["safeloader's spread"] = Share(rates[OURS].spread)
+        row["target"] = common.at_least(row[OURS], target)
+        rows.append(row)
+        yield "Samples per second, over torch fork's with as many workers", row
+    if plot:
+        draw(rows, plot)

@@ -1,18 +1,13 @@
-"""Milliseconds per training step on a real GPU, for each way of feeding it.
-
-    python benchmarks/training.py [JOB...] [--feeds a,b] [--workers 12] [--seconds 1] [--rounds 3]
+"""The time of a training step on a real GPU, for each way of feeding it.
 
 "floor" is the step on a batch that is already on the GPU, and "bus" is only the copy of a pinned
 batch. "torch" is fork with pin_memory=True and .to(non_blocking=True); "torch-prefetch" adds the
 usual side-stream prefetcher. Feeds take turns, and the median round counts. "cpu" is the trainer's
-CPU time per step. The exit status is 1 if a job fails or misses its target.
+CPU time per step. Each job has a process of its own.
 """
 
-import argparse
+import functools
 import itertools
-import statistics
-import subprocess
-import sys
 import time
 import warnings
 from collections.abc import Iterable, Iterator
@@ -20,11 +15,14 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
-from training_jobs import JOBS, Job, Step, no_step
 
 import safeloader
+from benchmarks import common
+from benchmarks.common import Ratio, Row, Seconds
+from benchmarks.training_jobs import JOBS, Job, Step, no_step
 
-FEEDS = ("floor", "bus", "torch", "torch-prefetch", "ours-host", "ours-pin", "ours-device")
+CASES = JOBS
+LOADERS = ("floor", "bus", "torch", "torch-prefetch", "ours-host", "ours-pin", "ours-device")
 OUR_OPTIONS = {"ours-host": {}, "ours-pin": {"pin_memory": True}, "ours-device": {"device": "cuda"}}
 
 
@@ -64,10 +62,9 @@ def start(feed: str, job: Job, workers: int) -> tuple[Any, Iterator[Any]]:
     return loader, map(to_gpu, batches) if feed == "torch" else prefetched(batches)
 
 
-def run_round(
-    batches: Iterator[Any], step: Step, seconds: float, workers: int
-) -> tuple[float, float]:
-    """Milliseconds per step, on the clock and of CPU time."""
+def turn(batches: Iterator[Any], step: Step, seconds: float, workers: int) -> dict[str, float]:
+    """Seconds per step, on the clock and of CPU time."""
+    time.sleep(0.3)  # the feed before fills its buffers
     for _ in range(2 * workers + 4):  # use up what was prefetched while the others ran
         step(next(batches))
     torch.cuda.synchronize()
@@ -77,72 +74,54 @@ def run_round(
             step(next(batches))
         count += workers
     torch.cuda.synchronize()
-    return 1000 * (time.perf_counter() - began) / count, 1000 * (time.process_time() - cpu) / count
+    return {
+        "time": (time.perf_counter() - began) / count,
+        "cpu": (time.process_time() - cpu) / count,
+    }
 
 
-def measure(name: str, options: argparse.Namespace) -> dict[str, float]:
-    """Print a line for each feed of a job, and return the median times."""
-    job, torch.backends.cudnn.benchmark = JOBS[name], True
-    feeds = {feed: start(feed, job, options.workers) for feed in options.feeds.split(",")}
-    step, seen = job.step(), {feed: [] for feed in feeds}
-    for _, batches in feeds.values():
-        step(next(batches))
-    for _ in range(options.rounds):
-        for feed, (_, batches) in feeds.items():
-            time.sleep(0.3)  # the feed before fills its buffers
-            timed = no_step() if feed == "bus" else step
-            seen[feed].append(run_round(batches, timed, options.seconds, options.workers))
-    medians = {}
-    for feed, rounds in seen.items():
-        wall, cpu = zip(*rounds, strict=True)
-        medians[feed] = statistics.median(wall)
-        route = feeds[feed][0].stats().transfer if feed == "ours-device" else ""
-        print(
-            f"{name:14} {feed:15} {medians[feed]:8.2f} ms ({min(wall):.2f} to {max(wall):.2f})"
-            f"  cpu {statistics.median(cpu):7.2f}  {route}",
-            flush=True,
-        )
-    return medians
-
-
-def meets_target(name: str, times: dict[str, float]) -> bool:
-    """Print how `device=` stands against the job's target, if the feeds for that were timed."""
-    job, ours = JOBS[name], times.get("ours-device")
-    floors = {"floor", "bus"} if job.or_bus else {"floor"}
-    if ours and job.over_floor and floors <= times.keys():
-        ratio = ours / max(times[feed] for feed in floors)
-        met, text = ratio <= job.over_floor, f"the floor's time, at most {job.over_floor}"
-    elif ours and job.under_torch and "torch" in times:
-        ratio = times["torch"] / ours
-        met, text = ratio >= job.under_torch, f"torch's rate, at least {job.under_torch}"
-    else:
-        return True
-    print(f"{name:14} {ratio:.2f}x {text}: {'met' if met else 'MISSED'}", flush=True)
-    return met
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--feeds", default=",".join(feed for feed in FEEDS if feed != "ours-host"))
-    parser.add_argument("--workers", type=int, default=12)
-    parser.add_argument("--seconds", type=float, default=1.0)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    for given, known in ((options.jobs, JOBS), (options.feeds.split(","), FEEDS)):
-        if unknown := [name for name in given if name not in known]:
-            parser.error(f"{', '.join(unknown)}: choose from {', '.join(known)}")
-    if min(options.workers, options.seconds, options.rounds) <= 0:
-        parser.error("--workers, --seconds and --rounds must be above 0")
-    if not torch.cuda.is_available():
-        parser.error("this needs a CUDA device")
+def measure(name: str, names: list[str], workers: int, rounds: int, seconds: float) -> list[Row]:
+    """Return a row for each feed of a job."""
     warnings.simplefilter("ignore")
-    if len(options.jobs) == 1:
-        return not meets_target(options.jobs[0], measure(options.jobs[0], options))
-    flags = [f"--{name}={value}" for name, value in vars(options).items() if name != "jobs"]
-    runs = [subprocess.run([sys.executable, __file__, job, *flags]) for job in options.jobs]
-    return any(run.returncode for run in runs)
+    job, torch.backends.cudnn.benchmark = JOBS[name], True
+    feeds = {feed: start(feed, job, workers) for feed in names}
+    step, turns, rows = job.step(), {}, {}
+    for feed, (_, batches) in feeds.items():
+        step(next(batches))
+        timed = no_step() if feed == "bus" else step
+        turns[feed] = functools.partial(turn, batches, timed, seconds, workers)
+    for feed, figures in common.take_turns(turns, rounds).items():
+        rows[feed] = {"job": name, "workers": workers, "feed": feed}
+        rows[feed] |= {figure: Seconds(value) for figure, value in figures.items()}
+        rows[feed]["spread"] = common.Share(figures["time"].spread)
+    if "ours-device" in rows:
+        rows["ours-device"]["route"] = feeds["ours-device"][0].stats().transfer
+        rows["ours-device"] |= judge(job, {feed: row["time"] for feed, row in rows.items()})
+    return list(rows.values())
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def judge(job: Job, times: dict[str, float]) -> Row:
+    """Say how `device=` stands against the job's target, if the feeds for that were timed."""
+    ours, floors = times["ours-device"], {"floor", "bus"} if job.or_bus else {"floor"}
+    if job.over_floor and floors <= times.keys():
+        ratio = Ratio(ours / max(times[feed] for feed in floors))
+        return {"time over the floor's": ratio, "target": common.at_most(ratio, job.over_floor)}
+    if job.under_torch and "torch" in times:
+        ratio = Ratio(times["torch"] / ours)
+        return {"rate over torch's": ratio, "target": common.at_least(ratio, job.under_torch)}
+    return {}
+
+
+def run(
+    cases: list[str],
+    loaders: tuple[str, ...] = tuple(feed for feed in LOADERS if feed != "ours-host"),
+    workers: tuple[int, ...] = (12,),
+    rounds: int = 3,
+    seconds: float = 1.0,
+) -> common.Rows:
+    if not torch.cuda.is_available():
+        raise SystemExit("This part needs a CUDA device.")
+    for name, count in itertools.product(cases, workers):
+        common.note(f"Measuring {name}, num_workers={count}")
+        for row in common.in_fresh_process(measure, name, loaders, count, rounds, seconds):
+            yield "A training step", row

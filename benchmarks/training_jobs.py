@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import workloads
 from torch import nn
 from torch.nn.functional import cross_entropy
+
+from benchmarks import workloads
 
 Step = Callable[[Any], None]
 
@@ -18,7 +19,7 @@ class Photos(workloads.Endless):
     def __init__(self) -> None:
         from torchvision import transforms
 
-        self.files = workloads.Jpeg().files
+        self.files = workloads.jpeg_files()
         self.transform = transforms.Compose(
             [
                 transforms.RandomResizedCrop(224),

@@ -67,19 +67,24 @@ class Ragged(Endless):
         return self.image[:, : 200 + index % 100, : 200 + index % 77].clone(), target
 
 
+def jpeg_files() -> list[bytes]:
+    """Sixteen JPEGs of 500x375 pixels."""
+    from PIL import Image
+
+    rng, files = np.random.default_rng(0), []
+    for _ in range(16):
+        blotches = Image.fromarray(rng.integers(0, 255, (47, 62, 3), dtype=np.uint8))
+        file = io.BytesIO()
+        blotches.resize((500, 375), Image.BICUBIC).save(file, "JPEG", quality=90)
+        files.append(file.getvalue())
+    return files
+
+
 class Jpeg(Endless):
     """Decode and resize 500x375 JPEGs: the cost is the dataset's own work."""
 
     def __init__(self) -> None:
-        from PIL import Image
-
-        rng = np.random.default_rng(0)
-        self.files = []
-        for _ in range(16):
-            blotches = Image.fromarray(rng.integers(0, 255, (47, 62, 3), dtype=np.uint8))
-            file = io.BytesIO()
-            blotches.resize((500, 375), Image.BICUBIC).save(file, "JPEG", quality=90)
-            self.files.append(file.getvalue())
+        self.files = jpeg_files()
 
     def __getitem__(self, index: int) -> Any:
         from PIL import Image

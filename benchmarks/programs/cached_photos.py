@@ -1,8 +1,9 @@
 """Ten epochs of a small model over JPEGs: `python cached_photos.py LOADER`.
 
-LOADER is fork, spawn or safeloader. The dataset keeps each image once it is decoded and resized:
-under torch's loaders in a dict, which is lost with each epoch's workers, and under safeloader in a
-SharedCache. The last line that it prints is the last epoch's loss.
+LOADER is safeloader, a start method, or "persistent" for fork with persistent workers. The dataset
+keeps each image once it is decoded and resized: under safeloader in a SharedCache, and under
+torch's loaders in a dict, which is lost when a worker ends. The last line that it prints is the
+last epoch's loss.
 
 Making a JPEG takes longer than decoding one, so the samples share 64 files. Each sample is decoded
 and cached by itself all the same.
@@ -68,7 +69,10 @@ def main(loader):
 
         kind, cache = safeloader.DataLoader, safeloader.SharedCache()
     else:
-        kind, cache = functools.partial(data.DataLoader, multiprocessing_context=loader), {}
+        options = {"multiprocessing_context": loader}
+        if loader == "persistent":
+            options = {"multiprocessing_context": "fork", "persistent_workers": True}
+        kind, cache = functools.partial(data.DataLoader, **options), {}
     torch.manual_seed(0)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:

@@ -1,7 +1,7 @@
 """Three whole jobs on the demo's images and model: `python digits.py JOB LOADER`.
 
-JOB is demo, folds or sweep, and LOADER is fork, spawn or safeloader. Without LOADER it uses torch's
-default, as a script for `safeloader run` would. The last line that it prints is the held-out loss.
+JOB is demo, folds or sweep, and LOADER is safeloader or a start method. Without LOADER it uses
+torch's default, as a script for `safeloader run` would. It prints the held-out loss last.
 It does not import the demo, which would make torch's loaders pay for importing safeloader, and it
 lacks the demo's lambda, which torch's spawn loader cannot run.
 """

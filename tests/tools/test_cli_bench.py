@@ -1,16 +1,13 @@
-"""`safeloader bench`, and the suite under benchmarks/."""
+"""`safeloader bench`."""
 
 import json
-import runpy
 import sys
-from pathlib import Path
 
 import pytest
-from programs import python, write
+from programs import write
 
 from safeloader._cli.cli import main
 
-SUITE = Path(__file__).parents[2] / "benchmarks" / "run.py"
 QUICK = "--workers", "0", "--seconds", "0.05"
 PROJECT = """
 import os, threading
@@ -103,28 +100,3 @@ def test_a_missing_extra_is_one_line(bench, monkeypatch, library):
     status, out, err = bench("Chatty", "--plot", "plot.png")
     [line] = err.splitlines()
     assert (status, out) == (2, "") and line.endswith(f"Fix: pip install {library}")
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="its ratios are to fork")
-def test_the_suite(tmp_path):
-    write(tmp_path / "sitecustomize.py", "import sys; sys.modules['grain'] = None")
-    picks = "--parts throughput --workloads padded --workers 1 --loaders grain,torch-no-workers"
-    output = "--rounds 1 --seconds 0.05 --json out.json --plot out.png"
-    env = {"PYTHONPATH": str(tmp_path)}
-    done = python(SUITE, *picks.split(), *output.split(), cwd=tmp_path, env=env)
-    assert done.returncode == 0, done.stderr
-    assert "Skipping grain: it needs `pip install grain`." in done.stderr
-    results = json.loads((tmp_path / "out.json").read_text())
-    fork, ours, alone = results["throughput"]
-    assert ours["ratio"] == ours["samples_per_second"] / fork["samples_per_second"]
-    assert alone["error"] is None and f"{ours['ratio']:.2f}x" in done.stdout
-    assert (tmp_path / "out.png").exists()
-
-
-def test_a_library_whose_distribution_has_another_name(tmp_path, monkeypatch):
-    write(tmp_path / "peer" / "__init__.py", "")
-    write(tmp_path / "peer_core-0.8.dist-info" / "METADATA", "Name: peer-core\nVersion: 0.8\n")
-    write(tmp_path / "peer_core-0.8.dist-info" / "RECORD", "peer/__init__.py,,\n")
-    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    machine = runpy.run_path(SUITE.with_name("reporting.py"))["machine"]("peer", "absent_peer")
-    assert machine["peer"] == "0.8" and "absent_peer" not in machine
