@@ -1,5 +1,6 @@
 """The public names, the direction of imports, and what is relied on in torch's private parts."""
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -29,10 +30,63 @@ def test_the_export_list():
         assert dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen
 
 
+def private_names_of_torch(source):
+    """Find torch's private names that the source imports, or reaches from what it imports."""
+    nodes, imported, reached = list(ast.walk(ast.parse(source))), {}, []
+
+    def path_of(node):
+        match node:
+            case ast.Name(name):
+                return imported.get(name, "")
+            case ast.Attribute(owner, name) | ast.Call(
+                ast.Name("getattr" | "setattr"), [owner, ast.Constant(str(name)), *_]
+            ):
+                return f"{path_of(owner)}.{name}"
+            case ast.Call(ast.Attribute(attr="import_module"), [ast.Constant(str(name))]):
+                return name
+        return ""
+
+    for node in nodes:
+        match node:
+            case ast.Import(names):
+                reached += [x.name for x in names]
+                imported |= {x.asname: x.name for x in names} | {"torch": "torch"}
+            case ast.ImportFrom(module, names):
+                reached += [f"{module}.{x.name}" for x in names]
+                imported |= {x.asname or x.name: f"{module}.{x.name}" for x in names}
+            case ast.Assign([ast.Name(name)], value) if path_of(value).startswith("torch"):
+                imported[name] = path_of(value)
+    reached += map(path_of, nodes)
+    return {path for path in reached if re.match(r"torch(\.\w+)*\._(?!_)", path)}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch._dynamo",
+        "import torch; torch._C",
+        "from torch import _C",
+        "from torch.utils.data._utils import worker",
+        "from torch.utils import data; data.dataloader._utils",
+        "from torch.utils.data import DataLoader as Loader; Loader._get_iterator",
+        "import torch.nn as nn; getattr(nn, '_reduction')",
+        "module = importlib.import_module('torch.nn'); module._reduction",
+    ],
+)
+def test_every_way_to_a_private_name_is_seen(source):
+    assert private_names_of_torch(source)
+
+
 def test_private_names_of_torch_stay_in_one_package():
-    private = re.compile(r'(?<!")\btorch(\.\w+)*\._(?!_)\w+')
     outside = [path for path in PACKAGE.rglob("*.py") if path.parent.name != "_compat"]
-    assert [path for path in outside if private.search(path.read_text(encoding="utf-8"))] == []
+    found = {
+        f"{path.name}: {name.removeprefix('torch.utils.data.dataloader.')}"
+        for path in outside
+        for name in private_names_of_torch(path.read_text(encoding="utf-8"))
+    }
+    # That file may run while torch is half imported, and `_compat` needs all of torch.
+    iterators = "_BaseDataLoaderIter", "_MultiProcessingDataLoaderIter"
+    assert found - {f"interception.py: {name}" for name in iterators} == set()
 
 
 def test_a_worker_imports_only_what_it_runs(tmp_path):

@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -234,10 +235,35 @@ def test_close_leaves_no_process_after_ctrl_c_at_a_sample_of_lines(cold, step):
         run(functools.partial(press_ctrl_c_at, line))
 
 
+def are_free(locks):
+    with ThreadPoolExecutor(1) as other:  # the locks are reentrant, so this thread cannot tell
+        return all(other.map(lambda lock: lock.acquire(blocking=False), locks))
+
+
+def test_an_interrupt_as_a_lock_is_taken_releases_it(monkeypatch):
+    """Python 3.14 runs handlers whenever a compiled call returns. A profiler imitates that."""
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "version_info", (3, 14))
+        lock = new_lock()
+
+    def interrupt(frame, event, argument):
+        if event == "c_return" and lock._is_owned():
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        try:
+            sys.setprofile(interrupt)
+            lock.__enter__()
+        finally:
+            sys.setprofile(None)
+    assert are_free([lock])
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="older Pythons run no handler there")
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a timer that sends a signal")
 def test_an_interrupt_leaves_no_lock_held():
     """On Python 3.14, about half of these interrupts leave a lock of `threading` held."""
-    locks, free = [new_lock() for _ in range(50)], []
+    locks = [new_lock() for _ in range(50)]
     handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     try:
         for lock in locks:
@@ -248,10 +274,7 @@ def test_an_interrupt_leaves_no_lock_held():
                         pass
     finally:
         signal.signal(signal.SIGVTALRM, handler)
-    other = threading.Thread(target=lambda: free.extend(x.acquire(blocking=False) for x in locks))
-    other.start()
-    other.join()
-    assert free == [True] * len(locks)
+    assert are_free(locks)
 
 
 class Handler:

@@ -11,7 +11,7 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from safeloader._batches.messages import Done
+from safeloader._batches.messages import Done, Returned
 from safeloader._engine import scheduler as commands
 from safeloader._engine.policies import Balancing, Rotation
 from safeloader._engine.resume.saved_state import Position
@@ -28,8 +28,9 @@ class Process:
 class Run:
     """Drives a scheduler as the iterator does, and lets chance choose each event."""
 
-    def __init__(self, scheduler, rng, deaths=0.0, resizes=0.0):
+    def __init__(self, scheduler, rng, deaths=0.0, resizes=0.0, races=0.0):
         self.scheduler, self.rng, self.deaths, self.resizes = scheduler, rng, deaths, resizes
+        self.races = races
         self.processes, self.warnings, self.clock, self.makings = {}, [], 0.0, []
 
     def obey(self):
@@ -55,6 +56,8 @@ class Run:
         while inbox and type(inbox[-1]) is tuple and len(inbox) > 1:
             inbox.pop()
             count += 1
+        if inbox and type(inbox[0]) is tuple and self.rng.random() < self.races:
+            inbox[0] = Returned(inbox[0][0], serial=0)  # the worker was just about to begin it
         self.scheduler.on_revoked(worker, count)
 
     def work(self, worker):
@@ -64,6 +67,8 @@ class Run:
             scheduler.on_ready(worker)
         elif message == "rewind":
             scheduler.on_rewound(worker, pickle.dumps(process.made))
+        elif type(message) is Returned:
+            scheduler.on_returned(worker, message.number)
         else:
             number, indices = message
             process.made.append(indices)
@@ -140,7 +145,7 @@ def test_in_rotation_deaths_change_no_batch_of_any_epoch(rules, count, length, s
 @settings(max_examples=300)
 @given(rules, counts, lengths, st.sampled_from([0, 0.05]), seeds)
 def test_balanced_each_batch_comes_once_as_workers_come_and_go(rules, count, length, deaths, rng):
-    run = Run(Scheduler(Balancing(), rules, count), rng, deaths, resizes=0.1)
+    run = Run(Scheduler(Balancing(), rules, count), rng, deaths, resizes=0.1, races=0.5)
     for name in "ab":
         handed = run.epoch(name, length)
         numbers = [done.number for done in handed]

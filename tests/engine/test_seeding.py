@@ -19,6 +19,7 @@ from toys import plain
 import safeloader
 from safeloader._batches import seeding
 from safeloader._engine.options import AutoWorkers
+from safeloader._engine.pool.process import Worker
 from safeloader._engine.tuner import Tuner
 
 COUNTS = [{"num_workers": n} for n in (1, 2, "auto")] + [{"persistent_workers": True}]
@@ -320,3 +321,27 @@ def test_of_many_generators_a_batch_seeds_only_those_that_it_uses(monkeypatch):
     assert epoch() == draws and len(seeded) == 80 + 80 * 40
     monkeypatch.undo()
     assert epoch(num_workers=2) == draws
+
+
+def test_a_task_that_is_revoked_just_as_its_worker_begins_it_is_still_made(box, monkeypatch):
+    """The trainer counts such a task as begun, but the worker sees that it is revoked."""
+    revoke, races = Worker.revoke, []
+
+    def revoke_as_the_first_begins(worker):
+        if not (count := revoke(worker)):
+            return 0
+        races.append(worker._tasks_sent - count + 1)
+        worker._taken_back.remove(races[-1])
+        return count - 1
+
+    def read(index):
+        time.sleep(0.5 * (index == 0))
+        return index
+
+    monkeypatch.setattr(Worker, "revoke", revoke_as_the_first_begins)
+    loader = toys.loader(box.fill(read, 8), batch_size=None, seeding="batch", timeout=30)
+    for _ in range(60):  # until both workers have started, neither is idle
+        assert list(loader) == list(range(8))
+        if races:
+            break
+    assert races

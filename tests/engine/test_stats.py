@@ -1,6 +1,8 @@
 import dataclasses
 import os
 import re
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -9,7 +11,7 @@ import toys
 from processes import linux
 
 import safeloader
-from safeloader._batches.timing import CpuShare, wanted_cpu_seconds
+from safeloader._batches.timing import CpuShare
 from safeloader._check.sizes import largest_parts
 from safeloader._engine.stats import EpochCounters
 
@@ -83,10 +85,24 @@ def test_waits_before_the_last_worker_was_ready_count_as_start_up():
 @linux
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="this kernel does not tell")
 def test_time_in_the_queue_for_a_cpu_is_wanted_and_sleep_is_not():
-    before = wanted_cpu_seconds() - time.process_time()
-    with open("/proc/thread-self/schedstat") as file:
-        queued = int(file.read().split()[1]) / 1e9
-    assert before == pytest.approx(queued, abs=0.5)
-    share, began = CpuShare(), time.perf_counter()
-    share.begin(began)
-    assert share.end(began, 1000.0) < 100
+    def wanted_over_used(work):
+        """Return the seconds of CPU that `work` wanted, less those that it got."""
+        share, began, used = CpuShare(), time.perf_counter(), time.process_time()
+        share.begin(began)
+        work()
+        return share.end(began, 1000.0) - (time.process_time() - used)
+
+    def compute():
+        until = time.thread_time() + 0.3
+        while time.thread_time() < until:
+            pass
+
+    assert wanted_over_used(lambda: time.sleep(1)) < 0.5
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cpus)})  # the rival inherits this, and so takes half of the CPU
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as rival:
+        try:
+            assert wanted_over_used(compute) > 0.1
+        finally:
+            rival.kill()
+            os.sched_setaffinity(0, cpus)

@@ -17,7 +17,7 @@ class ToGpu:
 
 class Rows:
     def __init__(self, transform):
-        self.rows, self.transform = np.arange(16.0).reshape(8, 2), transform
+        self.rows, self.transform = np.arange(16, dtype="f4").reshape(8, 2), transform
 
     def __len__(self):
         return len(self.rows)
@@ -31,9 +31,8 @@ if __name__ == "__main__":
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         batches = list(DataLoader(Rows(ToGpu()), batch_size=2, num_workers=2, device="auto"))
-    assert {batch.device.type for batch in batches} == {
-        "cuda" if torch.cuda.is_available() else "cpu"
-    }
+    best = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+    assert {batch.device.type for batch in batches} == {torch.device(best).type}
     assert [value for batch in batches for row in batch.cpu().tolist() for value in row] == list(
         range(16)
     )
