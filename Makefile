@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 # Hundreds of processes import the package, which is slow if Python may not write bytecode.
 COMPILE = $(BIN)/python -m compileall -q safeloader
@@ -14,13 +15,16 @@ FAULTS = tests/engine/test_faults.py tests/engine/test_interrupts.py tests/engin
 	tests/engine/test_soak.py
 NOT_CORE = tests/ecosystem tests/test_cases.py $(WHOLE_PROGRAMS) $(FAULTS)
 
-.PHONY: demo test test-faults test-programs test-shared test-libraries test-windows lint bench versions
+.PHONY: demo test test-all test-faults test-programs test-shared test-libraries test-windows
+.PHONY: lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
 
 test: $(VENV)/.has-test
 	$(PYTEST) --dist loadfile $(addprefix --ignore=,$(NOT_CORE))
+
+test-all: test test-faults test-programs test-shared test-libraries
 
 test-faults: $(VENV)/.has-test
 	$(PYTEST) --dist loadfile $(FAULTS)
@@ -56,6 +60,17 @@ versions:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+# The package is installed once, and each dependency group once, until these files change.
+# pip reads groups from version 25.1 on, and a new environment may come with an older pip.
+$(VENV)/.has-package: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --editable ".[bench]"
+	touch $@
+
+$(VENV)/.has-peers: $(VENV)/.has-package
+	$(INSTALL) --editable ".[peers]"
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-package
+	$(INSTALL) --group $*
 	touch $@

@@ -11,8 +11,8 @@ safeloader, shared and fork always run. Of torch's other loaders:
   since older fork servers import the script again in every worker.
 - persistent is fork with persistent workers, which keep their cache. Only the photos job has it.
 
-Needs Linux and the `demo` extra. The text job also needs transformers and accelerate, and downloads
-DistilBERT once.
+Needs Linux and the `demo` dependency group. The text job also needs transformers and accelerate,
+and downloads DistilBERT once.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Samples per second of every loader on each workload, as a ratio to torch fork's.
 
 Each workload has a fresh process, in which the loaders take turns. safeloader and torch-fork always
-run. SPDL and Grain come with the `peers` dependency group.
+run. SPDL and Grain come with the `peers` extra.
 """
 
 import contextlib

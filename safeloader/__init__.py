@@ -13,6 +13,7 @@ from safeloader._errors import (
     WorkerCudaError,
 )
 from safeloader._old_names import add_old_modules
+from safeloader._version import __version__ as __version__
 
 __all__ = [
     "BenchmarkResult",

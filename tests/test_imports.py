@@ -34,7 +34,7 @@ LAYERS = [
     ["_user_code"],
     ["_compat"],
     ["_machine"],
-    ["_interrupts", "_old_names"],
+    ["_interrupts", "_old_names", "_version"],
 ]
 DEPTH = {package: depth for depth, layer in enumerate(LAYERS) for package in layer}
 FILES = {

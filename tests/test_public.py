@@ -127,6 +127,17 @@ def test_default_collate_reads_the_map(monkeypatch):
     assert data.default_collate([(1,)]) == ["ours"] and int in loading.added_collate_functions()
 
 
+def test_the_version_is_there_without_torch(tmp_path):
+    source = """
+        import re, sys, safeloader
+
+        assert re.fullmatch(r"[0-9]+[.][0-9]+[.][0-9]+", safeloader.__version__)
+        assert "torch" not in sys.modules
+        print("OK")
+    """
+    run_script(tmp_path, source)
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'Loader'"):
         safeloader.Loader  # noqa: B018

@@ -11,7 +11,7 @@ permissions:
 jobs:
   all:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -28,11 +28,13 @@ jobs:
           - { python: "3.10", torch: "torch==2.6.*" }
           - { python: "3.14", torch: "torch" }
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 40
+    # Most tests start processes, which is slowest on Windows.
+    timeout-minutes: ${{ matrix.os == 'windows-latest' && 120 || 60 }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.pair.python }}
-      - run: python -m pip install "${{ matrix.pair.torch }}" ".[test-core]"
+      - run: python -m pip install "pip>=25.1"
+      - run: python -m pip install "${{ matrix.pair.torch }}" ".[bench]" --group test-core
       - run: python -m pytest -q -n 2 --dist loadfile --ignore tests/ecosystem

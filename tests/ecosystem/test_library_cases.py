@@ -1,4 +1,4 @@
-"""The user programs under cases/ that need a library from outside the `test` extra."""
+"""The user programs under cases/ that need a library from outside the `test` dependency group."""
 
 import pytest
 from case_list import cases
