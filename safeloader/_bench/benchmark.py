@@ -46,7 +46,6 @@ from safeloader._bench.results import (
     require,
     workers_text,
 )
-from safeloader._check.undo import unchanged
 from safeloader._compat.loading import unwrapped
 from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
@@ -54,7 +53,7 @@ from safeloader._engine.options import AutoWorkers, own_options
 from safeloader._engine.pool.pool import shared_pool
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._importer import shared_imports
-from safeloader._lint import check_picklable
+from safeloader._lint import check_picklable, unchanged
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
 from safeloader._loader.dataloader import DataLoader

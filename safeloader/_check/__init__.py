@@ -5,11 +5,10 @@ package turns such an error into a `Report` that names every offender. It is ent
 
 - `startup` checks a dataset when a loader is built, and whenever it is sent to workers.
 - `batches` explains, in a worker, why a batch cannot travel back.
-- `probe` tries a dataset in a real worker, and compares its samples with the trainer's. `undo`
-  puts back what reading those samples changed.
+- `check_picklable`, in `_lint`, puts the same steps together on request.
 
-`check_picklable`, in `_lint.py`, puts the same parts together on request. `sizes` uses
-them to name the largest things that a loader sends.
+Beside those, `sizes` names the largest things that a loader sends, and `comparing` finds the field
+in which two samples differ.
 
 A check has up to four steps:
 
@@ -20,8 +19,8 @@ A check has up to four steps:
 3. `findings` words each cause, with the texts in `kinds`, and looks for its line.
 4. `report` holds the findings and prints them.
 
-Most datasets pass the first step, so `startup`, `packing` and `batches` import the later steps only
-when they need them. A worker imports nothing from here unless a batch fails or it serves a probe.
+Most datasets pass the first step, so `startup` and `packing` import the later steps only when they
+need them. A worker imports nothing from here unless a batch fails or it serves a probe.
 
 A check must leave no trace. It copies no array, advances no sampler and draws no random number. It
 keeps no exception either, since the frames of a traceback would keep the dataset alive.

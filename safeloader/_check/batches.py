@@ -10,12 +10,15 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import numpy as np
 import torch
 
+from safeloader._check.causes import Cause, Causes, FaultFinder, find_causes, unexplained
+from safeloader._check.findings import describe_in_sample, place_of_sample
+from safeloader._check.kinds import TOO_DEEP
 from safeloader._check.picklers import (
     LEFT_OUT,
     PROTOCOL,
@@ -29,9 +32,6 @@ from safeloader._check.report import Report, count_objects
 from safeloader._errors import PicklabilityError
 from safeloader._inspection.graph import can_be_typed
 from safeloader._transport import tokens
-
-if TYPE_CHECKING:
-    from safeloader._check.causes import Cause
 
 _MOST_INDICES = 8
 _TENSOR_TYPES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
@@ -60,15 +60,6 @@ class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(obj)
 
 
-def can_travel(sample: object) -> bool:
-    """Whether a worker could send this object back as part of a batch."""
-    try:
-        BatchRules().new_pickler().dump(sample)
-    except Exception:
-        return False
-    return True
-
-
 def explain_batch(
     batch: object,
     samples: list[Any] | None,
@@ -85,9 +76,6 @@ def explain_batch(
         error: What pickling raised. It is shown only if no offender can be found.
         collate_fn: The function in which to look for the line of an offender that no sample has.
     """
-    from safeloader._check.causes import unexplained
-    from safeloader._check.findings import describe_in_sample, place_of_sample
-
     causes = _find_causes(batch, samples if isinstance(samples, list | tuple) else [], indices)
     info = torch.utils.data.get_worker_info()
     dataset = info.dataset if info else None
@@ -109,9 +97,6 @@ def _find_causes(batch: object, samples: Sequence[Any], indices: list[Any] | Non
     An offender that is in a sample gets a path such as `dataset[17]['year']`. Any other offender
     keeps its path in the batch.
     """
-    from safeloader._check.causes import Causes, FaultFinder, find_causes
-    from safeloader._check.kinds import TOO_DEEP
-
     in_batch = find_causes({"batch": batch}, BatchRules())
     if any(cause.kind is TOO_DEEP for cause in in_batch):
         return in_batch  # the unbounded walk below might never end

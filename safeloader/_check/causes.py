@@ -164,7 +164,6 @@ class FaultFinder:
         self._errors: dict[int, Refusal] = {}
         self._reductions: dict[int, Reduction] = {}  # those whose parts are still to be followed
         self._classes: dict[int, Node] = {}
-        self._shared_refusals: dict[tuple[type, type, str], Refusal] = {}
         self.deepest: Node | None = None  # under the latest root
 
     def faults(self, name: str, root: object, *, bounded: bool = False) -> Iterator[Fault]:
@@ -213,16 +212,7 @@ class FaultFinder:
                 self._reductions[id(obj)] = reduction
                 self._rules.veto(obj, reduction)
         except Exception as error:
-            self._errors[id(obj)] = self._refusal(obj, error)
-
-    def _refusal(self, obj: object, error: Exception) -> Refusal:
-        """Describe an error. Objects that fail alike share the result, as there may be millions."""
-        if len(error.args) != 1 or type(error.args[0]) is not str:
-            return Refusal.of(error)
-        key = type(obj), type(error), error.args[0]
-        if key not in self._shared_refusals:
-            self._shared_refusals[key] = Refusal.of(error)
-        return self._shared_refusals[key]
+            self._errors[id(obj)] = self._rules.refusal(obj, error)
 
     def _edges(self, obj: object) -> Iterable[Edge]:
         if type(obj) in CONTAINERS:

@@ -29,6 +29,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from safeloader import _user_code
 from safeloader._check import kinds
 from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
@@ -46,7 +47,7 @@ from safeloader._inspection.ownership import (
 from safeloader._inspection.source import Assignment, Given
 from safeloader._snapshot.first_use import FirstUse
 from safeloader._snapshot.nodes import UNSET
-from safeloader._user_code import frames, is_user_file, is_user_frame, namespace_of, user_modules
+from safeloader._user_code import frames, is_user_file, is_user_frame, namespace_of, unwrapped
 
 _LONGEST_LINE = 200
 _DEEPEST_DATASET = 8
@@ -99,8 +100,9 @@ def _fix(cause: Cause) -> str:
     If the usual advice is to make the object on first use, and its class does so already, the
     advice is to drop the object in `__getstate__` instead.
     """
-    fix = kinds.OTHER.fix if cause.is_in_library else cause.kind.fix
-    return ("on first use" in fix and _advice_for_first_use(cause.named, cause.is_plain)) or fix
+    kind = kinds.OTHER if cause.is_in_library else cause.kind
+    own = kind in kinds.MADE_ON_FIRST_USE and _advice_for_first_use(cause.named, cause.is_plain)
+    return own or kind.fix
 
 
 def describe_in_sample(cause: Cause, producer: object) -> Finding:
@@ -253,10 +255,7 @@ def place_of_sample(producer: Any, key: str | None = None) -> Place | None:
     the function that makes the samples, such as `__getitem__`. It is None if the user did not write
     that function.
     """
-    while type(producer) is functools.partial:
-        producer = producer.func
-    if type(producer) is types.MethodType:
-        producer = producer.__func__
+    producer = unwrapped(producer)
     if type(producer) is types.FunctionType:
         helpers = makers = [producer] if is_users(producer) else []
     else:
@@ -310,8 +309,7 @@ def _place_of_definition(definition: Any) -> Place | None:
     """
     if issubclass(type(definition), type):
         return _place_of_class(definition)
-    if type(definition) is types.MethodType:
-        definition = definition.__func__
+    definition = unwrapped(definition)
     if type(definition) is not types.FunctionType or not is_users(definition):
         definition = inspect.getattr_static(definition, "__wrapped__", definition)
     return _place_of_function(definition) if type(definition) is types.FunctionType else None
@@ -485,7 +483,7 @@ def _running_lines() -> list[tuple[str, int]]:
 
 
 def _user_files() -> list[str]:
-    files = (namespace_of(module).get("__file__") for module in user_modules())
+    files = (namespace_of(module).get("__file__") for module in _user_code.user_modules())
     return [file for file in files if isinstance(file, str)]
 
 

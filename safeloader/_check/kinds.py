@@ -209,6 +209,8 @@ DIFFERENT_SAMPLE = Kind(
 
 DEFINITIONS = (LAMBDA, LOCAL_FUNCTION, LOCAL_CLASS, WRONG_NAME)
 HANDLES = (OPEN_FILE, H5PY, LMDB, SQLITE, ARCHIVE, MMAP, LOCK)  # safeloader carries most of these
+# The kinds whose fix is to make the object on first use.
+MADE_ON_FIRST_USE = (*HANDLES, SOCKET, THREAD, OTHER)
 
 # Each name is a top-level package and a class, without the modules between. Subclasses match too.
 _TYPE_NAMES = {

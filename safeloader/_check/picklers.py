@@ -32,6 +32,7 @@ import torch
 from safeloader._compat.processes import as_if_starting
 from safeloader._inspection.graph import ATOMS, Edge, Node, Step, class_attribute, contents, walk
 from safeloader._inspection.values import RANDOM_GENERATORS
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._user_code import Line, namespace_of, user_line
 
 _T = TypeVar("_T")
@@ -61,10 +62,13 @@ class Refusal(NamedTuple):
     raised_at: Line | None  # the innermost line of the user's code in its traceback
 
     @classmethod
-    def of(cls, error: BaseException) -> Refusal:
+    def of(cls, error: Exception) -> Refusal:
+        """Describe an error. If a signal handler raised it, it is no refusal, and is raised."""
+        raise_if_from_handler(error)
         try:
             message = str(error)[:_LONGEST_MESSAGE]
-        except Exception:
+        except Exception as failure:
+            raise_if_from_handler(failure)
             message = ""
         text = f"{type(error).__name__}: {message}".removesuffix(": ")
         return cls(type(error), text, user_line(error))
@@ -86,6 +90,7 @@ class Rules:
     def __init__(self) -> None:
         self._pickler: Any = None
         self._found_by_name: dict[int, object] = {}
+        self._refusals: dict[tuple[type, type, str], Refusal] = {}
 
     def new_pickler(self) -> pickle.Pickler:
         """Make a pickler that changes nothing, copies no array, and writes nowhere."""
@@ -121,6 +126,15 @@ class Rules:
             self._found_by_name[id(obj)] = obj
         return None
 
+    def refusal(self, obj: object, error: Exception) -> Refusal:
+        """Describe an error. Objects that fail alike share the result, as there may be millions."""
+        if len(error.args) != 1 or type(error.args[0]) is not str:
+            return Refusal.of(error)
+        key = type(obj), type(error), error.args[0]
+        if key not in self._refusals:
+            self._refusals[key] = Refusal.of(error)
+        return self._refusals[key]
+
     def _ask_pickler(self, obj: object) -> object:
         """Try the ways to reduce an object in the order in which pickle tries them."""
         if self._pickler is None:
@@ -143,7 +157,7 @@ def dump_past_refusals(obj: object, rules: Rules, skipped: Iterable[object] = ()
     try:
         pickler.dump(obj)
     except Exception as error:
-        return not isinstance(error, RecursionError)
+        return not issubclass(Refusal.of(error).cls, RecursionError)
     return True
 
 
@@ -159,7 +173,8 @@ class _TolerantPickler(pickle.Pickler):
             return self._rules.reduce(obj) or NotImplemented
         except RecursionError:
             raise
-        except Exception:
+        except Exception as error:
+            self._rules.refusal(obj, error)  # which lets a signal handler's error through
             return LEFT_OUT
 
 
@@ -257,7 +272,7 @@ class PlainPickler(pickle.Pickler):
         self._require_host(tensor)
         if tensor.requires_grad and not tensor.is_leaf:
             raise pickle.PicklingError("the tensor is not a leaf")
-        if tensor.is_cpu and not tensor.is_nested and "sparse" not in str(tensor.layout):
+        if tensor.is_cpu and not tensor.is_nested and tensor.layout is torch.strided:
             self._storage(tensor.untyped_storage())
         return LEFT_OUT
 
@@ -379,11 +394,13 @@ def _lookup_fails(cls: Any) -> bool:
     built_in = next(base for base in cls.__mro__ if _has_native_new(base))
     try:
         blank = built_in.__new__(cls)
-    except Exception:
+    except Exception as error:
+        raise_if_from_handler(error)
         return False
     try:
         return not callable(blank.__setstate__)
     except Exception as error:
+        raise_if_from_handler(error)
         return not isinstance(error, AttributeError)
 
 

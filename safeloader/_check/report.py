@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 JSON_VERSION = 1
+PICKLERS = ("pickle", "safeloader")  # the choices for `pickler=` and `--pickler`
 _MOST_SHOWN = 20
 
 

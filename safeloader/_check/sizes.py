@@ -17,7 +17,6 @@ def largest_parts(
     """The three parts that take most of the pickle, largest first. This pickles the roots once.
 
     The contents of arrays do not count, since they go through shared memory and cost little time.
-    A part with under a hundredth of all the bytes is not worth naming.
 
     Args:
         roots: What is sent, by the names that paths start with, such as "dataset".
@@ -25,6 +24,11 @@ def largest_parts(
         extra: Other things that are sent, such as globals, which the caller has measured.
     """
     measured = [(node.path(), size) for size, node in Survey(roots, not_pickled).pickled_sizes]
-    parts = sorted([*measured, *extra], key=lambda part: -part[1])
+    return largest([*measured, *extra])
+
+
+def largest(measured: Iterable[Part]) -> tuple[Part, ...]:
+    """The three largest parts, without any that has under a hundredth of all the bytes."""
+    parts = sorted(measured, key=lambda part: -part[1])
     total = sum(size for _, size in parts)
     return tuple(part for part in parts[:_MOST_NAMED] if part[1] > total / 100)

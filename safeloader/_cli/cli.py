@@ -23,10 +23,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from safeloader._check.report import PICKLERS
 from safeloader._cli import launcher, subcommands
 from safeloader._cli.target import BadCall, exit_status, is_target
 from safeloader._engine.arguments import ARGUMENTS
-from safeloader._lint import PICKLERS
 
 _TARGET_HELP = (
     "file.py:name or module:name, naming a dataset, a loader, or a function without arguments "

@@ -27,7 +27,6 @@ from safeloader._check import Report
 from safeloader._cli import launcher, target
 from safeloader._cli.target import BadCall
 from safeloader._errors import PicklabilityError
-from safeloader._lint import check_picklable
 
 if TYPE_CHECKING:
     from safeloader._bench.results import BenchmarkResult
@@ -114,6 +113,8 @@ def _reports(options: argparse.Namespace) -> list[tuple[str | None, Report]]:
 
 
 def _check_one(obj: object, options: argparse.Namespace) -> Report:
+    from safeloader._lint import check_picklable
+
     with target.blaming("the check"):
         return check_picklable(
             obj, pickler=options.pickler, probe=options.probe, raise_exception=False

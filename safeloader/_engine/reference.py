@@ -36,7 +36,7 @@ from safeloader._batches import seeding
 from safeloader._batches.batches import NO_BATCH, BatchMaker
 from safeloader._batches.failures import summarise
 from safeloader._batches.messages import WorkerConfig
-from safeloader._check.probe import outline
+from safeloader._check.comparing import outline
 from safeloader._compat import loading, processes
 from safeloader._containers.shared_cache import keep_writes_private
 from safeloader._interrupts import with_setting, without_warnings

@@ -386,10 +386,10 @@ def test_notes_give_sizes_and_generators():
     inner.masks, inner.rng = torch.zeros(250_000), np.random.default_rng(0)
     report = check_picklable(data.Subset(inner, [0]))
     size, generator = report.notes
-    assert "its own copy of 2.4 MB, and all share 1.0 MB" in size
-    assert "dataset.dataset.images (2.0 MB), dataset.dataset.masks (1.0 MB)" in size
+    assert "its own copy of 2 MiB, and all share 977 KiB" in size
+    assert "dataset.dataset.images (2 MiB), dataset.dataset.masks (977 KiB)" in size
     assert generator.startswith("dataset.dataset.rng is a random generator")
-    assert "all share 3.0 MB" in check_picklable(inner, pickler="safeloader").notes[0]
+    assert "all share 3 MiB" in check_picklable(inner, pickler="safeloader").notes[0]
 
 
 def test_a_samplers_generator_needs_no_note():

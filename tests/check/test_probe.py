@@ -1,9 +1,11 @@
 """What a real worker shows, and the pieces that compare samples and restore the dataset."""
 
 import dataclasses
+import itertools
 import os
 import random
 import re
+import signal
 import threading
 
 import numpy as np
@@ -13,8 +15,8 @@ from PIL import Image
 from torch.utils import data
 
 from safeloader import DataLoader, SafeLoaderWarning, check_picklable
-from safeloader._check.probe import first_difference
-from safeloader._check.undo import unchanged
+from safeloader._check.comparing import first_difference, outline
+from safeloader._lint import unchanged
 
 
 class Sized:
@@ -75,6 +77,10 @@ class Record:
 
 def probe(dataset, count=5):
     return check_picklable(dataset, probe=count, raise_exception=False)
+
+
+def compare(left, right):
+    return first_difference(outline(left), outline(right))
 
 
 def draws():
@@ -150,14 +156,14 @@ def test_a_probe_needs_a_dataset():
     ],
 )
 def test_first_difference(make, suffix):
-    assert first_difference(make(1), make(1)) is None
-    difference = first_difference(make(1), make(2))
+    assert compare(make(1), make(1)) is None
+    difference = compare(make(1), make(2))
     assert difference and suffix in (None, difference.suffix)
 
 
 def test_rounding_and_identity_are_no_difference():
-    assert first_difference(torch.tensor([1.0, 0.0]), torch.tensor([1.000001, 1e-8])) is None
-    assert first_difference(object(), object()) is None
+    assert compare(torch.tensor([1.0, 0.0]), torch.tensor([1.000001, 1e-8])) is None
+    assert compare(object(), object()) is None
 
 
 def test_a_file_is_put_back_to_its_position():
@@ -177,3 +183,54 @@ def test_a_move_to_cuda_is_a_finding_only_without_a_device():
         assert check_picklable(DataLoader(MovesInWorkers(), device="auto"), probe=1)
     (finding,) = check_picklable(MovesInWorkers(), probe=1, raise_exception=False).findings
     assert "safeloader.DataLoader" in finding.fix and str(finding).count("Fix:") == 1
+
+
+TALLY, SEEN = 0, {"kept"}
+
+
+class Tallies(Sized):
+    reads = 0
+
+    def __init__(self):
+        self.table = np.zeros(3)
+
+    def __getitem__(self, index):
+        global TALLY, NEW
+        TALLY, NEW = TALLY + 1, None
+        Tallies.reads += 1
+        SEEN.discard("kept")
+        SEEN.add(index)
+        self.table += 1
+        return self.table, TALLY, Tallies.reads
+
+
+def test_globals_class_attributes_and_arrays_are_put_back():
+    dataset = Tallies()
+    assert probe(dataset).notes == () and probe(dataset).ok
+    assert (TALLY, SEEN, Tallies.reads, dataset.table.sum()) == (0, {"kept"}, 0, 0)
+    assert "NEW" not in globals()
+
+
+class Signals:
+    """It takes a signal while it is being pickled for the nth time."""
+
+    def __init__(self, turn):
+        self.turns = itertools.count(-turn)
+
+    def __reduce__(self):
+        if next(self.turns) == 0:
+            signal.raise_signal(signal.SIGTERM)
+        raise TypeError("cannot be pickled")
+
+
+@pytest.mark.parametrize("turn", range(3))
+def test_a_signal_handlers_error_is_no_finding(turn):
+    def stop(*_):
+        raise TypeError("preempted")
+
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        with pytest.raises(TypeError, match="preempted"):
+            check_picklable(Signals(turn), raise_exception=False)
+    finally:
+        signal.signal(signal.SIGTERM, before)

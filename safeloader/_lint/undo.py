@@ -15,7 +15,7 @@ import contextlib
 import copy
 import functools
 import io
-import random
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -24,14 +24,24 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from safeloader._inspection.graph import ATOMS, Edge, Node, Step, captured, contents, walk
+from safeloader._batches import seeding
+from safeloader._inspection.graph import (
+    ATOMS,
+    Edge,
+    Node,
+    Step,
+    captured,
+    contents,
+    nested_code,
+    walk,
+)
 from safeloader._inspection.ownership import is_user_class, is_users, methods
-from safeloader._machine.cgroups import spare_memory
+from safeloader._inspection.values import RANDOM_GENERATORS
+from safeloader._machine.resources import free_memory
 from safeloader._snapshot.program.generators import all_generators
-from safeloader._user_code import is_user_module, namespace_of
+from safeloader._user_code import is_user_module, namespace_of, unwrapped
 
 _MISSING = object()
-_ASSUMED_SPARE = 2 << 30  # bytes, where the system does not tell
 
 
 @contextlib.contextmanager
@@ -43,14 +53,13 @@ def unchanged(dataset: object, *, thorough: bool = False) -> Iterator[None]:
     and the elements of arrays. Arrays are copied for the time of the block, as far as they fit in a
     quarter of the free memory.
     """
+    roots = {"dataset": dataset}
+    found = [node.obj for node in walk(roots, _all_parts if thorough else _restorable_parts)]
+    generators = seeding.global_generators() + [x for x in found if type(x) in RANDOM_GENERATORS]
+    if thorough:
+        generators += [node.obj for node in all_generators(roots).values()]
     with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        roots = {"dataset": dataset}
-        found = [node.obj for node in walk(roots, _all_parts if thorough else _restorable_parts)]
-        if thorough:
-            found += [node.obj for node in all_generators(roots).values()]
+        stack.callback(seeding.set_states, seeding.get_states(generators), generators)
         arrays = _array_restorers(found) if thorough else ()
         for restore in filter(None, [*arrays, *map(_restorer, found)]):
             stack.callback(restore)
@@ -66,17 +75,14 @@ class _Name(NamedTuple):
 
     def restore(self) -> None:
         owner, name, value = self
-        if (owner if isinstance(owner, dict) else vars(owner)).get(name, _MISSING) is value:
-            return
-        if isinstance(owner, dict):
-            if value is _MISSING:
-                del owner[name]
+        is_module = isinstance(owner, dict)
+        names: Any = owner if is_module else vars(owner)
+        if names.get(name, _MISSING) is not value:
+            if value is _MISSING:  # only a module's name can be: a class's are those that it has
+                del names[name]
             else:
-                owner[name] = value
-        elif value is _MISSING:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, value)
+                assign: Any = operator.setitem if is_module else setattr
+                assign(owner, name, value)
 
 
 def _all_parts(node: Node) -> Iterator[Edge]:
@@ -93,10 +99,8 @@ def _all_parts(node: Node) -> Iterator[Edge]:
             parts = [*own, *methods(obj), *obj.__bases__]
     else:
         yield from _restorable_parts(node)
-        if type(obj) is types.MethodType:
-            parts = [obj.__func__]
-        elif type(obj) is functools.partial:
-            parts = [obj.func, obj.args, obj.keywords]
+        if (function := unwrapped(obj)) is not obj:
+            parts = [function, *(getattr(obj, name, None) for name in ("args", "keywords"))]
         elif is_user_class(type(obj)):
             parts = [type(obj)]
     yield from ((Step.INTERNAL, "", part) for part in parts if type(part) not in ATOMS)
@@ -108,11 +112,7 @@ def _names_in(function: types.FunctionType) -> Iterator[_Name]:
     They are sought in the function's own module, and in each user module that the function names.
     So `settings.LIMIT` yields `LIMIT` from the module `settings`.
     """
-    names: set[str] = set()
-    codes = [function.__code__]
-    while codes:
-        names.update((code := codes.pop()).co_names)
-        codes += [each for each in code.co_consts if type(each) is types.CodeType]
+    names = {name for code in nested_code(function.__code__) for name in code.co_names}
     namespaces = [function.__globals__]
     for namespace in namespaces:  # the loop appends to this list
         for name in names:
@@ -137,12 +137,12 @@ def _array_restorers(objects: list[object]) -> Iterator[Callable[[], None]]:
                 arrays[id(obj)] = obj
         elif issubclass(type(obj), torch.Tensor):
             tensor: Any = obj
-            with contextlib.suppress(Exception):  # a sparse tensor, say, has no storage
+            with contextlib.suppress(RuntimeError):  # a sparse tensor, say, has no storage
                 if tensor.is_cpu and not tensor.is_shared():
                     storage = tensor.untyped_storage()
                     whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
                     arrays["storage", storage.data_ptr()] = whole
-    room = (spare_memory(with_swap=False) or _ASSUMED_SPARE) // 4
+    room = free_memory() // 4
     for array in sorted(arrays.values(), key=lambda array: array.nbytes):
         if (room := room - array.nbytes) >= 0:
             yield functools.partial(_refill_array, array, copy.deepcopy(array))
@@ -185,13 +185,8 @@ def _restorer(obj: Any) -> Callable[[], object] | None:
     if cls is list:
         return functools.partial(obj.__setitem__, slice(None), obj[:])
     if cls is set:
-        return functools.partial(_refill_set, obj, {*obj})
-    if cls is random.Random:
-        return functools.partial(obj.setstate, obj.getstate())
-    if cls in (np.random.RandomState, torch.Generator):
-        return functools.partial(obj.set_state, obj.get_state())
-    if cls is np.random.Generator:
-        return functools.partial(setattr, obj.bit_generator, "state", obj.bit_generator.state)
+        before = {*obj}
+        return lambda: obj.symmetric_difference_update(obj ^ before)
     if cls in (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO):
         with contextlib.suppress(OSError, ValueError):
             return functools.partial(_rewind, obj, obj.tell())
@@ -204,11 +199,6 @@ def _refill_dict(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
         mapping.clear()
         for key, value in items:
             mapping[key] = value
-
-
-def _refill_set(members: set[Any], before: set[Any]) -> None:
-    members &= before
-    members |= before
 
 
 def _rewind(file: Any, position: int) -> None:

@@ -1,24 +1,22 @@
-"""`check_picklable`: a check of any object on request, with notes on what is merely unwise.
-
-The command line imports this file before it knows whether torch is needed. Whatever brings in torch
-is therefore imported inside the functions.
-"""
+"""`check_picklable`: a check of any object on request, with notes on what is merely unwise."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from safeloader._check.report import Report
+from torch.utils import data
+
+from safeloader._check import causes, findings, kinds, packing, sizes, startup
+from safeloader._check.picklers import Survey
+from safeloader._check.report import PICKLERS, Report
+from safeloader._compat import loading
 from safeloader._errors import PicklabilityError
 from safeloader._inspection.graph import ATOMS, CONTAINERS, class_attribute
+from safeloader._transport.memory import format_bytes
 from safeloader._user_code import namespace_of
 
-if TYPE_CHECKING:
-    from safeloader._check.picklers import Survey
-
-PICKLERS = ("pickle", "safeloader")
 _BYTES_WORTH_A_NOTE = 100_000
 
 
@@ -62,11 +60,6 @@ def check_picklable(
 
 def _check(obj: Any, pickler: str, probe: int) -> Report:
     """Make the report for `check_picklable`, whose arguments have been validated."""
-    from torch.utils import data
-
-    from safeloader._check import causes, findings, packing, picklers, startup
-    from safeloader._compat import loading
-
     # `sent` is what would go to workers, and `kept` is what would stay in the trainer.
     if issubclass(type(obj), data.DataLoader):
         sent = packing.present(loading.roots(obj.dataset, obj.collate_fn, obj.worker_init_fn))
@@ -76,7 +69,7 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
     import_script = options.get("import_script")  # only safeloader's loaders have this
 
     # The notes are made before the sampler is added, since they are about what workers get.
-    survey = picklers.Survey(sent)
+    survey = Survey(sent)
     notes = (*_size_note(survey, pickler), *_generator_notes(survey), *_script_note(survey))
     if pickler == "pickle":
         survey.add(kept)
@@ -87,8 +80,7 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
     if not probe:
         return report
 
-    from safeloader._check.probe import Trial, add_probe
-    from safeloader._engine.trial_loader import TrialLoader
+    from safeloader._lint.probe import Probe  # a check without a probe needs no engine
 
     cls = type(next(iter(sent.values())))
     if not _is_dataset(cls):
@@ -97,22 +89,17 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
             "Fix: leave it out, or check the dataset that uses this object."
         )
     has_device = "import_script" in options and options.get("device") is not None
-    trial = Trial(TrialLoader, sent, kept, probe, import_script, has_device)
-    return add_probe(report, trial, pickler)
+    return Probe(sent, kept, probe, import_script, has_device).add_to(report, pickler)
 
 
 def _is_dataset(cls: type) -> bool:
     """Whether a DataLoader could read samples from an instance of this class."""
-    from torch.utils import data
-
     is_indexed = cls not in ATOMS and class_attribute(cls, "__getitem__") is not None
     return is_indexed or issubclass(cls, data.Dataset)
 
 
 def _root_name(cls: type) -> str:
     """The word that paths start with, for an object that is checked without a loader."""
-    from torch.utils import data
-
     if issubclass(cls, data.Sampler):
         return "sampler"
     return "dataset" if _is_dataset(cls) and cls not in CONTAINERS else "obj"
@@ -127,31 +114,21 @@ def _size_note(survey: Survey, pickler: str) -> Iterator[str]:
     if total < _BYTES_WORTH_A_NOTE:
         return
     shared = counts.tensor_bytes + (counts.array_bytes if pickler == "safeloader" else 0)
-    largest = sorted(survey.sizes, key=lambda part: -part[0])[:3]
-    parts = [f"{node.path()} ({_bytes(size)})" for size, node in largest if size > total / 100]
+    largest = sizes.largest((node.path(), size) for size, node in survey.sizes)
+    parts = [f"{path} ({format_bytes(size)})" for path, size in largest]
     yield (
-        f"Each worker gets its own copy of {_bytes(total - shared)}"
-        + (f", and all share {_bytes(shared)}." if shared else ".")
+        f"Each worker gets its own copy of {format_bytes(total - shared)}"
+        + (f", and all share {format_bytes(shared)}." if shared else ".")
         + (f" The largest parts: {', '.join(parts)}." if parts else "")
     )
 
 
-def _bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
-
-
 def _generator_notes(survey: Survey) -> Iterator[str]:
     """Point out the first few random generators, which would give each worker the same numbers."""
-    from safeloader._check.kinds import type_name
-
     for generator, part in survey.generators[:3]:
         yield (
             f"{part.path()} {'is' if part.obj is generator else 'holds'} a random generator "
-            f"({type_name(type(generator))}). Every worker gets a copy and draws the same "
+            f"({kinds.type_name(type(generator))}). Every worker gets a copy and draws the same "
             "numbers, in every epoch. Seed it in worker_init_fn from get_worker_info().seed, or "
             "use the global generators, which are seeded for each worker."
         )
@@ -159,11 +136,9 @@ def _generator_notes(survey: Survey) -> Iterator[str]:
 
 def _script_note(survey: Survey) -> Iterator[str]:
     """List the main script's functions and classes that torch's spawned workers would not find."""
-    from safeloader._check.packing import script_defines
-
     if not survey.pickler.definitions:
         return
-    defines = script_defines()
+    defines = packing.script_defines()
     names = dict.fromkeys(each.__qualname__ for each in survey.pickler.definitions)
     named = [name for name in names if "<" not in name]  # lambdas and locals are findings already
     if lost := [name for name in named if not (defines and defines(name.partition(".")[0]))]:
