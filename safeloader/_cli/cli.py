@@ -27,6 +27,7 @@ from safeloader._check.report import PICKLERS
 from safeloader._cli import launcher, subcommands
 from safeloader._cli.target import BadCall, exit_status, is_target
 from safeloader._engine.arguments import ARGUMENTS
+from safeloader._version import __version__
 
 _TARGET_HELP = (
     "file.py:name or module:name, naming a dataset, a loader, or a function without arguments "
@@ -58,6 +59,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     """Parse the arguments, and carry out the command that they name."""
     parser = _Parser(prog="safeloader", description="Tools for PyTorch datasets and loaders.")
+    parser.add_argument("--version", action="version", version=f"safeloader {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
     _add_run(subparsers)
     _add_check(subparsers)

@@ -6,6 +6,7 @@ import sys
 import pytest
 from programs import python, write
 
+import safeloader
 from safeloader._cli.cli import main
 
 PROJECT = """
@@ -159,3 +160,9 @@ def test_the_line_is_in_the_target_and_never_in_the_launcher(check, tmp_path):
     for name, lineno in [("attribute", 5), ("item", None)]:
         (finding,) = json.loads(check(f"locks.py:{name}", "--json")[1])["findings"]
         assert finding["lineno"] == lineno
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"safeloader {safeloader.__version__}\n"
