@@ -53,6 +53,7 @@ from safeloader._engine.options import AutoWorkers, own_options
 from safeloader._engine.pool.pool import shared_pool
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._importer import shared_imports
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._lint import check_picklable, unchanged
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
@@ -219,8 +220,7 @@ class _Sweep:
             arguments = settings.arguments(count) | {"multiprocessing_context": method}
             arguments["timeout"] = arguments.get("timeout") or timeout
             self._add(name, TorchStream, arguments)
-            if "timed out" in (failure := self._rows[-1].error or ""):
-                problem = failure  # so the other counts do not wait as long again
+            problem = self._rows[-1].error  # more workers would fail too, perhaps after a long wait
 
 
 @contextlib.contextmanager
@@ -331,9 +331,9 @@ class Settings:
             if type(subject).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__):
                 self.notes.append(f"{type(subject).__name__}'s own __iter__ is not measured.")
         self._check_dataset()
-        self._model = self._build_model()
-        if self._shorten_shuffle():
-            self._model = self._build_model()
+        # This loader is never iterated. It checks the arguments, and makes the samplers.
+        self._model: DataLoader[Any] = DataLoader(self.dataset, **self.arguments(0))
+        self._shorten_shuffle()
 
     @property
     def batch_size(self) -> int | None:
@@ -363,17 +363,8 @@ class Settings:
         It covers the dataset, the collate function, the samplers and the random generators.
         """
         model = self._model
-        generators = list(generators_of(model).values())
-        return unchanged([self.dataset, model.collate_fn, *self._samplers(), *generators])
-
-    def _build_model(self) -> DataLoader[Any]:
-        """Build a loader that is never iterated: it checks the arguments, and makes samplers."""
-        return DataLoader(self.dataset, **self.arguments(0))
-
-    def _samplers(self) -> list[Any]:
-        """Return every sampler that an epoch may advance. Some entries may be None."""
-        batch_sampler = self._model.batch_sampler
-        return [self._model.sampler, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        samplers = model.sampler, model.batch_sampler, getattr(model.batch_sampler, "sampler", None)
+        return unchanged([self.dataset, model.collate_fn, samplers, generators_of(model)])
 
     def _check_dataset(self) -> None:
         """Raise for a dataset or a sampler that cannot be measured."""
@@ -399,16 +390,15 @@ class Settings:
                     "Fix: pass a list, or an object whose __iter__ starts afresh."
                 )
 
-    def _shorten_shuffle(self) -> bool:
-        """Replace a huge dataset's shuffle by draws with replacement. Returns whether it did."""
+    def _shorten_shuffle(self) -> None:
+        """Replace a huge dataset's shuffle by draws with replacement, from the same generator."""
         batches: Any = self._model.batch_sampler
-        sampler: Any = (
-            batches.sampler if type(batches) is data.BatchSampler else self._model.sampler
-        )
-        if type(sampler) is not data.RandomSampler or sampler.replacement:
-            return False
-        if len(sampler.data_source) <= _LONGEST_SHUFFLE:
-            return False
+        sampler: Any = self._model.sampler
+        if type(batches) is data.BatchSampler:
+            sampler = batches.sampler
+        is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
+        if not is_shuffle or len(sampler.data_source) <= _LONGEST_SHUFFLE:
+            return
         lazy = data.RandomSampler(sampler.data_source, True, sampler.num_samples, sampler.generator)
         self._arguments.update(shuffle=None, sampler=lazy, batch_sampler=None)
         if batches is not None:
@@ -417,7 +407,6 @@ class Settings:
             f"The {len(sampler.data_source):,} indices are drawn with replacement. "
             "Shuffling them would add to the start of every epoch."
         )
-        return True
 
 
 def _check_names(overrides: dict[str, Any]) -> None:
@@ -480,8 +469,12 @@ def obstacle(method: str, dataset: Any, arguments: dict[str, Any], timeout: floa
     return problem or _loading_problem(parts, timeout)
 
 
-def one_line(error: BaseException) -> str:
-    """Return an error's type and its last line, which is where torch puts a worker's own error."""
+def one_line(error: Exception) -> str:
+    """Return an error's type and its last line, which is where torch puts a worker's own error.
+
+    An error from a signal handler says nothing about a loader, and is raised instead.
+    """
+    raise_if_from_handler(error)
     last = (str(error).strip().splitlines() or [""])[-1]
     name = type(error).__name__
     return last if last.startswith(name) else f"{name}: {last}"

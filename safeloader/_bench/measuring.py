@@ -22,9 +22,8 @@ import glob
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -33,7 +32,7 @@ from torch.utils import data
 
 from safeloader._device import resolve_device
 from safeloader._device.choice import backend
-from safeloader._device.walk import UNHANDLED, Rebuilder, attributes
+from safeloader._device.walk import UNHANDLED, Rebuilder, objects_in
 from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.options import AutoWorkers
 from safeloader._engine.tuner import UNDECIDED
@@ -366,7 +365,6 @@ class _ToDevice(Rebuilder):
 
 
 _PAGE = 4096
-_NO_ARRAYS = (str, int, float, bytes, type(None), np.generic, type, ModuleType, FunctionType)
 
 
 def touch(batch: object) -> None:
@@ -377,22 +375,12 @@ def touch(batch: object) -> None:
 
 def large_arrays(batch: object) -> Iterator[np.ndarray[Any, Any]]:
     """Yield a view of each array or host tensor in the batch that is larger than a page."""
-    seen: dict[int, object] = {}
-    pending: list[Any] = [batch]
-    while pending:
-        item = pending.pop()
+    for item in objects_in(batch):
         if isinstance(item, torch.Tensor):
             if item.layout is torch.strided and item.nbytes > _PAGE and item.is_cpu:
                 yield _as_array(item)
-        elif isinstance(item, np.ndarray):
-            if item.nbytes > _PAGE:
-                yield np.asarray(item)
-        elif not isinstance(item, _NO_ARRAYS) and id(item) not in seen:
-            seen[id(item)] = item
-            if isinstance(item, (list, tuple)):
-                pending += item
-            else:
-                pending += (item if isinstance(item, Mapping) else attributes(item)).values()
+        elif isinstance(item, np.ndarray) and item.nbytes > _PAGE:
+            yield np.asarray(item)
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -425,7 +413,9 @@ class ProcessTree:
 
     def queued_seconds(self) -> float:
         """Return how long threads have waited for a free CPU so far. It is 0 except on Linux."""
-        return self._total(_queued_seconds)
+        return self._total(
+            lambda process: sum(map(queued_seconds, glob.glob(f"/proc/{process.pid}/task/*")))
+        )
 
     def memory_bytes(self) -> int:
         """Return the memory in use now, with each shared page counted once."""
@@ -451,8 +441,3 @@ class ProcessTree:
             with contextlib.suppress(self._unreadable):  # it has just ended
                 total += measure(process)
         return total
-
-
-def _queued_seconds(process: Any) -> float:
-    """Return how long the threads of one process have waited for a free CPU."""
-    return sum(map(queued_seconds, glob.glob(f"/proc/{process.pid}/task/*")))

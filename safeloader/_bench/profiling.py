@@ -20,8 +20,6 @@ call `_pause` first and set `_resumed` last, or that cost would be charged to th
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import linecache
 import os
@@ -39,8 +37,9 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from safeloader._inspection.graph import class_attribute
+from safeloader._interrupts import with_setting
 from safeloader._loader.dataloader import DataLoader
-from safeloader._user_code import Line, is_user_file, namespace_of
+from safeloader._user_code import Line, is_user_file, namespace_of, unwrapped
 
 _LEAST_SHOWN = 0.01  # the smallest share of a sample's time that is printed
 _MOST_LINES = 12
@@ -145,18 +144,24 @@ def profile_samples(dataset: Any, arguments: dict[str, Any], seconds: float) -> 
     pays for imports and for opening files.
     """
     on_host: dict[str, Any] = {"fetch_threads": 1, "device": None, "pin_memory": False}
-    with DataLoader(dataset, **arguments | on_host) as loader, _one_thread():
-        sizes = _batch_sizes(loader)
-        next(sizes)
-        tracer, earlier = Tracer(), sys.gettrace()
-        deadline = time.perf_counter() + seconds
-        sys.settrace(tracer.on_call)
-        try:
-            samples = next(sizes)
-            while time.perf_counter() < deadline:
-                samples += next(sizes)
-        finally:
-            sys.settrace(earlier)
+    with DataLoader(dataset, **arguments | on_host) as loader:
+        return with_setting(
+            torch.set_num_threads, torch.get_num_threads(), 1, _trace, loader, seconds
+        )
+
+
+def _trace(loader: DataLoader[Any], seconds: float) -> Profile:
+    sizes = _batch_sizes(loader)
+    next(sizes)
+    tracer, deadline = Tracer(), time.perf_counter() + seconds
+
+    def read() -> int:
+        samples = next(sizes)
+        while time.perf_counter() < deadline:
+            samples += next(sizes)
+        return samples
+
+    samples = with_setting(sys.settrace, sys.gettrace(), tracer.on_call, read)
     return summarise(tracer, max(1, samples))
 
 
@@ -194,17 +199,6 @@ def _batch_sizes(loader: DataLoader[Any]) -> Iterator[int]:
             yield counted - before
         if counted is None:
             raise ValueError("an epoch had no batch")
-
-
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Limit torch to one thread inside the block."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 # ---- The tracer ----
@@ -301,12 +295,8 @@ class Tracer:
         """Whether the frame is the user's, or reads a library's dataset outside the user's code."""
         if _is_users(frame):
             return True
-        if (
-            frame.f_code.co_name not in _READS
-            or Dataset not in type(_first_argument(frame)).__mro__
-        ):
-            return False
-        return not any(map(_is_users, self._frames))
+        reads = frame.f_code.co_name in _READS and Dataset in type(_first_argument(frame)).__mro__
+        return reads and not any(map(_is_users, self._frames))
 
     def _enter_transform(self, frame: FrameType) -> bool:
         """Start timing the frame if it runs a transform or a pipeline. Returns whether it does."""
@@ -388,11 +378,7 @@ def _transforms(pipeline: object) -> Iterator[object]:
 
 def _describe(transform: Any) -> _Member:
     """Work out a transform's name, and the code that runs when it is called."""
-    while isinstance(transform, functools.partial):
-        transform = transform.func
-    if inspect.isfunction(transform):
+    if inspect.isfunction(transform := unwrapped(transform)):
         return _Member(transform.__name__, transform.__code__, None)
-    if inspect.ismethod(transform):
-        return _describe(transform.__func__)
     call = class_attribute(type(transform), "__call__")
     return _Member(type(transform).__name__, getattr(call, "__code__", None), transform)

@@ -17,10 +17,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 _BY_ROW, _BY_COLUMN = (torch.sparse_csr, torch.sparse_bsr), (torch.sparse_csc, torch.sparse_bsc)
 SPARSE_LAYOUTS = (torch.sparse_coo, *_BY_ROW, *_BY_COLUMN)
 
-
-def pin_batch(batch: Any) -> Any:
-    """Pin a batch with the function that torch's loader uses under `pin_memory=True`."""
-    return pin_memory(batch)
+# The function by which torch's loader pins a batch under `pin_memory=True`.
+pin_batch: Callable[[Any], Any] = pin_memory
 
 
 def return_to_device(backend: Any, index: int) -> None:
@@ -50,11 +48,6 @@ def requested_device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.de
     if isinstance(target, int) and not isinstance(target, bool):
         return torch.device("cuda", target)
     return torch.device(target) if isinstance(target, str | torch.device) else None
-
-
-def requests_dtype(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Tell whether `Tensor.to(*args, **kwargs)` names a dtype, or a tensor to take it from."""
-    return any(isinstance(given, torch.dtype | torch.Tensor) for given in (*args, *kwargs.values()))
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ import torch
 from safeloader._compat.cuda import return_to_device
 from safeloader._errors import warn
 from safeloader._interrupts import with_cleanup
-from safeloader._user_code import user_frame
+from safeloader._user_code import user_line
 
 _T = TypeVar("_T")
 
@@ -71,9 +71,7 @@ def _device_count(device: torch.device) -> int:
 
 def _as_given(device: object) -> str:
     """Return the start of an error message, such as "train.py:12: device='gpu'"."""
-    frame = user_frame()
-    place = f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
-    return f"{place}device={device!r}"
+    return f"{line}: device={device!r}" if (line := user_line()) else f"device={device!r}"
 
 
 def accelerator() -> torch.device | None:

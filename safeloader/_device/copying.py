@@ -1,7 +1,7 @@
 """Copies the tensors of one batch to a device, and builds the batch again around the copies.
 
 `Copier` walks the batch. It sends each tensor that it meets, and lets an object that has its own
-`to()`, such as a `PackedSequence`, decide what moves. While such a method runs, `_Redirect` catches
+`to()`, such as a `PackedSequence`, decide what moves. While such a method runs, `_redirect` catches
 its calls of `Tensor.to` and `Tensor.pin_memory`, so that they too can take the direct path.
 
 On a device with streams the copies are only queued, on a copying stream, and a `PendingCopy` stands
@@ -32,12 +32,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from safeloader._compat.cuda import is_wrapper, requested_device, requests_dtype
+from safeloader._compat.cuda import is_wrapper, requested_device
 from safeloader._device.choice import backend, with_accepted_dtype
 from safeloader._device.direct import Reader, Sources, is_composite
-from safeloader._device.pinning import under_mode
+from safeloader._device.pinning import Intercepting
 from safeloader._device.walk import UNHANDLED, Rebuilder, holds_tensor, shallow_copy
 from safeloader._interrupts import with_cleanup, with_setting
 
@@ -194,35 +193,21 @@ class Copier(Rebuilder):
         if self.pending is not None:
             # The method may write to memory that it allocates, or read a step's result.
             self.pending.follow_consumer()
-        result = under_mode(_Redirect(self), method)
+        result = Intercepting(self._redirect).run(method)
         return value if result is None else result
 
+    def _redirect(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Catch what an object's own `to` or `pin_memory` does to its host tensors.
 
-class _Redirect(TorchFunctionMode):
-    """Catches what an object's own `to` or `pin_memory` does to its host tensors.
-
-    - A move to the loader's device is done by `Copier.send`.
-    - Pinning is done by `Sources.pin`.
-    - A write to a slot first waits for the copies that are still reading the slot.
-    """
-
-    def __init__(self, copier: Copier) -> None:
-        super().__init__()
-        self._copier = copier
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        tensor, sources = args[0] if args else None, self._copier.sources
+        - A move to the loader's device is done by `send`.
+        - Pinning is done by `Sources.pin`.
+        - A write to a slot first waits for the copies that are still reading the slot.
+        """
+        tensor, sources = args[0] if args else None, self.sources
         if isinstance(tensor, torch.Tensor) and tensor.is_cpu and _is_ordinary(tensor):
             if func is torch.Tensor.to and self._can_take_over(args[1:], kwargs):
                 # The original call still runs, on the moved tensor, to apply any dtype it names.
-                args = (self._copier.send(tensor), *args[1:])
+                args = (self.send(tensor), *args[1:])
             elif sources is None:
                 pass
             elif func is torch.Tensor.pin_memory:
@@ -232,13 +217,13 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _can_take_over(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Tell whether `Copier.send` may do the move that `Tensor.to(*args, **kwargs)` asks for."""
-        device, pending = self._copier.device, self._copier.pending
-        if pending is not None and not pending.stream_is_current():
+        """Tell whether `send` may do the move that `Tensor.to(*args, **kwargs)` asks for."""
+        if self.pending is not None and not self.pending.stream_is_current():
             return False  # the object orders its own stream, and we would not wait for that stream
-        if self._copier.sources is None and requests_dtype(args, kwargs):
+        casts = any(isinstance(x, torch.dtype | torch.Tensor) for x in (*args, *kwargs.values()))
+        if self.sources is None and casts:
             return False  # the device may refuse the dtype that the tensor has now
-        return requested_device(args, kwargs) in (device, torch.device(device.type))
+        return requested_device(args, kwargs) in (self.device, torch.device(self.device.type))
 
 
 def _may_write(func: Callable[..., Any]) -> bool:

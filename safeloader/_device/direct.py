@@ -29,7 +29,6 @@ more slots, so registering stops at a *budget* of twice the bytes that the worke
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import weakref
 from collections import Counter
@@ -42,7 +41,7 @@ from safeloader._compat.cuda import dense_parts, is_wrapper, map_parts
 from safeloader._device.choice import on_device
 from safeloader._device.pinning import is_one_run, pinned_copy, run_on_threads
 from safeloader._device.walk import tensors_in
-from safeloader._interrupts import came_from_handler, new_lock
+from safeloader._interrupts import new_lock, raise_if_from_handler
 from safeloader._transport.memory import Mapping, format_bytes
 from safeloader._transport.slots import BLOCK, SMALL, Lease, Segment, lease_of
 
@@ -137,8 +136,7 @@ class Sources:
         try:
             return pin(tensor)
         except RuntimeError as error:
-            if came_from_handler(error, signal.valid_signals()):
-                raise
+            raise_if_from_handler(error)
             self.is_pinned = False
             return tensor
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -89,40 +89,39 @@ def pin_as_torch_does(batch: Any) -> Any:
     torch's own function walks the batch, so exactly the same objects are pinned. Only the copying
     of large tensors is ours.
     """
-    return under_mode(_ThreadedPinning(), lambda: pin_batch(batch))
+    return Intercepting(_pin_on_threads).run(lambda: pin_batch(batch))
 
 
-class _ThreadedPinning(TorchFunctionMode):
-    """Replaces `Tensor.pin_memory` by `pinned_copy` for a large tensor that is one run of bytes.
+def _pin_on_threads(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Replace `Tensor.pin_memory` by `pinned_copy` for a large tensor that is one run of bytes.
 
     For such a tensor the two give the same result, and `pinned_copy` may use several threads.
     """
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Iterable[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func is torch.Tensor.pin_memory and type(tensor := args[0]) is torch.Tensor:
-            large = tensor.is_cpu and is_one_run(tensor) and tensor.nbytes >= _SERIAL_BYTES
-            if large and not tensor.is_pinned():
-                return pinned_copy(tensor)
-        return func(*args, **(kwargs or {}))
+    if func is torch.Tensor.pin_memory and type(tensor := args[0]) is torch.Tensor:
+        large = tensor.is_cpu and is_one_run(tensor) and tensor.nbytes >= _SERIAL_BYTES
+        if large and not tensor.is_pinned():
+            return pinned_copy(tensor)
+    return func(*args, **kwargs)
 
 
-def under_mode(mode: TorchFunctionMode, work: Callable[[], _T]) -> _T:
-    """Call `work` while `mode` intercepts torch's functions on this thread.
+class Intercepting(TorchFunctionMode):
+    """Calls `handler(func, args, kwargs)` in place of each of torch's functions, during `run`."""
 
-    Unlike `with mode:`, this ends the mode wherever Ctrl-C lands.
-    """
+    def __init__(self, handler: Callable[..., Any]) -> None:
+        super().__init__()
+        self._handler = handler
 
-    def intercepted() -> _T:
-        mode.__enter__()
-        return work()
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
 
-    return with_cleanup(lambda: leave_function_mode(mode), intercepted)
+    def run(self, work: Callable[[], _T]) -> _T:
+        """Call `work` on this thread. Unlike `with`, this ends the mode wherever Ctrl-C lands."""
+
+        def intercepted() -> _T:
+            self.__enter__()  # type: ignore[no-untyped-call]
+            return work()
+
+        return with_cleanup(lambda: leave_function_mode(self), intercepted)
 
 
 def run_on_threads(calls: Sequence[Callable[[], object]]) -> None:

@@ -1,12 +1,9 @@
 """Takes one epoch's batches to a device, or into pinned memory, on the thread that calls `next()`.
 
 The iterator makes a `Transfer` for each epoch, and passes every batch through its `deliver`. The
-transfer picks one route for the epoch:
-
-    Route        leaves batches alone: `pin_memory=True` where there is nothing to pin for
-    PinOnly      `pin_memory=True`, for batches that stay on the host
-    PlainCopy    a device without streams, such as MPS
-    SideStream   a device with streams, such as CUDA
+transfer picks one route for the epoch. A plain `Route` handles each batch in its own turn: it pins
+it, copies it to a device without streams such as MPS, or leaves it alone. A device with streams,
+such as CUDA, gets a `SideStream`.
 
 `SideStream` hides the time of a copy behind the training step. When `next()` asks for batch 5, and
 batches 6 and 7 have already come from the workers, the work is ordered like this:
@@ -36,9 +33,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import signal
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -47,7 +43,7 @@ from safeloader._device.choice import accelerator, backend, on_device, with_inde
 from safeloader._device.copying import Copier, PendingCopy
 from safeloader._device.direct import Sources, registry
 from safeloader._device.pinning import pin_as_torch_does
-from safeloader._interrupts import came_from_handler, new_lock
+from safeloader._interrupts import new_lock, raise_if_from_handler
 from safeloader._transport import forks
 
 AHEAD = 2  # how many batches may be copied before their turn
@@ -118,54 +114,41 @@ def _close_route(route: Route) -> None:
 
 def _choose_route(device: torch.device | None, pin: bool) -> Route:
     """Return the best route. A device without an index is the calling thread's current device."""
-    if device is None or device.type == "cpu":
-        owner = accelerator() if pin else None
-        return Route() if owner is None or owner.type == "mps" else PinOnly(with_index(owner))
-    needed = ("Stream", "set_stream", "current_stream", "set_device")
-    if all(hasattr(backend(device), name) for name in needed):
-        return SideStream(with_index(device))
-    return PlainCopy(with_index(device))
+    if device is not None and device.type != "cpu":
+        device = with_index(device)
+        needed = ("Stream", "set_stream", "current_stream", "set_device")
+        if all(hasattr(backend(device), name) for name in needed):
+            return SideStream(device)
+        reason = f"the {device.type} device has no streams"
+        return Route("plain", reason, lambda batch: Copier(device).copy(batch))
+    if not pin or (found := accelerator()) is None or found.type == "mps":
+        return Route("plain", "there is no accelerator to pin memory for")
+    owner = with_index(found)  # pinning makes a context on the current device, so it matters
+    reason = "without device=, pin_memory=True gives the caller a copy on the host"
+    return Route("pinned", reason, lambda batch: on_device(owner, lambda: pin_as_torch_does(batch)))
 
 
 class Route:
-    """A way from a host batch to the batch that the caller gets. The base class does nothing."""
+    """A way from a host batch to the batch that the caller gets, which moves each in its own turn.
+
+    `name` is that of the way, and `reason` says why it is not "direct".
+    """
+
+    def __init__(
+        self, name: str, reason: str, move: Callable[[Any], Any] = lambda batch: batch
+    ) -> None:
+        self._description, self._move = (name, reason), move
 
     def deliver(self, number: int, batch: Any, upcoming: Upcoming) -> Any:
         """Return the batch as the caller gets it. No copy into it may still be under way."""
-        return batch
+        return self._move(batch)
 
     def describe(self) -> tuple[str, str]:
         """Return the name of the way that batches have gone, and why that was not "direct"."""
-        return "plain", "there is no accelerator to pin memory for"
+        return self._description
 
     def close(self) -> None:
         """Let go of whatever was kept for later batches. This may be called more than once."""
-
-
-class PinOnly(Route):
-    """Gives the caller a copy of each batch in pinned memory, as torch's loader does."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device  # pinning makes a context on the current device, so it matters
-
-    def deliver(self, number: int, batch: Any, upcoming: Upcoming) -> Any:
-        return on_device(self._device, lambda: pin_as_torch_does(batch))
-
-    def describe(self) -> tuple[str, str]:
-        return "pinned", "without device=, pin_memory=True gives the caller a copy on the host"
-
-
-class PlainCopy(Route):
-    """Copies each batch in its own turn, with blocking calls, to a device that has no streams."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-
-    def deliver(self, number: int, batch: Any, upcoming: Upcoming) -> Any:
-        return Copier(self._device).copy(batch)
-
-    def describe(self) -> tuple[str, str]:
-        return "plain", f"the {self._device.type} device has no streams"
 
 
 class SideStream(Route):
@@ -175,6 +158,7 @@ class SideStream(Route):
     """
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__("plain", f"memory cannot be pinned for the {device.type} device")
         self._device = device
         self._backend = backend(device)
         self._sources = Sources(device) if on_device(device, _can_pin) else None
@@ -185,9 +169,7 @@ class SideStream(Route):
         return on_device(self._device, lambda: self._deliver(number, batch, upcoming))
 
     def describe(self) -> tuple[str, str]:
-        if self._sources is None:
-            return "plain", f"memory cannot be pinned for the {self._device.type} device"
-        return self._sources.describe()
+        return super().describe() if self._sources is None else self._sources.describe()
 
     def close(self) -> None:
         if self._pending:
@@ -246,8 +228,7 @@ class SideStream(Route):
                 # The batch is tried again in its turn, and raises then. Keeping this error until
                 # then would keep the caller's frames alive. An error from a signal handler has
                 # nothing to do with the batch, and would not come again.
-                if came_from_handler(error, signal.valid_signals()):
-                    raise
+                raise_if_from_handler(error)
 
     def _finish(self, number: int) -> None:
         """Wait for a batch's copy, if one is pending, and then forget it."""

@@ -27,14 +27,14 @@ import numpy as np
 import torch
 
 _SCALARS = frozenset({str, int, float, bool, bytes, type(None)})
-_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum)
+_NOT_DATA = (type, types.ModuleType, types.FunctionType, types.MethodType, enum.Enum, np.generic)
 _BUILT_IN = (list, tuple, set, frozenset, deque)
 
 UNHANDLED: Any = object()
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    """Yield each tensor that can be reached from `value` through items and attributes, once."""
+def objects_in(value: object) -> Iterator[object]:
+    """Yield each object that can be reached from `value` through items and attributes, once."""
     seen: dict[int, object] = {}  # keeps the objects alive, so that no id is used twice
     stack = [value]
     while stack:
@@ -42,10 +42,16 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         if type(item) in _SCALARS or id(item) in seen or isinstance(item, _NOT_DATA):
             continue
         seen[id(item)] = item
-        if isinstance(item, torch.Tensor):
-            yield item
-        stack += (child for _, child in _items(item))
-        stack += attributes(item).values()
+        yield item
+        if type(item) is list or type(item) is tuple:  # the usual cases need no search
+            stack += item
+        elif type(item) is not torch.Tensor or vars(item):
+            stack += (*(child for _, child in _items(item)), *attributes(item).values())
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    """Yield each tensor among `objects_in(value)`."""
+    return (item for item in objects_in(value) if isinstance(item, torch.Tensor))
 
 
 def holds_tensor(value: object) -> bool:
