@@ -19,6 +19,7 @@ import gzip
 import io
 import os
 import struct
+import sys
 import tempfile
 import zipfile
 import zlib
@@ -26,6 +27,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any, BinaryIO, cast
 
 from safeloader._checkpoint.load_errors import Damaged, Foreign, SeveralObjects
+from safeloader._interrupts import raise_if_from_handler
 
 # ---- Files and compressed data ----
 
@@ -93,28 +95,22 @@ def read_exactly(stream: Any, memory: memoryview) -> None:
 
 
 @contextlib.contextmanager
-def _reporting_damage() -> Iterator[None]:
+def _reporting_damage(*also: type[Exception]) -> Iterator[None]:
     """Raise `Damaged` for data that a decompressor or `zipfile` rejects inside the block.
 
-    An error of the operating system, such as a failing disk, says nothing about the file's content
-    and passes through.
+    `also` names further errors that mean damage. An error of the operating system, such as a
+    failing disk, says nothing about the file's content and passes through.
     """
     try:
         yield
-    except (OSError, EOFError, zlib.error) as error:
-        if isinstance(error, OSError) and not _is_about_content(error):
-            raise
-        raise Damaged(error) from error
     except Exception as error:
-        # Compared by name, since lzma may be missing from this Python.
-        if type(error).__name__ in ("LZMAError", "BadZipFile"):
+        raise_if_from_handler(error)
+        lzma_error = getattr(sys.modules.get("lzma"), "LZMAError", ())  # Python may lack lzma
+        rejected = isinstance(error, (EOFError, zlib.error, zipfile.BadZipFile, lzma_error, *also))
+        # gzip and bz2 report bad data by an `OSError` with no errno.
+        if rejected or (type(error) in (OSError, gzip.BadGzipFile) and not error.errno):  # type: ignore[attr-defined]
             raise Damaged(error) from error
         raise
-
-
-def _is_about_content(error: OSError) -> bool:
-    """Whether the error reports bad data. gzip and bz2 do so by an `OSError` with no errno."""
-    return type(error) in (OSError, gzip.BadGzipFile) and error.errno is None
 
 
 def _can_seek(file: Any) -> bool:
@@ -207,6 +203,9 @@ class _Window(io.RawIOBase):
 
 
 _END_RECORD, _END_RECORD_SIZE = b"PK\x05\x06", 22
+# One wrong byte can make a header claim encryption, an unknown compression method or a name that is
+# not text, and `zipfile` raises a different class for each.
+_HEADER_ERRORS = ValueError, RuntimeError, OverflowError
 _TRAILER = struct.Struct("<56x4s4xQ4x22x")  # zip64 end record, its locator, the end record
 
 
@@ -220,8 +219,7 @@ class Archive:
     def __init__(self, stream: BinaryIO) -> None:
         if _follows_another(stream):
             raise SeveralObjects()
-        self._stream = stream
-        with _reading_header():
+        with _reporting_damage(*_HEADER_ERRORS):
             self._zip = zipfile.ZipFile(stream)
         entries = self._zip.infolist()
         _check_no_other_data(stream, entries, self._zip.comment)
@@ -267,27 +265,13 @@ class Archive:
     @contextlib.contextmanager
     def _open(self, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         """Open a record. Leaving the block reads whatever is left of it, and so verifies it."""
-        with _reading_header():
+        with _reporting_damage(*_HEADER_ERRORS):
             record = self._zip.open(entry)
         with record, _reporting_damage():
             yield record
             while record.read(CHUNK):  # zipfile compares the checksum at the record's end
                 pass
         self._unread.discard(entry)
-
-
-@contextlib.contextmanager
-def _reading_header() -> Iterator[None]:
-    """Raise `Damaged` for whatever `zipfile` raises while it parses a header.
-
-    One wrong byte can make a header claim encryption, an unknown compression method or a name that
-    is not text, and `zipfile` raises a different class for each.
-    """
-    try:
-        with _reporting_damage():
-            yield
-    except (ValueError, RuntimeError, OverflowError) as error:
-        raise Damaged(error) from error
 
 
 def _follows_another(stream: BinaryIO) -> bool:

@@ -41,18 +41,14 @@ import torch
 
 from safeloader._checkpoint.byte_streams import Archive, decompressed, opened, read_exactly, size_of
 from safeloader._checkpoint.load_errors import Damaged, Foreign, Problem, SeveralObjects
+from safeloader._checkpoint.opcodes import starts_old_pickle
 from safeloader._checkpoint.placeholders import PlaceholderUnpickler
-from safeloader._checkpoint.unpicklers import (
-    RestrictedUnpickler,
-    Rules,
-    starts_old_pickle,
-    unpickle,
-)
+from safeloader._checkpoint.unpicklers import ReadOptions, RestrictedUnpickler, unpickle
 from safeloader._compat import serialization as internals
 from safeloader._compat.loading import typed_storage
 from safeloader._device.choice import resolve_device
 from safeloader._interrupts import new_lock
-from safeloader._user_code import user_frame
+from safeloader._user_code import user_line
 
 _MAX_LAYERS = 4  # of compression. A file can be crafted to decompress to itself, without end.
 
@@ -99,8 +95,7 @@ def load(
     try:
         return _load(file, target, trusted, unknown == "placeholder")
     except Problem as problem:
-        frame = user_frame()
-        place = f"{frame.f_code.co_filename}:{frame.f_lineno}: " if frame else ""
+        place = f"{line}: " if (line := user_line()) else ""
         raise problem.public(f"{place}{_name_for_messages(file)} {problem}") from problem.__cause__
 
 
@@ -251,7 +246,7 @@ class _Reader:
             internals.REBUILD_SPARSE: self._sparse_tensor,
         }
         restricted = PlaceholderUnpickler if placeholders else RestrictedUnpickler
-        self._rules = Rules(trusted, checksummed, replacements, restricted)
+        self._options = ReadOptions(trusted, checksummed, replacements, restricted)
 
     def read(self, stream: BinaryIO, is_zip: bool) -> Any:
         """Return the object in the stream, once every check has passed."""
@@ -259,12 +254,12 @@ class _Reader:
             result = self._archive(Archive(stream)) if is_zip else self._pickles(stream)
             for block in self._blocks:
                 block.check_size()
-            for layout, data in () if self._rules.trusted else self._sparse:
+            for layout, data in () if self._options.trusted else self._sparse:
                 _check_sparse(layout, data)
             return result
         finally:
-            # The rules hold this reader's methods, which makes a reference cycle. Without this, the
-            # tensors' memory would stay in use until the next garbage collection.
+            # The options hold this reader's methods, which makes a reference cycle. Without this,
+            # the tensors' memory would stay in use until the next garbage collection.
             self._blocks.clear()
             self._sparse.clear()
 
@@ -282,15 +277,17 @@ class _Reader:
                 blocks[key].fill(partial(archive.read_into, f"data/{key}"), order.decode())
             return typed_storage(blocks[key].storage, kind.dtype)
 
-        rules = replace(self._rules, checksummed=self._rules.checksummed or archive.checksummed)
-        result = unpickle(io.BytesIO(archive.read("data.pkl")), rules, storage)
+        options = replace(
+            self._options, checksummed=self._options.checksummed or archive.checksummed
+        )
+        result = unpickle(io.BytesIO(archive.read("data.pkl")), options, storage)
         archive.check_the_rest()
         return result
 
     def _pickles(self, stream: BinaryIO) -> Any:
         """Read a plain pickle or a legacy stream. The first pickle's value tells which it is."""
         # Python 2 wrote the bytes of NumPy arrays as strings, which only Latin-1 keeps intact.
-        result = unpickle(stream, replace(self._rules, encoding="latin1"))
+        result = unpickle(stream, replace(self._options, encoding="latin1"))
         if _is_number(result, internals.LEGACY_MAGIC):
             result = self._legacy(stream)
         end = stream.tell()
@@ -318,22 +315,22 @@ class _Reader:
                 blocks[key] = self._allocate(kind, count, size)
             return typed_storage(_part(blocks[key], view), kind.dtype)
 
-        if not _is_number(unpickle(stream, self._rules), internals.LEGACY_VERSION):
+        if not _is_number(unpickle(stream, self._options), internals.LEGACY_VERSION):
             raise Damaged("its format version is wrong")
-        unpickle(stream, self._rules)  # facts about the system, which torch ignores too
+        unpickle(stream, self._options)  # facts about the system, which torch ignores too
         start, self._data_is_late = stream.tell(), True
-        result = unpickle(stream, self._rules, storage)
+        result = unpickle(stream, self._options, storage)
         self._fill_legacy(stream, blocks)
         end, self._data_is_late = stream.tell(), False
         if self._build_again:  # the second pass finds the same blocks, now filled
             stream.seek(start)
-            result = unpickle(stream, self._rules, storage)
+            result = unpickle(stream, self._options, storage)
             stream.seek(end)
         return result
 
     def _fill_legacy(self, stream: BinaryIO, blocks: dict[str, _Block]) -> None:
         """Read the end of a legacy stream: the list of keys, and then each storage's data."""
-        keys = unpickle(stream, self._rules)
+        keys = unpickle(stream, self._options)
         is_list = isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
         if not is_list or Counter(keys) != Counter(list(blocks)):
             raise Damaged("its list of tensor data does not match its tensors")
@@ -348,7 +345,7 @@ class _Reader:
         torch's own function for this calls `torch.load` with no restrictions.
         """
         stream = io.BytesIO(data)
-        if not _is_number(unpickle(stream, self._rules), internals.LEGACY_MAGIC):
+        if not _is_number(unpickle(stream, self._options), internals.LEGACY_MAGIC):
             raise Damaged("the magic number of a tensor's data is wrong")
         return self._legacy(stream)
 
@@ -365,9 +362,11 @@ class _Reader:
 
     def _allocate(self, kind: Any, count: int, limit: int) -> _Block:
         """Make a block of `count` elements. `limit` is the most bytes that the file can supply."""
-        block = _Block.allocate(kind.dtype, count, self._device, limit)
-        self._blocks.append(block)
-        return block
+        if not 0 <= (size := count * kind.dtype.itemsize) <= limit:
+            raise Damaged(f"a tensor of {count} elements is larger than the data that is there")
+        storage = torch.UntypedStorage(size, device=self._device)
+        self._blocks.append(_Block(storage, kind.dtype, count))
+        return self._blocks[-1]
 
     def _sparse_tensor(self, layout: torch.layout, data: tuple[Any, ...]) -> torch.Tensor:
         """Build a sparse tensor, and note it so that `read` can check its indices at the end.
@@ -440,13 +439,6 @@ class _Block:
     storage: torch.UntypedStorage
     dtype: torch.dtype
     count: int
-
-    @classmethod
-    def allocate(cls, dtype: torch.dtype, count: int, device: torch.device, limit: int) -> _Block:
-        """Make an unfilled block. Raises `Damaged` if it would need more than `limit` bytes."""
-        if not 0 <= count * dtype.itemsize <= limit:
-            raise Damaged(f"a tensor of {count} elements is larger than the data that is there")
-        return cls(torch.UntypedStorage(count * dtype.itemsize, device=device), dtype, count)
 
     @property
     def nbytes(self) -> int:

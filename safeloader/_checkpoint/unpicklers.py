@@ -7,8 +7,8 @@
     trusted       `_Trusting`, Python's fast unpickler in C
     trusted, but that failed on a string of Python 2   `_TrustingPython2`, from the start again
 
-All three ask `Rules.replacement` before they look up a global. That is how the reader puts its own
-functions in place of torch's, to choose the device and to check sizes.
+All three ask `ReadOptions.replacement` before they look up a global. That is how the reader puts
+its own functions in place of torch's, to choose the device and to check sizes.
 
 An error from an unpickler seldom tells the user what to do: a damaged file can raise almost
 anything, and a refusal names only the first class that needs trust. So after a failure `outline`
@@ -18,20 +18,17 @@ A load that succeeds at once never pays for that second pass.
 
 from __future__ import annotations
 
-import codecs
 import datetime
 import pickle
-import pickletools
-import re
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import torch
 
-from safeloader._checkpoint.byte_streams import CHUNK, size_of
+from safeloader._checkpoint.byte_streams import CHUNK
 from safeloader._checkpoint.load_errors import (
     WITHOUT_CLASSES,
     Damaged,
@@ -41,6 +38,7 @@ from safeloader._checkpoint.load_errors import (
     Refused,
     Unbuildable,
 )
+from safeloader._checkpoint.opcodes import BoundedReader, Outline, outline
 from safeloader._checkpoint.restrictions import (
     PATHS,
     WITH_ATTRIBUTES,
@@ -52,16 +50,12 @@ from safeloader._checkpoint.restrictions import (
     numpy_scalar,
     too_deep,
 )
-from safeloader._compat.serialization import (
-    LEGACY_MAGIC,
-    PythonUnpickler,
-    modern_name,
-    storage_kind,
-)
+from safeloader._compat.serialization import PythonUnpickler, modern_name, storage_kind
+from safeloader._interrupts import raise_if_from_handler
 
 
 @dataclass(frozen=True)
-class Rules:
+class ReadOptions:
     """How to read the pickles of one file."""
 
     trusted: bool
@@ -80,7 +74,7 @@ class Rules:
 
 
 def unpickle(
-    stream: BinaryIO, rules: Rules, persistent_load: Callable[[Any], Any] | None = None
+    stream: BinaryIO, options: ReadOptions, persistent_load: Callable[[Any], Any] | None = None
 ) -> Any:
     """Build the pickle at the stream's position, and leave the stream just after that pickle.
 
@@ -90,6 +84,7 @@ def unpickle(
 
     def run(unpickler: Any) -> Any:
         stream.seek(start)
+        unpickler.replacement = options.replacement
         if persistent_load is not None:
             unpickler.persistent_load = persistent_load
         return unpickler.load()
@@ -99,41 +94,43 @@ def unpickle(
         return outline(stream)
 
     try:
-        if not rules.trusted:
-            return run(rules.restricted(stream, rules.encoding, rules.replacement))
+        if not options.trusted:
+            return run(options.restricted(stream, options.encoding))
         try:
-            return run(_Trusting(stream, rules))
-        except ValueError:
+            return run(_Trusting(stream, encoding=options.encoding))
+        except ValueError as error:
+            raise_if_from_handler(error)
             # Bytes of Python 2 end here: they fail to decode, or leave an array too short.
-            if rules.encoding == "latin1" or not survey().has_python_2_bytes:
+            if options.encoding == "latin1" or not survey().has_python_2_bytes:
                 raise
-        return run(_TrustingPython2(stream, rules))
+        return run(_TrustingPython2(stream, options.encoding))
     except (Damaged, FromJoblib, OverLimit, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        if (problem := _diagnose(error, survey(), rules)) is None:
+        raise_if_from_handler(error)
+        if (problem := _diagnose(error, survey(), options)) is None:
             raise
         raise problem from (None if isinstance(error, Problem) else error)
 
 
-def _diagnose(error: Exception, found: Outline, rules: Rules) -> Problem | None:
+def _diagnose(error: Exception, found: Outline, options: ReadOptions) -> Problem | None:
     """Return the `Problem` that explains an unpickler's error, or None to let the error pass."""
     if any(_is_joblib_array(*name) for name in found.names):
         return FromJoblib()
     # Damage comes before a refusal. Otherwise a garbled name would ask the user for trust.
-    if found.flaw and not rules.checksummed:
+    if found.flaw and not options.checksummed:
         return Damaged(found.flaw)
     if isinstance(error, Refused):
-        names = [".".join(name) for name in found.names if not rules.replacement(*name)]
+        names = [".".join(name) for name in found.names if not options.replacement(*name)]
         return Refused([*error.names, *Allowed().refused(names)], error.other)
     is_of_the_system = isinstance(error, OSError) and error.errno is not None
     if is_of_the_system or isinstance(error, MemoryError) or "allocate memory" in str(error):
         return None
-    if rules.trusted and not isinstance(error, pickle.UnpicklingError):
+    if options.trusted and not isinstance(error, pickle.UnpicklingError):
         return None  # the file's own classes raised it, and the user needs its traceback
     if isinstance(error, RecursionError):
         return too_deep()
-    return Unbuildable(error) if rules.checksummed else Damaged(error)
+    return Unbuildable(error) if options.checksummed else Damaged(error)
 
 
 def _is_joblib_array(module: str, name: str) -> bool:
@@ -162,8 +159,11 @@ class _Python2Unpickler(PythonUnpickler):
 
     dispatch: ClassVar[dict[int, Any]] = dict(PythonUnpickler.dispatch)
 
-    def __init__(self, source: Any, encoding: str) -> None:
-        super().__init__(source, encoding=encoding)
+    replacement: Callable[[str, str], Any]  # `unpickle` sets it
+
+    def __init__(self, stream: BinaryIO, encoding: str) -> None:
+        self._source: Any = BoundedReader(stream)
+        super().__init__(self._source, encoding=encoding)
         # By the id of a decoded string: the string, kept so that no other object gets that id, and
         # its Latin-1 form.
         self._as_latin1: dict[int, tuple[str, str]] = {}
@@ -206,41 +206,31 @@ class _Python2Unpickler(PythonUnpickler):
 # ---- With trust ----
 
 
-def _imported(find_class: Callable[[str, str], Any], module: str, name: str) -> Any:
-    """Import a global with `find_class`. If it is missing, the error says how to do without it."""
-    module = "torch._tensor" if module == "torch.tensor" else module  # renamed in torch 1.9
-    try:
-        return find_class(module, name)
-    except (ImportError, AttributeError) as error:
-        instead = WITHOUT_CLASSES.format(" in place of trusted=True")
-        error.args = (
-            f"{error}\nThe file needs {module}.{name}. Fix: make it importable. {instead}",
-        )
-        if isinstance(error, ImportError):
-            error.msg = error.args[0]
-        raise
+class _ImportsAnything:
+    """A mixin that lets an unpickler import any global that has no replacement."""
+
+    replacement: Callable[[str, str], Any]
+
+    def find_class(self, module: str, name: str) -> Any:
+        """Import a global. If it is missing, the error says how to do without it."""
+        module = "torch._tensor" if module == "torch.tensor" else module  # renamed in torch 1.9
+        try:
+            return self.replacement(module, name) or super().find_class(module, name)  # type: ignore[misc]
+        except (ImportError, AttributeError) as error:
+            instead = WITHOUT_CLASSES.format(" in place of trusted=True")
+            text = f"{error}\nThe file needs {module}.{name}. Fix: make it importable. {instead}"
+            error.args = (text,)
+            if isinstance(error, ImportError):
+                error.msg = text
+            raise
 
 
-class _Trusting(pickle.Unpickler):
+class _Trusting(_ImportsAnything, pickle.Unpickler):
     """Builds anything, with the unpickler in C."""
 
-    def __init__(self, stream: BinaryIO, rules: Rules) -> None:
-        super().__init__(stream, encoding=rules.encoding)
-        self._replacement = rules.replacement
 
-    def find_class(self, module: str, name: str) -> Any:
-        return self._replacement(module, name) or _imported(super().find_class, module, name)
-
-
-class _TrustingPython2(_Python2Unpickler):
+class _TrustingPython2(_ImportsAnything, _Python2Unpickler):
     """Builds anything, more slowly, from a pickle of Python 2 that holds raw bytes."""
-
-    def __init__(self, stream: BinaryIO, rules: Rules) -> None:
-        super().__init__(_BoundedReader(stream), rules.encoding)
-        self._replacement = rules.replacement
-
-    def find_class(self, module: str, name: str) -> Any:
-        return self._replacement(module, name) or _imported(super().find_class, module, name)
 
 
 # ---- Without trust ----
@@ -302,12 +292,8 @@ class RestrictedUnpickler(_Python2Unpickler):
 
     dispatch: ClassVar[dict[int, Any]] = dict(_Python2Unpickler.dispatch)
 
-    def __init__(
-        self, stream: BinaryIO, encoding: str, replacement: Callable[[str, str], Any]
-    ) -> None:
-        self._source = _BoundedReader(stream)
-        super().__init__(self._source, encoding)
-        self._replacement = replacement
+    def __init__(self, stream: BinaryIO, encoding: str) -> None:
+        super().__init__(stream, encoding)
         self._allowed = Allowed()
         self.nesting = NestingGuard()
 
@@ -323,7 +309,7 @@ class RestrictedUnpickler(_Python2Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         module, name = modern_name(module, name)
-        return self._replacement(module, name) or self._allowed.find(f"{module}.{name}")
+        return self.replacement(module, name) or self._allowed.find(f"{module}.{name}")
 
     def instantiate(self, cls: Any, args: tuple[Any, ...]) -> None:
         """Check and make the call for INST and OBJ, the old opcodes that build an instance."""
@@ -373,128 +359,3 @@ for (_code,), _operands in ((pickle.REDUCE, 2), (pickle.NEWOBJ, 2), (pickle.NEWO
     _handlers[_code] = _calling(_handlers[_code], _operands)
 for (_code,), _after_mark in ((pickle.SETITEM, False), (pickle.SETITEMS, True)):
     _handlers[_code] = _setting_items(_handlers[_code], _after_mark)
-
-
-# ---- Reading opcodes without building anything ----
-
-
-_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
-_PUTS = ("PUT", "BINPUT", "LONG_BINPUT")
-_GETS = ("GET", "BINGET", "LONG_BINGET")
-_PYTHON_2_STRINGS = ("STRING", "BINSTRING", "SHORT_BINSTRING")
-_DOTTED_NAME = re.compile(r"[\w.<>-]+")
-
-
-class _BoundedReader:
-    """A stream for an unpickler, which raises `EOFError` instead of returning too little.
-
-    A damaged length may be terabytes. Such a read fails before any memory is set aside for it.
-    """
-
-    def __init__(self, stream: BinaryIO) -> None:
-        self._stream = stream
-        self._size = size_of(stream)
-
-    def read(self, count: int) -> bytes:
-        if count > 256:  # a small read sets little aside, and is checked below
-            self.expect(count)
-        data = self._stream.read(count)
-        if len(data) < count:
-            raise EOFError("the pickle ends early")
-        return data
-
-    def readline(self) -> bytes:
-        line = self._stream.readline()
-        if not line.endswith(b"\n"):
-            raise EOFError("the pickle ends early")
-        return line
-
-    def expect(self, count: int) -> None:
-        """Raise `EOFError` if the whole stream is shorter than `count` bytes."""
-        if count > self._size:
-            raise EOFError("the pickle ends early")
-
-
-@dataclass
-class Outline:
-    """What `outline` found in one pickle, up to its end or its first flaw."""
-
-    names: list[tuple[str, str]] = field(default_factory=list)  # the module and name of each global
-    has_python_2_bytes: bool = False  # whether it has a `str` of Python 2 that is not ASCII
-    flaw: Exception | None = None  # why the opcodes could not be read to their end
-
-
-def outline(stream: BinaryIO) -> Outline:
-    """Read through the pickle at the stream's position, without building or importing anything."""
-    result = Outline()
-    memo: dict[int, str | None] = {}
-    # From protocol 4, a global's module and name are the top two items of the stack. So those two
-    # are followed, and are None where they are not strings.
-    below: str | None = None
-    top: str | None = None
-    try:
-        for opcode, argument in _operations(stream):
-            if opcode.name == "MEMOIZE" or opcode.name in _PUTS:
-                memo[len(memo) if argument is None else argument] = top
-            elif opcode.name in _GETS:
-                below, top = top, memo.get(argument)
-            elif opcode.name != "FRAME":
-                if opcode.name in ("GLOBAL", "INST"):
-                    result.names.append(modern_name(*argument))
-                elif opcode.name == "STACK_GLOBAL" and below and top:
-                    result.names.append(modern_name(below, top))
-                elif opcode.name in _PYTHON_2_STRINGS and not argument.isascii():
-                    result.has_python_2_bytes = True
-                below, top = top, argument if isinstance(argument, str) else None
-    except (ValueError, EOFError) as error:
-        result.flaw = error
-    return result
-
-
-def starts_old_pickle(stream: BinaryIO) -> bool:
-    """Whether a pickle of protocol 0 or 1 starts at the stream's position.
-
-    These protocols have no signature, and ordinary text can look like a few of their opcodes. So
-    the opcodes must be well formed up to something that text is unlikely to hold: the first entry
-    of the memo, torch's magic number, or a STOP that ends the file.
-    """
-    try:
-        for number, (opcode, argument) in enumerate(_operations(stream)):
-            if opcode.proto > 1 or (number == 0 and opcode.stack_before):
-                return False
-            if opcode.name in _PUTS:
-                return argument in (0, 1)
-            if argument == LEGACY_MAGIC:
-                return True
-        return not stream.read(1)
-    except (ValueError, EOFError):
-        return False
-
-
-def _operations(stream: BinaryIO) -> Iterator[tuple[pickletools.OpcodeInfo, Any]]:
-    """Yield each opcode with its argument, up to STOP.
-
-    `pickletools.genops` does the same, but fails on names and strings that are not ASCII.
-    """
-    source: Any = _BoundedReader(stream)
-    while True:
-        code = source.read(1)
-        if (opcode := _OPCODES.get(code)) is None:
-            raise ValueError(f"{code!r} is not an opcode of pickle")
-        if opcode.name in ("GLOBAL", "INST"):
-            yield opcode, (_read_name(source), _read_name(source))
-        elif opcode.name == "STRING":
-            text = pickletools.read_stringnl(source, decode=False)
-            yield opcode, codecs.decode(text, "unicode_escape")
-        else:
-            yield opcode, opcode.arg.reader(source) if opcode.arg else None
-        if opcode.name == "STOP":
-            return
-
-
-def _read_name(source: _BoundedReader) -> str:
-    """Read a line that names a module or a class. Raises `ValueError` if it is garbled."""
-    name = source.readline()[:-1].decode()
-    if not _DOTTED_NAME.fullmatch(name):
-        raise ValueError(f"{name[:40]!r} is not the name of a module or a class")
-    return name

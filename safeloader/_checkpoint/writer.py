@@ -18,13 +18,14 @@ import os
 import pickle
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from safeloader._checkpoint.drafts import replacing
+from safeloader._compat.cuda import is_wrapper
 from safeloader._device.walk import attributes
 from safeloader._transport.memory import merge_overlaps
 
@@ -104,7 +105,7 @@ def _portable(tensor: torch.Tensor, trimmer: _Trimmer) -> torch.Tensor:
         result = trimmer.trimmed(_plain(tensor))
         if type(tensor) is not torch.Tensor:
             result = result.as_subclass(type(tensor))
-    elif type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    elif is_wrapper(tensor):
         # A subclass that wraps other tensors, and has no memory of its own to trim.
         if tensor.is_cpu and tensor.is_leaf:
             return tensor
@@ -131,7 +132,7 @@ def _pickles_its_data(tensor: torch.Tensor) -> bool:
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Whether the tensor is an ordinary strided view of a storage, and so can be trimmed."""
     return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        not is_wrapper(tensor)
         and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
@@ -297,7 +298,9 @@ class _Trimmer:
         """Choose a placement for each of these views, which all have one storage and one dtype."""
         first = views[0]
         self._storages.append(first.untyped_storage())
-        for run, start, end in _runs({_Footprint.of(view) for view in views}):
+        footprints = {_Footprint.of(view) for view in views}
+        for start, end, members in merge_overlaps((x.start, x.end, x) for x in footprints):
+            run = [footprint for _, _, footprint in members]
             flat = self._on_host(first, start, end)
             pack = _is_worth_packing(run, start, end)
             for footprint in run:
@@ -332,12 +335,6 @@ def _moving_axes(tensor: torch.Tensor) -> list[int]:
     """Return the axes that reach more than one element, from the largest stride to the smallest."""
     axes = (axis for axis in range(tensor.dim()) if tensor.size(axis) > 1 and tensor.stride(axis))
     return sorted(axes, key=tensor.stride, reverse=True)
-
-
-def _runs(footprints: set[_Footprint]) -> Iterator[tuple[list[_Footprint], int, int]]:
-    """Group footprints whose ranges overlap, and yield each group with its start and its end."""
-    for start, end, members in merge_overlaps((each.start, each.end, each) for each in footprints):
-        yield [footprint for _, _, footprint in members], start, end
 
 
 def _is_worth_packing(run: list[_Footprint], start: int, end: int) -> bool:
