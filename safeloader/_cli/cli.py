@@ -17,10 +17,11 @@ command on the stack, and its lines must be seen. That is why the commands are i
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from safeloader._check.report import PICKLERS
@@ -106,10 +107,10 @@ def _add_run(subparsers: Any) -> None:
         elif accepts.choices:
             add(flag, choices=accepts.choices, help=accepts.help)
         elif accepts.least is not None:
-            count = positive_count if accepts.least else _count
+            count = _positive_count if accepts.least else _count
             add(flag, type=count, metavar="N", help=accepts.help)
         else:
-            add(flag, type=_device, help=accepts.help)
+            add(flag, type=_name_or_number, help=accepts.help)
     parser.set_defaults(run=subcommands.run)
 
 
@@ -161,7 +162,7 @@ def _add_bench(subparsers: Any) -> None:
         metavar="N,N,...",
         help="the counts to try, or auto (default: 0 and the powers of two up to the usable CPUs)",
     )
-    add("--seconds", type=duration, default=3.0, help="time each count for this long (default: 3)")
+    add("--seconds", type=_duration, default=3.0, help="time each count for this long (default: 3)")
     add(
         "--step-ms",
         type=_pause,
@@ -171,15 +172,15 @@ def _add_bench(subparsers: Any) -> None:
     )
     add(
         "--loader",
-        type=positive_count,
+        type=_positive_count,
         metavar="N",
         help="with a script, measure the Nth loader that it iterates (default: 1)",
     )
     add("--compare", action="store_true", help="also measure torch's fork and spawn loaders")
     add("--profile", action="store_true", help="time each line of yours, and each transform")
     add("--device", help="include the transfer to this device, such as cuda or auto")
-    add("--batch-size", type=positive_count, metavar="N", help="default: the loader's, or else 1")
-    add("--fetch-threads", type=positive_count, metavar="N", help="default: the loader's, or 1")
+    add("--batch-size", type=_positive_count, metavar="N", help="default: the loader's, or else 1")
+    add("--fetch-threads", type=_positive_count, metavar="N", help="default: the loader's, or 1")
     add("--json", action="store_true", help="print the result as JSON")
     # Made absolute at once, since the target may change the working directory.
     add(
@@ -194,66 +195,37 @@ def _add_bench(subparsers: Any) -> None:
 # ---- The types of the options ----
 
 
-def worker_counts(text: str) -> list[int]:
-    """Parse a list such as "0,2,4"."""
-    words = [word.strip() for word in text.split(",")]
-    if not all(word.isdecimal() for word in words):
-        raise argparse.ArgumentTypeError(f"expected worker counts such as 0,2,4, not {text!r}")
-    return [int(word) for word in words]
+def _checked(
+    parse: Callable[[str], Any], expected: str, accepts: Callable[[Any], object]
+) -> Callable[[str], Any]:
+    """Make the type of an option. `expected` describes its values in the error."""
+
+    def convert(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if accepts(value := parse(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return convert
 
 
-def _counts_or_auto(text: str) -> list[int | str]:
-    """Parse a list such as "0,2,auto"."""
-    words = [word.strip() for word in text.split(",")]
-    return [word if word == "auto" else worker_counts(word)[0] for word in words]
-
-
-def _device(text: str) -> str | int:
-    """Parse a device, which is a name such as "cuda:1" or an index such as "1"."""
+def _name_or_number(text: str) -> str | int:
+    """Parse a word such as "auto" or "cuda:1", or else a whole number."""
     return int(text) if text.isdecimal() else text
 
 
-def _workers(text: str) -> str | int:
-    """Parse a worker count, or "auto"."""
-    return text if text == "auto" else _count(text)
+def _is_count_or_auto(value: str | int) -> bool:
+    return value == "auto" or isinstance(value, int)
 
 
-def _count(text: str) -> int:
-    return _whole_number(text, 0, "a whole number, 0 or more")
-
-
-def _sample_count(text: str) -> int:
-    return _whole_number(text, 0, "a number of samples")
-
-
-def positive_count(text: str) -> int:
-    return _whole_number(text, 1, "a whole number above 0")
-
-
-def _whole_number(text: str, least: int, expected: str) -> int:
-    """Parse a whole number of at least `least`. `expected` describes it in the error."""
-    if not text.isdecimal() or int(text) < least:
-        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
-    return int(text)
-
-
-def duration(text: str) -> float:
-    """Parse a length of time, which must be finite and above 0."""
-    if not 0 < _number(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number above 0, not {text!r}")
-    return float(text)
-
-
-def _pause(text: str) -> float:
-    """Parse a length of time, which must be finite and may be 0."""
-    if not 0 <= _number(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
-    return float(text)
-
-
-def _number(text: str) -> float:
-    """Parse a number. Anything else gives NaN, which fails every comparison."""
-    try:
-        return float(text)
-    except ValueError:
-        return math.nan
+_count = _checked(int, "a whole number, 0 or more", lambda number: number >= 0)
+_sample_count = _checked(int, "a number of samples", lambda number: number >= 0)
+_positive_count = _checked(int, "a whole number above 0", lambda number: number > 0)
+_duration = _checked(float, "a number above 0", lambda number: 0 < number < math.inf)
+_pause = _checked(float, "a number, 0 or more", lambda number: 0 <= number < math.inf)
+_workers = _checked(_name_or_number, "a whole number, 0 or more, or auto", _is_count_or_auto)
+_counts_or_auto = _checked(
+    lambda text: [_name_or_number(word.strip()) for word in text.split(",")],
+    "worker counts such as 0,2,4",
+    lambda counts: all(map(_is_count_or_auto, counts)),
+)

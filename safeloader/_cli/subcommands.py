@@ -20,7 +20,7 @@ import subprocess
 import sys
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from safeloader._check import Report
@@ -42,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
     command = launcher.command_for(options.words)
     given = {name: value for name, value in vars(options).items() if name not in _NOT_OPTIONS}
     if "device" in given:
-        _check_device(given["device"])
+        from safeloader._device import resolve_device
+
+        _check_ahead(resolve_device, given["device"])
     environment = launcher.environment_for({"options": given, "summary": not options.quiet})
     if sys.platform == "win32":  # there, exec starts another process and does not wait for it
         for number in (signal.SIGINT, signal.SIGBREAK):
@@ -56,13 +58,11 @@ def run(options: argparse.Namespace) -> int:
             raise launcher.not_a_program(command[0]) from error
 
 
-def _check_device(device: str | int) -> None:
-    """Raise `BadCall` now for a device that the script's first loader would fail on."""
-    from safeloader._device import resolve_device
-
+def _check_ahead(check: Callable[..., object], *arguments: object) -> None:
+    """Call a function that checks an option, and raise `BadCall` now for a fault that it finds."""
     try:
-        resolve_device(device)
-    except (RuntimeError, TypeError, ValueError) as error:
+        check(*arguments)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise BadCall(str(error)) from error
 
 
@@ -144,8 +144,14 @@ def _to_dict(reports: list[tuple[str | None, Report]]) -> dict[str, Any]:
 
 def bench(options: argparse.Namespace) -> int:
     """Measure the target and print the result. Returns 1 if it cannot be sent to workers."""
+    from safeloader._bench.results import check_plot_file, require
+    from safeloader._device import resolve_device
+
     plot = options.plot
-    _check_ahead(plot, options.device)
+    _check_ahead(require, "psutil", "rich", *(["matplotlib"] if plot else []))
+    _check_ahead(resolve_device, options.device)
+    if plot:
+        _check_ahead(check_plot_file, plot)
     try:
         with target.output_aside():
             result = _measure(options)
@@ -158,20 +164,6 @@ def bench(options: argparse.Namespace) -> int:
         with target.blaming(f"drawing {plot}"):
             result.plot(plot)
     return 0
-
-
-def _check_ahead(plot: str | None, device: str | None) -> None:
-    """Check the libraries, the device and the plot's file now, rather than after measuring."""
-    from safeloader._bench.results import check_plot_file, require
-    from safeloader._device import resolve_device
-
-    try:
-        require("psutil", "rich", *(["matplotlib"] if plot else []))
-        resolve_device(device)
-        if plot:
-            check_plot_file(plot)
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        raise BadCall(str(error)) from error
 
 
 def _measure(options: argparse.Namespace) -> BenchmarkResult:

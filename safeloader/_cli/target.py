@@ -17,7 +17,6 @@ import importlib.util
 import inspect
 import os
 import sys
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -25,7 +24,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from safeloader._errors import PicklabilityError
-from safeloader._user_code import is_user_file
+from safeloader._user_code import user_line
 
 _NOT_TARGETS = (type(None), bool, int, float, str, bytes, ModuleType)
 
@@ -109,8 +108,7 @@ def blaming(action: str) -> Iterator[None]:
     except (BadCall, PicklabilityError):
         raise
     except (Exception, SystemExit) as error:
-        frames = [x for x in traceback.extract_tb(error.__traceback__) if is_user_file(x.filename)]
-        place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+        place = f" at {line}" if (line := user_line(error)) else ""
         if isinstance(error, SyntaxError):
             place = f" at {error.filename}:{error.lineno}"
         raise BadCall(f"{action} raised {type(error).__name__}{place}: {error}") from error

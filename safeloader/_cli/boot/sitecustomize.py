@@ -107,7 +107,7 @@ def _run_next_in_line() -> None:
         sys.modules.setdefault(__name__, this)  # the import that is running needs an entry
 
 
-def _watch(folder: str) -> None:
+def _watch() -> None:
     """Start a thread that ends this process when the file "running" leaves the folder.
 
     That happens once some process has reported for `check --` or `bench --`, or the command has
@@ -117,17 +117,12 @@ def _watch(folder: str) -> None:
     import time
 
     def wait() -> None:
-        while os.path.exists(os.path.join(folder, "running")):
+        while os.path.exists(f"{folder}/running"):
             time.sleep(0.05)
         os._exit(0)
 
-    threading.Thread(target=wait, name="safeloader-watch", daemon=True).start()
-
-
-def _watch_if_captured() -> None:
-    """Start `_watch` if this process runs under `check --` or `bench --`."""
-    if folder := os.environ.get("SAFELOADER_CAPTURE"):
-        _watch(folder)
+    if folder := os.environ.get("SAFELOADER_CAPTURE"):  # the command's own forks do not have it
+        threading.Thread(target=wait, name="safeloader-watch", daemon=True).start()
 
 
 if __name__ == "sitecustomize":
@@ -137,7 +132,7 @@ if __name__ == "sitecustomize":
         sys.meta_path.insert(0, _AfterImport(_settings))
         _share_imports_early(_settings)
     if "SAFELOADER_CAPTURE" in os.environ:
-        _watch_if_captured()
+        _watch()
         if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=_watch_if_captured)  # a fork keeps no threads
+            os.register_at_fork(after_in_child=_watch)  # a fork keeps no threads
     _run_next_in_line()
