@@ -38,8 +38,8 @@ class _ThreadedBatch:
 class FetchThreads:
     """Threads that fetch the samples of one batch at a time, for datasets that mostly wait.
 
-    Each thread notes its sample in the status page. An executor is not used, because its futures
-    would cost about as much as a sample from a nearby store takes.
+    Each thread notes its sample in the status page. A `ThreadPoolExecutor` will not do. Python
+    waits at exit for its threads, so Ctrl-C would not end a program in which a read is stuck.
     """
 
     def __init__(self, count: int, words: memoryview) -> None:

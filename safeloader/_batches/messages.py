@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from safeloader._batches.failures import Failure, LocalFailure
-    from safeloader._containers.shared_cache import Usage
+    from safeloader._containers.shared_cache import CacheUsage
     from safeloader._process.output import Stream
     from safeloader._snapshot.pickling.unpacking import PayloadRef
     from safeloader._snapshot.program.settings import Settings
@@ -193,7 +193,7 @@ class Done(NamedTuple):
     busy_seconds: float = 0.0
     cpu_seconds: float = 0.0
     shared_bytes: int = 0
-    caches: Usage = ()  # how the batch used each `SharedCache`
+    caches: CacheUsage = ()  # how the batch used each `SharedCache`
 
 
 class Returned(NamedTuple):

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from safeloader._compat.loading import holds_a_normal
+from safeloader._compat.loading import has_cached_gaussian
 from safeloader._inspection.graph import Node, Step, class_attribute
 from safeloader._inspection.parts import written_in_python
 from safeloader._interrupts import with_cleanup
@@ -44,9 +44,8 @@ def get_states(generators: list[Any] | None = None) -> list[Any]:
 
 def set_states(states: list[Any], generators: list[Any] | None = None) -> None:
     """Put back the states that `get_states` gave for the same generators."""
-    for one, state in zip(
-        global_generators() if generators is None else generators, states, strict=True
-    ):
+    generators = global_generators() if generators is None else generators
+    for one, state in zip(generators, states, strict=True):
         _set(one, state)
 
 
@@ -59,10 +58,8 @@ def undisturbed(work: Callable[[], _T], held: Sequence[Any] = ()) -> _T:
 def _get(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         return generator.get_state().numpy().tobytes()
-    if isinstance(generator, np.random.Generator):
-        return _plain(generator.bit_generator.state)
-    if isinstance(generator, np.random.BitGenerator):
-        return _plain(generator.state)
+    if bits := _bits_of(generator):
+        return _plain(bits.state)
     if generator is np.random or isinstance(generator, np.random.RandomState):
         return _plain(generator.get_state(legacy=False))
     return generator.getstate()
@@ -71,14 +68,18 @@ def _get(generator: Any) -> Any:
 def _set(generator: Any, state: Any) -> None:
     if isinstance(generator, torch.Generator):
         generator.set_state(torch.from_numpy(np.frombuffer(state, np.uint8).copy()))
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, np.random.BitGenerator):
-        generator.state = state
+    elif bits := _bits_of(generator):
+        bits.state = state
     elif generator is np.random or isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
         generator.setstate((state[0], tuple(state[1]), state[2]))
+
+
+def _bits_of(generator: Any) -> Any:
+    """The `BitGenerator` that has the state of one of NumPy's newer generators, or else None."""
+    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator
+    return bits if isinstance(bits, np.random.BitGenerator) else None
 
 
 def _plain(state: Any) -> Any:
@@ -182,7 +183,7 @@ class BatchSeeder:
         held = [*self._held.values()]
         states = get_states(held)
         pythons, torchs = random.getstate(), torch.default_generator.get_state()
-        numpys = get_states([np.random]) if holds_a_normal() else None
+        numpys = get_states([np.random]) if has_cached_gaussian() else None
         bits, threads = _numpy.get_bit_generator(), torch.get_num_threads()
 
         def seeded() -> _T:
@@ -226,15 +227,10 @@ class _SeededOnUse:
         made: dict[tuple[type, str], _SeededOnUse] = {}
         for path, node in found.items():
             owner = node.parent.obj if node.parent and node.step is Step.ATTRIBUTE else None
-            is_plain = namespace_of(owner).get(node.key) is node.obj and written_in_python(
-                type(owner)
-            )
+            is_stored = namespace_of(owner).get(node.key) is node.obj
+            is_plain = is_stored and class_attribute(type(owner), node.key) is None
             # The three references are the attribute, the node and this call's argument.
-            if (
-                is_plain
-                and class_attribute(type(owner), node.key) is None
-                and sys.getrefcount(node.obj) <= 3
-            ):
+            if is_plain and written_in_python(type(owner)) and sys.getrefcount(node.obj) <= 3:
                 key = type(owner), node.key
                 made.setdefault(key, cls(*key, seed)).paths[id(node.obj)] = path
         return [each for each in made.values() if len(each.paths) > _MANY]
@@ -266,8 +262,7 @@ def _seed_one(generator: Any, for_python: int, for_torch: int, for_numpy: int) -
     """Seed a generator of Python, torch or NumPy in place, with the seed that suits its kind."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(for_torch >> 1)
-    elif isinstance(generator, np.random.Generator | np.random.BitGenerator):
-        bits: Any = getattr(generator, "bit_generator", generator)
+    elif bits := _bits_of(generator):
         bits.state = type(bits)(for_python).state
     elif isinstance(generator, np.random.RandomState):
         try:

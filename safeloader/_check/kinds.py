@@ -57,42 +57,20 @@ GENERATOR = Kind(
     "A running function cannot be copied to another process.",
     "keep a list, or keep the function and call it in __iter__.",
 )
-OPEN_FILE = Kind(
-    "open-file",
-    "an open file ({})",
-    "An open file belongs to the process that opened it.",
-    "keep the path, and open the file on first use in __getitem__.",
-)
-H5PY = Kind(
-    "h5py",
-    "an open {}",
-    "An HDF5 handle belongs to the process that opened it.",
-    "keep the path, and open the h5py.File on first use in __getitem__.",
-)
-LMDB = Kind(
-    "lmdb",
-    "an open {}",
-    "An LMDB handle belongs to the process that opened it.",
-    "keep the path, and call lmdb.open(path, readonly=True) on first use in __getitem__.",
-)
-SQLITE = Kind(
-    "sqlite",
-    "an open {}",
-    "A connection belongs to the process that opened it.",
-    "keep the path, and connect on first use in __getitem__.",
-)
-ARCHIVE = Kind(
-    "zip",
-    "an open {}",
-    "An open archive belongs to the process that opened it.",
-    "keep the path, and open the archive on first use in __getitem__.",
-)
-MMAP = Kind(
-    "mmap",
-    "a memory map ({})",
-    "A mapping belongs to the process that made it.",
-    "keep the path, and map the file on first use in __getitem__.",
-)
+
+
+def _handle(name: str, what: str, step: str, headline: str = "an open {}") -> Kind:
+    """Make the kind for a handle on a file. `step` opens the file again from its path."""
+    reason = f"{what} belongs to the process that opened it."
+    return Kind(name, headline, reason, f"keep the path, and {step} on first use in __getitem__.")
+
+
+OPEN_FILE = _handle("open-file", "An open file", "open the file", "an open file ({})")
+H5PY = _handle("h5py", "An HDF5 handle", "open the h5py.File")
+LMDB = _handle("lmdb", "An LMDB handle", "call lmdb.open(path, readonly=True)")
+SQLITE = _handle("sqlite", "A connection", "connect")
+ARCHIVE = _handle("zip", "An open archive", "open the archive")
+MMAP = _handle("mmap", "A mapping", "map the file", "a memory map ({})")
 SOCKET = Kind(
     "socket",
     "a {}",

@@ -44,7 +44,6 @@ NUMBER = struct.Struct("<q")  # a pid or a count, as it travels on the socket
 # exit code cannot be taken for one.
 EXIT_CODE = struct.Struct("<h")
 LOST_EXIT_CODE = 256  # given to a child that outlived its server. No real exit code is so high.
-_MOST_FILES = 200  # descriptors in one call. Linux takes at most 253.
 _REPORT_SECONDS = 0.5  # how long to wait for the server to report an ended child's exit code
 
 # A function that asks the server to fork. It returns the child's socket and pid, or else None.
@@ -108,10 +107,8 @@ if sys.platform == "linux":
             # A child that has died already is noticed like any other death.
             with contextlib.suppress(ConnectionError):
                 try:
-                    while descriptors:
-                        some, descriptors = descriptors[:_MOST_FILES], descriptors[_MOST_FILES:]
-                        to_come = NUMBER.pack(len(descriptors))
-                        socket.send_fds(self._link, [to_come], some)
+                    for sent, each in enumerate(descriptors, 1):  # each with how many are to come
+                        socket.send_fds(self._link, [NUMBER.pack(len(descriptors) - sent)], [each])
                 finally:
                     os.close(reader)
                 with open(writer, "wb", closefd=False) as pipe:
@@ -183,7 +180,7 @@ if sys.platform == "linux":
         with contextlib.suppress(ConnectionError):
             link.send(NUMBER.pack(os.getpid()))
             while to_come:
-                count, descriptors, flags, _ = socket.recv_fds(link, NUMBER.size, _MOST_FILES)
+                count, descriptors, flags, _ = socket.recv_fds(link, NUMBER.size, 1)
                 if not count or flags & socket.MSG_CTRUNC:
                     break
                 _received.extend(descriptors)

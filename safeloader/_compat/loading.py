@@ -14,6 +14,7 @@ from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, worker
 from torch.utils.data.datapipes import datapipe
 
+from safeloader._compat.cuda import is_wrapper
 from safeloader._interrupts import with_setting
 
 # The base class of torch's iterators. Its __init__ and _reset make the random draws that start an
@@ -127,9 +128,7 @@ def reduce_tensor_subclass(tensor: Any) -> tuple[Any, ...] | None:
     """
     cls: Any = type(tensor)
     base = torch.Tensor
-    if cls.__reduce_ex__ is not base.__reduce_ex__:
-        return None
-    if cls.__torch_dispatch__ is not base.__torch_dispatch__:
+    if cls.__reduce_ex__ is not base.__reduce_ex__ or is_wrapper(tensor):
         return None
     with torch._C.DisableTorchFunctionSubclass():
         plain = tensor.detach().as_subclass(base)
@@ -202,7 +201,7 @@ def worker_arguments(
 _SMALL_STATE = np.random.SFC64(0)
 
 
-def holds_a_normal() -> bool:
+def has_cached_gaussian() -> bool:
     """Whether NumPy's global generator has a cached value for its next normal draw.
 
     NumPy makes normal deviates in pairs, and keeps the second for the next call. `get_state` tells

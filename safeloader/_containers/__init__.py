@@ -1,1 +1,8 @@
-"""`SharedCache` and `SharedList`, which keep their contents in shared memory."""
+"""`SharedCache` and `SharedList`, which keep their contents in shared memory.
+
+    shared_cache.py   a mapping that all processes fill: its keys, its values and its ranks
+    table.py          the hash table of bytes behind that mapping
+    shared_list.py    a read-only sequence of pickled items
+
+This file imports nothing, since every worker needs `shared_cache.py` and few need `shared_list.py`.
+"""

@@ -58,7 +58,7 @@ _PICKLE_VERSION = 1
 _NO_DEFAULT = object()
 
 # For each cache that was used: its name, hits, misses, bytes, and whether it is full.
-Usage = tuple[tuple[bytes, int, int, int, bool], ...]
+CacheUsage = tuple[tuple[bytes, int, int, int, bool], ...]
 
 
 class SharedCache(MutableMapping[_K, _V]):
@@ -264,7 +264,7 @@ _private = contextvars.ContextVar("private entries", default=None)
 def keep_writes_private() -> None:
     """Hide from other contexts and processes whatever this context sets in any cache from now on.
 
-    `verify=` has a worker and the trainer make the same samples. If either could take the other's
+    `verify=` and a probe have two processes make the same samples. If either could take the other's
     samples from a cache, they would always agree.
     """
     _private.set({})
@@ -383,9 +383,9 @@ def _note_inherited() -> None:
         link.is_maker = False
 
 
-def take_usage() -> Usage:
+def take_usage() -> CacheUsage:
     """Return how this process has used each cache since the last call, for a loader's `Stats`."""
-    usage: Usage = ()
+    usage: CacheUsage = ()
     if _links:
         for link in _live_links():
             if link.hits or link.misses:

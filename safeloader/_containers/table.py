@@ -40,6 +40,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._machine import cgroups
 from safeloader._transport.backends import EXHAUSTED, uses_memfd
 from safeloader._transport.memory import Mapping, SharedFile
@@ -162,7 +163,8 @@ class Table:
             clears = words[_CLEARS]
             try:
                 result = work(*arguments)
-            except Exception:  # after a clear, any bytes may stand where an offset or size stood
+            except Exception as error:  # after a clear, any bytes may stand for an offset or size
+                raise_if_from_handler(error)
                 if words[_CLEARS] == clears:
                     raise
             else:

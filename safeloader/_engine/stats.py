@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._batches.batches import show
-from safeloader._containers.shared_cache import Usage
+from safeloader._containers.shared_cache import CacheUsage
 from safeloader._engine import start_costs
 from safeloader._transport.memory import format_bytes
 
@@ -176,7 +176,7 @@ class EpochCounters:
         self.cache_hits = self.cache_misses = 0
         self.caches: dict[bytes, tuple[int, bool]] = {}  # by name: the bytes, and whether full
 
-    def note_caches(self, usage: Usage) -> None:
+    def note_caches(self, usage: CacheUsage) -> None:
         """Add up how one batch used each `SharedCache`."""
         for name, hits, misses, size, is_full in usage:
             self.cache_hits += hits

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import traceback
 from typing import Any
 
-_BREAKPOINT = "breakpoint() was called in a worker"
 _NO_TERMINAL = (
     "A DataLoader worker has no terminal to read from, so a debugger cannot stop there. "
     "Fix: set num_workers=0, or start the script with `safeloader run --num-workers 0`. "
@@ -30,7 +30,7 @@ def explain_breakpoints() -> None:
 
 def _breakpoint(*args: Any, **kwargs: Any) -> Any:
     if os.environ.get("PYTHONBREAKPOINT", "") in ("", "pdb.set_trace"):
-        raise RuntimeError(f"{_BREAKPOINT}\n{_NO_TERMINAL}")
+        raise RuntimeError(f"breakpoint() was called in a worker\n{_NO_TERMINAL}")
     return sys.__breakpointhook__(*args, **kwargs)
 
 
@@ -45,8 +45,8 @@ def debugger_advice(error: BaseException) -> str:
 
 def is_from_debugger(error: BaseException) -> bool:
     """Whether the error comes from `breakpoint()` or pdb, and so says nothing about a sample."""
-    is_breakpoint = type(error) is RuntimeError and str(error).startswith(_BREAKPOINT)
-    return is_breakpoint or bool(debugger_advice(error))
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return _breakpoint.__code__ in codes or bool(debugger_advice(error))
 
 
 def save_coverage() -> None:

@@ -4,7 +4,7 @@ A batch may be any picklable object. `Encoder` takes its tensors and arrays out,
 rest. The *encoded batch* is a pickle of four things:
 
     body      the pickled batch, with a *gap* in place of each tensor or array
-    parts     a `Part` for each stretch of memory: where its bytes are, its dtype and its shape
+    parts     an `EncodedPart` for each stretch of memory: where it is, its dtype and its shape
     gaps      for each gap in order, the index of the part that fills it, or else a `View`
     retired   the numbers of the segments that the worker has retired since its last batch
 
@@ -67,7 +67,7 @@ _LARGEST_MESSAGE = 1 << 16  # an encoded batch of more bytes is itself sent in a
 
 # A part is (its bytes or a SlotRef, whether it is a tensor, NumPy dtype, shape, strides or None).
 # The strides are in bytes. Parts are plain tuples because a batch may hold thousands.
-Part = tuple[Any, bool, Any, tuple[int, ...], Any]
+EncodedPart = tuple[Any, bool, Any, tuple[int, ...], Any]
 
 
 class View(NamedTuple):
@@ -200,7 +200,7 @@ class Encoder:
         self._arena = arena
         self._pickler = BatchPickler(refer)
         self._body = b""
-        self._parts: list[Part] = []
+        self._parts: list[EncodedPart] = []
         self._gaps: list[Any] = []
         self._in_place: dict[Slot, int] = {}  # the slots lent without a copy, and each one's part
 

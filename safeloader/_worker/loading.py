@@ -102,21 +102,17 @@ class DatasetLoader:
         self._words[STAGE] = IMPORTING if is_importing else LOADING
 
     def _import_main(self, script: ScriptCode | None, settings: Settings) -> None:
+        """Replace `__main__` by the trainer's script, or else by an empty module."""
         self._words[STAGE] = IMPORTING
         loguru_relay.note_relay()
         _apply(settings)
-        self._make_main(script, settings.first_directory)
-        gc.freeze()
-
-    def _make_main(self, script: ScriptCode | None, directory: str | None) -> None:
-        """Replace `__main__` by the trainer's script, or else by an empty module."""
         self._has_main = True
         main = making.blank_module("__mp_main__" if script else "__main__")
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         if script:
             main.__file__, main.__package__ = script.path, script.package
             with contextlib.suppress(OSError):
-                os.chdir(directory or os.curdir)
+                os.chdir(settings.first_directory or os.curdir)
             multiprocessing.set_start_method(None, force=True)  # the script may choose one
             self.sound = False
             try:
@@ -126,6 +122,7 @@ class DatasetLoader:
                 file_guard.warn_of_failed_import("the script", error)
             main.__name__ = "__main__"
             self.sound = True
+        gc.freeze()
 
     def clear(self) -> bool:
         """Let go of the dataset, undo the changes that came with it, and say if all were undone."""

@@ -60,7 +60,6 @@ from safeloader._worker import cuda_guard
 from safeloader._worker.loading import CleanlinessCheck, DatasetLoader
 
 _REPORTING_SECONDS = 1.0  # between two `CatchingUp` messages
-_SNAPSHOT = messages.Done._fields.index("snapshot")
 
 
 def serve(end: socket.socket, status: Status, given: bytes) -> None:
@@ -158,9 +157,17 @@ class _Loop:
             return self._send(messages.Returned(number, serial))
         words[BATCH] = number
         self._cpu.begin(began)
-        made = self._epochs.make(number, indices)
+        done, snapshot = self._epochs.make(number, indices)
         busy = time.perf_counter() - began
-        self._send((*made, busy, self._cpu.end(began, busy), self._arena.filled, take_usage()))
+        done = done._replace(
+            batch=None if done.batch is NO_BATCH else done.batch,
+            snapshot=snapshot,
+            busy_seconds=busy,
+            cpu_seconds=self._cpu.end(began, busy),
+            shared_bytes=self._arena.filled,
+            caches=take_usage(),
+        )
+        self._send(tuple(done))
 
     def rewind(self, message: messages.Rewind) -> None:
         self._output.follow(message.output)
@@ -273,22 +280,18 @@ class _Epochs:
         if self._maker is not None:
             self._maker.stop()
 
-    def make(self, number: int, pickled: bytes) -> tuple[Any, ...]:
-        """Make a batch from its pickled indices.
-
-        Returns the fields of `Done` up to `snapshot`, with the batch encoded.
-        """
+    def make(self, number: int, pickled: bytes) -> tuple[messages.Done, bytes | None]:
+        """Make and encode a batch from its pickled indices. Add a snapshot, if one is due."""
         maker, pace = self._maker, self._pace
         if maker is None or self._broken is not None:
-            return _failed(number, self._broken, self._config.batching.iterable)
+            return messages.Done(number, None, self._broken, self._config.batching.iterable), None
         self._words[STAGE] = LOADING
         try:
             indices = pickle.loads(pickled)
         except Exception as error:
-            return _failed(number, self._failure(error), maker.ended)
+            return messages.Done(number, None, self._failure(error), maker.ended), None
         done = maker.make(number, indices, number != self._config.unthreaded, self._encode)
-        snapshot = self._snapshot(maker) if maker.ended or (pace and pace.due()) else None
-        return number, None if done.batch is NO_BATCH else done.batch, *done[2:_SNAPSHOT], snapshot
+        return done, self._snapshot(maker) if maker.ended or (pace and pace.due()) else None
 
     def _encode(self, held: list[Any], indices: Any) -> Any:
         """Put the batch in `held` into shared memory, and return the description to send."""
@@ -338,10 +341,6 @@ def become_worker(given: Any, init: Any, config: messages.WorkerConfig) -> Any:
     elif init is not None:
         init(config.worker_id)
     return dataset
-
-
-def _failed(number: int, failure: Failure | None, exhausted: bool) -> tuple[Any, ...]:
-    return messages.Done(number, None, failure, exhausted)[: _SNAPSHOT + 1]
 
 
 def _capture(

@@ -52,7 +52,8 @@ PROGRAM = """
 
     if __name__ == "__main__":
         rows = Rows()
-        loader = safeloader.DataLoader(rows, 2, sampler=Sampler(), num_workers=1, pickling="quiet")
+        options = {"num_workers": 1, "pickling": "quiet", "max_restarts": 1}
+        loader = safeloader.DataLoader(rows, 2, sampler=Sampler(), **options)
         with warnings.catch_warnings(record=True) as said:
             for epoch in range(3):
                 rows.epoch[0] = epoch

@@ -9,6 +9,7 @@ import pytest
 import torch
 import toys
 from processes import posix
+from programs import run_script
 
 import safeloader
 
@@ -62,7 +63,7 @@ def test_a_crash_names_its_sample_and_line(box):
         pytest.warns(safeloader.SafeLoaderWarning) as caught,
         pytest.raises(RuntimeError) as raised,
     ):
-        list(make(box))
+        list(make(box, max_restarts=3))
     assert re.search(r"indices \[4, 5, 6(, 7)?\]", str(caught[-1].message))
     assert faults.SEGFAULT_LINE in str(caught[-1].message)
     assert re.search(r"(?s)the sample at index 6\..*twice", str(raised.value))
@@ -101,3 +102,26 @@ def test_one_warning_where_threads_do_not_do_what_is_expected(dataset, arguments
 def test_no_threads_is_an_error():
     with pytest.raises(ValueError, match=r"fetch_threads=0.*Fix"):
         safeloader.DataLoader([1], fetch_threads=0)
+
+
+@posix
+def test_ctrl_c_ends_the_program_while_a_read_is_stuck(tmp_path):
+    source = """
+        import signal, threading
+        import safeloader
+
+        class Stuck:
+            def __len__(self):
+                return 1
+
+            def __getitem__(self, index):
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                threading.Event().wait()
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            list(safeloader.DataLoader(Stuck(), fetch_threads=2))
+        except KeyboardInterrupt:
+            print("OK")
+    """
+    run_script(tmp_path, source)
