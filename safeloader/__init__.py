@@ -66,7 +66,7 @@ else:
         "save": "_checkpoint",
         # These are parts of public objects. Users' pickles name them here, so they must stay.
         "AutoWorkers": "_engine.options",
-        "CarriedOptions": "_engine.options",
+        "CarriedOptions": "_loader.frameworks",
         "Profile": "_bench.profiling",
         "LineTime": "_bench.profiling",
         "TransformTime": "_bench.profiling",

@@ -2,14 +2,16 @@
 
 Python raises such an exception in the main thread between any two instructions. That includes the
 first instruction of an `__exit__` method and of a `finally` block, so neither can promise to undo a
-change. Code that changes something which outlives the call therefore uses one of two functions:
+change. So the engine holds signals while it deals with workers:
 
-- `with_cleanup`, for a change to the process that is undone afterwards, such as switching off the
-  garbage collector. The work in between may be long, and can be interrupted.
-- `uninterrupted`, for a short step that must be finished once it has begun, such as starting a
-  process and writing it down.
+    uninterrupted(work)      handlers do not run until `work` is over,
+        interruptible(wait)  except in here, where `work` waits or calls the user's code.
 
-For the same reason, every lock that the trainer's main thread takes comes from `new_lock`.
+Code under `uninterrupted` is ordinary code, and may rely on `with` and `finally`.
+
+Holding signals takes two system calls. So code that the trainer runs in between the user's own,
+such as pickling and making a batch without workers, does not hold them. It undoes its changes by
+`with_cleanup`, and takes its locks from `new_lock`.
 
 A worker imports this module before torch.
 """
@@ -20,11 +22,13 @@ import _thread
 import contextlib
 import functools
 import gc
+import importlib
 import inspect
 import itertools
 import signal
 import sys
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -33,6 +37,90 @@ from typing import Any, ParamSpec, TypeVar
 
 _T = TypeVar("_T")
 _P = ParamSpec("_P")
+
+# An alarm is not held, since it is how the user's code limits its own time.
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
+_HELD = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_INSISTING_SECONDS = 1.0  # after which a second signal gets through, should held code ever hang
+_signal = importlib.import_module("_signal")  # `signal` adds microseconds, to look up its enums
+
+
+class _Gate:
+    """Lets signals through to their handlers, or holds them. `_gate` is the one instance."""
+
+    def __init__(self) -> None:
+        self.closed_by: int | None = None  # the main thread's id, while signals are held
+        self.held: dict[int, tuple[Any, float]] = {}  # by signal: its handler, and when it came
+
+    def on_signal(self, handler: Any, number: int, frame: FrameType | None) -> None:
+        """Stands in for `handler`."""
+        if self.closed_by == _thread.get_ident():
+            _, came = self.held.setdefault(number, (handler, time.monotonic()))
+            if time.monotonic() - came < _INSISTING_SECONDS:
+                return
+        self.held.pop(number, None)
+        handler(number, frame)
+
+    def open(self, replaced: Iterable[tuple[int, Any]] = ()) -> None:
+        """Take these stand-ins away, and call the handlers of the signals that were held."""
+        for number, stand_in in replaced:
+            if _signal.getsignal(number) is stand_in:  # or the user's code has set another
+                _signal.signal(number, stand_in.args[0])
+        self.closed_by = None
+        while self.held:
+            number, (handler, _) = self.held.popitem()
+            handler(number, sys._getframe())
+
+
+_gate = _Gate()
+
+
+def uninterrupted(work: Callable[..., _T], *arguments: Any) -> _T:
+    """Call `work(*arguments)`, and put signals off until it is over or calls `interruptible`.
+
+    Blocking the signals would not be enough. Any other thread could take one, and Python would
+    still run its handler in this thread.
+    """
+    thread = _thread.get_ident()
+    if thread == _gate.closed_by or thread != threading.main_thread().ident:
+        return work(*arguments)
+    replaced = []
+    try:
+        try:
+            for number in _HELD:
+                if callable(handler := _signal.getsignal(number)):
+                    stand_in = functools.partial(_gate.on_signal, handler)
+                    replaced.append((number, stand_in))
+                    _signal.signal(number, stand_in)
+            _gate.closed_by = thread
+            return work(*arguments)
+        finally:
+            _gate.open(replaced)
+    except BaseException:
+        _gate.open(replaced)  # a signal may have cut the first call short
+        raise
+
+
+def without_interrupts(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Decorate a function, so that each call of it is `uninterrupted`."""
+
+    @functools.wraps(function)
+    def held(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return uninterrupted(functools.partial(function, *args, **kwargs))
+
+    return held
+
+
+def interruptible(work: Callable[..., _T], *arguments: Any) -> _T:
+    """Call `work(*arguments)` with signals let through, beginning with those that were held."""
+    thread = _thread.get_ident()
+    if thread != _gate.closed_by:
+        return work(*arguments)
+    try:
+        _gate.open()
+        return work(*arguments)
+    finally:
+        _gate.closed_by = thread
 
 
 def with_cleanup(cleanup: Callable[[], object], work: Callable[..., _T], *arguments: Any) -> _T:
@@ -61,24 +149,6 @@ def with_setting(
         return work(*arguments)
 
     return with_cleanup(functools.partial(change, now), changed)
-
-
-def uninterrupted(work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call `work(*arguments)`, and put off Ctrl-C until it has returned.
-
-    Blocking the signal would not be enough. Any other thread could take it, and Python would still
-    run the handler in this one.
-    """
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        return work(*arguments)
-    came: list[int] = []
-    set_handler = functools.partial(signal.signal, signal.SIGINT)
-    try:
-        return with_setting(set_handler, handler, lambda n, _: came.append(n), work, *arguments)
-    finally:
-        if came:
-            handler(signal.SIGINT, None)
 
 
 def new_lock() -> _thread.RLock:

@@ -7,7 +7,7 @@ import toys
 from hypothesis import settings
 
 from safeloader._check import startup
-from safeloader._engine.pool.pool import shared_pool
+from safeloader._engine.pool import shared_pool
 
 # A shell starts a background job with Ctrl-C ignored, and child processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -50,7 +50,7 @@ from safeloader._compat.loading import unwrapped
 from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
 from safeloader._engine.options import AutoWorkers, own_options
-from safeloader._engine.pool.pool import shared_pool
+from safeloader._engine.pool import shared_pool
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._importer import shared_imports
 from safeloader._interrupts import raise_if_from_handler

@@ -35,7 +35,7 @@ from safeloader._device.choice import backend
 from safeloader._device.walk import UNHANDLED, Rebuilder, objects_in
 from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.options import AutoWorkers
-from safeloader._engine.tuner import UNDECIDED
+from safeloader._engine.scheduling.tuner import UNDECIDED
 from safeloader._loader.dataloader import DataLoader
 from safeloader._machine.resources import queued_seconds
 

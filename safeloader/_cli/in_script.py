@@ -33,7 +33,8 @@ from safeloader._compat import processes
 from safeloader._engine.loader_state import LoaderState, state_of
 from safeloader._errors import PicklabilityError
 from safeloader._loader import interception
-from safeloader._loader.adoption import building_line, original_of
+from safeloader._loader.adoption import building_line
+from safeloader._loader.frameworks import original_of
 from safeloader._loader.install import install_for_command
 from safeloader._process.startup import flush_output
 

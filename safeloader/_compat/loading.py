@@ -15,6 +15,7 @@ from torch.utils.data._utils import collate, worker
 from torch.utils.data.datapipes import datapipe
 
 from safeloader._compat.cuda import is_wrapper
+from safeloader._compat.view import LoaderView
 from safeloader._interrupts import with_setting
 
 # The base class of torch's iterators. Its __init__ and _reset make the random draws that start an
@@ -27,24 +28,13 @@ collate_ints: Callable[..., Any] = collate.collate_int_fn
 sharding_init_fn: Callable[..., None] = dataloader._sharding_worker_init_fn
 
 
-class _WithoutSampler:
-    """Shows a loader with an empty sampler, so that torch's set-up does not start the real one."""
-
-    _index_sampler = ()
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-
 def set_up_iterator(iterator: Any, loader: Any, start_sampler: bool = True) -> None:
     """Copy a loader's settings to its iterator, and make the random draws that start an epoch.
 
     With `start_sampler=False`, `iter()` is not called on the loader's sampler.
     """
-    BaseIterator.__init__(iterator, loader if start_sampler else _WithoutSampler(loader))  # type: ignore[arg-type]
+    shown: Any = loader if start_sampler else LoaderView(loader, _index_sampler=())
+    BaseIterator.__init__(iterator, shown)
     iterator._index_sampler = loader._index_sampler
 
 

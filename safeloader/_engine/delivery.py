@@ -1,26 +1,108 @@
-"""Makes the messages that bring a pickled dataset, and later its indices, to workers."""
+"""Pickles a loader's dataset, and makes the messages that bring it and its indices to workers."""
 
 from __future__ import annotations
 
 import functools
 import marshal
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader
 
 from safeloader._batches.messages import Delivery, Prepare, ScriptCode
-from safeloader._engine.pool.pool import Needs
+from safeloader._check.packing import present
+from safeloader._check.sizes import largest_parts
+from safeloader._check.startup import Inspector, sampler_parts
+from safeloader._compat import loading
+from safeloader._device import resolve_device
+from safeloader._engine.options import Options
+from safeloader._engine.pool import InitFunction, Needs, shared_pool
+from safeloader._engine.stats import SendingFigures
 from safeloader._importer import import_list
 from safeloader._inspection.graph import Reduction
+from safeloader._snapshot.handles.descriptors import needs_spawning
 from safeloader._snapshot.pickling import unpacking
 from safeloader._snapshot.pickling.pickler import Payload, pack
 from safeloader._snapshot.pickling.store import PayloadCache, SharedPayload
 from safeloader._snapshot.program.modules import ModuleIndex
+from safeloader._snapshot.program.script import note_loader_use
 from safeloader._snapshot.program.settings import Settings
 from safeloader._transport import tokens
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
 
-if TYPE_CHECKING:
-    import torch
+
+class Shipment(NamedTuple):
+    """A dataset that is ready for workers to load."""
+
+    sender: PayloadSender
+    needs: Needs
+    figures: SendingFigures
+
+
+class Shipper:
+    """Pickles one loader's dataset for each epoch, and keeps what makes the next time cheaper."""
+
+    def __init__(self) -> None:
+        self.shared_copy = PayloadCache()
+        self._inspector = Inspector()
+        self._init = InitFunction()
+        self._measured = SendingFigures()  # of the epoch in which the largest parts were found
+        # If they are to be found again: the objects that were not pickled, and the large globals.
+        self._to_measure: tuple[list[object], list[tuple[str, int]]] | None = None
+
+    def pack(
+        self, loader: DataLoader[Any], options: Options, sending: bool
+    ) -> tuple[Payload, Needs]:
+        """Check and pickle what workers need. Returns the payload, and the `Needs` for the pool.
+
+        Unless `sending`, this is only a quick check, and the payload cannot be loaded.
+        """
+        if options.workers_for(loader):
+            note_loader_use(running=sending)
+        payload = self._inspector.pack(
+            loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn),
+            sampler_parts(loader),
+            pickling=options.pickling,
+            import_script=options.import_script,
+            copy_devices=sending,
+        )
+        inits, reloads = self._init.marks(loader.worker_init_fn), shared_pool().count_reloads()
+        fresh, shared = not options.reuse_workers, options.shares_imports()
+        shared = shared and not needs_spawning(payload.at_start)
+        return payload, Needs(payload.script, payload.at_start, inits, fresh, reloads, shared)
+
+    def ship(
+        self, loader: DataLoader[Any], options: Options, warn: Callable[[str], None]
+    ) -> Shipment:
+        """Put the dataset, as it is now, into shared memory for workers to load."""
+        began = time.thread_time()
+        payload, needs = self.pack(loader, options, sending=True)
+        seconds = time.thread_time() - began
+        size = len(payload.data) + sum(size for _, size in payload.large_globals)
+        share_libraries(payload, needs)
+        for text in payload.warnings:
+            warn(text)
+        sender = PayloadSender(payload, self.shared_copy, resolve_device(options.device))
+        shared_pool().keep(self.shared_copy)
+        largest = self._measured.largest
+        figures = SendingFigures(seconds, size, sender.shared[0].size, needs.shared, largest)
+        if figures.is_slow and abs(size - self._measured.pickled_bytes) > size / 4:
+            unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
+            self._to_measure = unsent, payload.large_globals
+        return Shipment(sender, needs, figures)
+
+    def measure(self, loader: DataLoader[Any], figures: SendingFigures) -> None:
+        """Add the dataset's largest parts to `figures`, if it was slow to pickle.
+
+        That costs another pickling, so it is repeated only if the size has changed by a quarter.
+        """
+        wanted, self._to_measure = self._to_measure, None
+        if wanted:
+            roots = present(loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn))
+            figures.largest, self._measured = largest_parts(roots, *wanted), figures
 
 
 def preparation(payload: Payload) -> Prepare:

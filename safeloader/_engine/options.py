@@ -1,8 +1,8 @@
 """How a loader comes by its options, which are the `Arguments` and a number of workers.
 
-A loader's options have up to three sources: the attributes of a `safeloader.DataLoader`, the
-`CarriedOptions` of a loader that a framework has rebuilt from such a loader, and a call of
-`install`. `combine` puts them together.
+A loader's options have up to three sources: the attributes of a `safeloader.DataLoader`, those
+of the loader that a framework has rebuilt it from, and a call of `install`. `combine` puts them
+together.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from safeloader._batches.messages import Batching
 from safeloader._engine.arguments import ARGUMENTS, Accepts, Arguments
 from safeloader._engine.limits import share_of_cpus
+from safeloader._user_code import frames
 
 
 class AutoWorkers(int):
@@ -93,26 +94,6 @@ _HIDDEN = "_safeloader_hidden_arguments"
 _ABSENT = object()
 
 
-class CarriedOptions(str):
-    """A loader's `pin_memory_device` string, with that loader's options attached.
-
-    accelerate replaces a loader by one of torch's, and copies only torch's arguments. So the
-    options travel on one of those arguments. `pin_memory_device` has no other use, and unlike the
-    multiprocessing context it is copied even if there are no workers.
-    """
-
-    __module__ = "safeloader"
-
-    options: dict[str, Any]
-
-
-def carrying(text: str, options: dict[str, Any]) -> str:
-    """Attach options to the value of `pin_memory_device`."""
-    carrier = CarriedOptions(text)
-    carrier.options = options
-    return carrier
-
-
 def store_arguments(loader: Any, arguments: Mapping[str, Any]) -> None:
     """Make each argument an attribute of the loader, from which its option is read in each epoch.
 
@@ -124,13 +105,33 @@ def store_arguments(loader: Any, arguments: Mapping[str, Any]) -> None:
     hidden = vars(loader).setdefault(_HIDDEN, {})
     for name, value in arguments.items():
         if inspect.getattr_static(loader, name, _ABSENT) is _ABSENT:
-            setattr(loader, name, value)
+            object.__setattr__(loader, name, value)
         elif (present := getattr(loader, name, _ABSENT)) == value:
             continue
         elif (name == "device" and present is not None) or not _is_valid(name, present):
             hidden[name] = value
         elif value != DEFAULTS[name]:
-            setattr(loader, name, value)
+            object.__setattr__(loader, name, value)
+
+
+def note_assignment(loader: Any, name: str, value: Any) -> None:
+    """Keep an argument apart if a subclass is about to use its attribute for something else.
+
+    That is so if one of the loader's own methods assigns a `device`, or a value that the argument
+    cannot have, as in `self.resume = True`. From anywhere else, such a value is a mistake.
+    """
+    hidden = vars(loader).get(_HIDDEN)
+    if hidden is None or name in hidden:
+        return
+    present = getattr(loader, name, DEFAULTS[name])
+    is_option = str(value) == str(present) if name == "device" else _is_valid(name, value)
+    if not is_option and any(
+        frame.f_code.co_name != "__setattr__"
+        and frame.f_code.co_varnames[:1] == ("self",)
+        and frame.f_locals.get("self") is loader
+        for frame, _ in frames()
+    ):
+        hidden[name] = present
 
 
 def _is_valid(name: str, value: Any) -> bool:

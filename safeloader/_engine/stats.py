@@ -1,18 +1,25 @@
-"""Counts what happens in an epoch, and says in words where the time went."""
+"""Counts what happens in an epoch, and says in words where the time went.
+
+Each part of an epoch keeps its own figures, in one of the small classes here. `Figures` holds them
+all, outlives the epoch, and gathers them into the user's `Stats`.
+"""
 
 from __future__ import annotations
 
 import enum
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from safeloader._batches.batches import show
+from safeloader._batches.messages import Done
 from safeloader._containers.shared_cache import CacheUsage
 from safeloader._engine import start_costs
+from safeloader._importer.shared_imports import obstacle, shared_imports
 from safeloader._transport.memory import format_bytes
 
 _BOTTLENECK = 0.1  # of the epoch's time, spent waiting
+_SLOW_START = 0.1  # of the epoch's time, spent waiting for new workers
 _SLOW_PICKLE = 0.15  # seconds
 _LARGE_PICKLE = 1 << 20
 
@@ -75,7 +82,7 @@ class Stats:
     cache_full: bool = False
     _seconds: float = field(default=0.0, repr=False)  # since start-up ended
     _pickling_seconds: float = field(default=0.0, repr=False)
-    _on_starting: str = field(default="", repr=False, compare=False)  # see `start_costs.advice`
+    _on_starting: str = field(default="", repr=False, compare=False)  # on `share_imports`
     _largest: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # paths, with bytes
     _verification: str = field(default="", repr=False)
 
@@ -155,57 +162,113 @@ class Verification:
     seconds: float = 0.0
 
 
-class EpochCounters:
-    """The running counts of one epoch, from which `Stats` is made. Times are by `perf_counter`."""
+class Timeline:
+    """When an epoch began, was ready and was last asked for a batch, by `perf_counter`."""
 
-    def __init__(self, workers: int, dataset_bytes: int = 0) -> None:
-        self.workers, self.workers_reason = workers, ""
+    def __init__(self) -> None:
         self.began = self.ready = self.latest = time.perf_counter()
-        self.is_ready = False  # once true, a worker that starts later does not count as start-up
-        self.batches = self.samples = self.restarts = self.made = self.pickled_bytes = 0
-        self.waited = self.busy = self.cpu = self.pickling = 0.0
-        self.dataset_bytes = dataset_bytes
-        self.worker_bytes: dict[int, int] = {}
-        self.shares_imports = False
-        self.private_bytes = 0  # the memory that the largest worker has to itself
-        self.spawned_bytes = 0  # the private memory of all the pool's spawned workers together
-        self.skipped: list[Any] = []
-        self.transfer = "", ""  # the route, and its reason
-        self.largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
-        self.verification = Verification()
-        self.cache_hits = self.cache_misses = 0
-        self.caches: dict[bytes, tuple[int, bool]] = {}  # by name: the bytes, and whether full
+        self.waited = 0.0  # in `next()`, after start-up
+        self._is_starting = True
+
+    @property
+    def startup(self) -> float:
+        return self.ready - self.began
+
+    @property
+    def seconds(self) -> float:
+        """The time since start-up ended."""
+        return max(0.0, self.latest - self.ready)
+
+    def note_ready(self, clock_time: float) -> None:
+        """Extend start-up to `clock_time`, which is by `time.time()` and may be a worker's."""
+        if self._is_starting:
+            now = time.perf_counter()
+            self.ready = max(self.ready, min(now, now + clock_time - time.time()))
+            self.waited = min(self.waited, self.seconds)  # the rest was start-up
+
+    def end_startup(self) -> None:
+        """From now on, a worker that starts does not count as start-up."""
+        self._is_starting = False
+
+    def note_wait(self, began: float) -> None:
+        """Count a call of `next()` that was made at `began`, and is now over."""
+        self.latest = time.perf_counter()
+        self.waited += self.latest - max(began, self.ready)
+
+
+@dataclass
+class BatchFigures:
+    """What an `Epoch` has handed out."""
+
+    batches: int = 0
+    samples: int = 0
+    skipped: list[Any] = field(default_factory=list)
+    transfer: tuple[str, str] = "", ""  # the route, and its reason
+    cache_hits: int = 0
+    cache_misses: int = 0
+    caches: dict[bytes, tuple[int, bool]] = field(default_factory=dict)  # bytes, and whether full
 
     def note_caches(self, usage: CacheUsage) -> None:
         """Add up how one batch used each `SharedCache`."""
         for name, hits, misses, size, is_full in usage:
             self.cache_hits += hits
             self.cache_misses += misses
-            # Workers' reports come in any order, so the largest size is taken to be the latest.
+            # Batches are made in any order, so the largest size is taken to be the latest.
             self.caches[name] = max((size, is_full), self.caches.get(name, (0, False)))
 
+
+@dataclass
+class WorkerFigures:
+    """What a `WorkerGroup` has seen of its workers in one epoch."""
+
+    made: int = 0  # batches
+    busy: float = 0.0  # seconds
+    cpu: float = 0.0
+    restarts: int = 0
+    has_new_workers: bool = False  # whether this epoch's dataset is the first for any of them
+    private_bytes: int = 0  # the memory that the largest worker has to itself
+    shared_bytes: dict[int, int] = field(default_factory=dict)  # for each worker's batches
+
+    def note_batch(self, worker: int, done: Done) -> None:
+        self.made += 1
+        self.busy += done.busy_seconds
+        self.cpu += done.cpu_seconds
+        self.shared_bytes[worker] = done.shared_bytes
+
+
+@dataclass
+class SendingFigures:
+    """What it has cost a `Shipper` to send the dataset."""
+
+    seconds: float = 0.0  # of pickling
+    pickled_bytes: int = 0
+    shared_bytes: int = 0
+    shares_imports: bool = False
+    largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
+
     @property
-    def is_slow_to_send(self) -> bool:
+    def is_slow(self) -> bool:
         """Whether pickling the dataset was slow because of its size."""
-        return self.pickling >= _SLOW_PICKLE and self.pickled_bytes >= _LARGE_PICKLE
+        return self.seconds >= _SLOW_PICKLE and self.pickled_bytes >= _LARGE_PICKLE
 
-    def for_next_epoch(self, workers: int) -> EpochCounters:
-        """New counts for persistent workers, which keep their dataset and their memory."""
-        counters = EpochCounters(workers, self.dataset_bytes)
-        counters.shares_imports = self.shares_imports
-        counters.private_bytes, counters.spawned_bytes = self.private_bytes, self.spawned_bytes
-        return counters
 
-    def note_ready(self, clock_time: float) -> None:
-        """Extend the epoch's start-up to `clock_time`, when a worker had loaded the dataset.
+@dataclass
+class WorkerCount:
+    """The number of an epoch's workers. With "auto", `Tuning` changes it, and gives the reason."""
 
-        `clock_time` is by the worker's `time.time()`. Nothing changes after a restart, or once
-        `is_ready` is set.
-        """
-        if not (self.restarts or self.is_ready):
-            now = time.perf_counter()
-            self.ready = max(self.ready, min(now, now + clock_time - time.time()))
-            self.waited = min(self.waited, max(0.0, self.latest - self.ready))  # it was start-up
+    count: int
+    reason: str = ""
+
+
+class Figures(NamedTuple):
+    """The figures of one epoch's parts, which go on changing while the epoch runs."""
+
+    timeline: Timeline
+    handed_out: BatchFigures
+    choice: WorkerCount
+    workers: WorkerFigures
+    sending: SendingFigures
+    verification: Verification
 
     def advice_on_sending(self) -> str | None:
         """A warning if sending the dataset took over a quarter of this epoch, and otherwise None.
@@ -213,37 +276,50 @@ class EpochCounters:
         Sending is taken to be twice the time of pickling, since unpickling takes about as long
         again.
         """
-        sending, rest = 2 * self.pickling, max(0.0, self.latest - self.ready)
-        if not self.is_slow_to_send or rest > 3 * sending:
+        sending, rest = 2 * self.sending.seconds, self.timeline.seconds
+        if not self.sending.is_slow or rest > 3 * sending:
             return None
         return (
             f"Sending the dataset to the workers takes about {sending:.1f} s, of an epoch of "
-            f"{sending + rest:.1f} s. {_send_less(self.largest)}"
+            f"{sending + rest:.1f} s. {_send_less(self.sending.largest)}"
         )
 
+    def _advice_on_starting(self) -> str:
+        """Advise `share_imports` if start-up or memory is high, or say what it could not share."""
+        if self.sending.shares_imports:
+            return shared_imports().explanation()
+        if obstacle():
+            return ""
+        findings = [start_costs.memory_finding(self.choice.count * self.workers.private_bytes)]
+        starting = self.timeline.startup - self.sending.seconds
+        whole = self.timeline.startup + self.timeline.seconds
+        if self.workers.has_new_workers and starting > max(1.0, _SLOW_START * whole):
+            findings.append(f"Starting new workers has taken {starting:.1f} s of {whole:.1f} s.")
+        return start_costs.with_fix(findings)
+
     def stats(self) -> Stats:
-        workers, seconds = self.workers, max(0.0, self.latest - self.ready)
-        on_starting = start_costs.advice(self.shares_imports, self.spawned_bytes) if workers else ""
+        timeline, handed_out, choice, workers, sending, verification = self
+        available = choice.count * timeline.seconds
         return Stats(
-            batches=self.batches,
-            samples=self.samples,
-            wait_seconds=max(0.0, self.waited),
-            startup_seconds=self.ready - self.began,
-            worker_busy=min(1.0, self.busy / (workers * seconds)) if workers and seconds else 0.0,
-            shared_bytes=self.dataset_bytes + sum(self.worker_bytes.values()),
-            restarts=self.restarts,
-            skipped=tuple(self.skipped),
-            workers=workers,
-            workers_reason=self.workers_reason,
-            transfer=self.transfer[0],
-            transfer_reason=self.transfer[1],
-            cache_hits=self.cache_hits,
-            cache_misses=self.cache_misses,
-            cache_bytes=sum(size for size, _ in self.caches.values()),
-            cache_full=any(is_full for _, is_full in self.caches.values()),
-            _seconds=seconds,
-            _pickling_seconds=self.pickling if self.pickled_bytes >= _LARGE_PICKLE else 0.0,
-            _largest=self.largest,
-            _verification=self.verification.text,
-            _on_starting=on_starting,
+            batches=handed_out.batches,
+            samples=handed_out.samples,
+            wait_seconds=max(0.0, timeline.waited),
+            startup_seconds=timeline.startup,
+            worker_busy=min(1.0, workers.busy / available) if available else 0.0,
+            shared_bytes=sending.shared_bytes + sum(workers.shared_bytes.values()),
+            restarts=workers.restarts,
+            skipped=tuple(handed_out.skipped),
+            workers=choice.count,
+            workers_reason=choice.reason,
+            transfer=handed_out.transfer[0],
+            transfer_reason=handed_out.transfer[1],
+            cache_hits=handed_out.cache_hits,
+            cache_misses=handed_out.cache_misses,
+            cache_bytes=sum(size for size, _ in handed_out.caches.values()),
+            cache_full=any(is_full for _, is_full in handed_out.caches.values()),
+            _seconds=timeline.seconds,
+            _pickling_seconds=sending.seconds if sending.is_slow else 0.0,
+            _largest=sending.largest,
+            _verification=verification.text,
+            _on_starting=self._advice_on_starting(),
         )

@@ -72,7 +72,7 @@ class Note(NamedTuple):
     module: str = ""  # the module that it has reached within that library, which shows progress
     done: int = -1  # between imports, the bytes of the journal that it has been through
     fault: str = ""  # how the library has broken the rule
-    is_tired: bool = False  # whether it has ended because nobody needed it
+    was_idle: bool = False  # whether it has ended because nobody needed it
 
     @classmethod
     def read(cls, descriptor: int) -> Note:
@@ -174,7 +174,7 @@ if sys.platform == "linux":
                 elif self._workers:
                     last_needed = time.monotonic()
                 elif time.monotonic() - last_needed > IDLE_SECONDS:
-                    self._write(Note(is_tired=True))
+                    self._write(Note(was_idle=True))
                     return
 
         def _write(self, note: Note) -> None:

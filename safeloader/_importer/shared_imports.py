@@ -24,6 +24,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import pickle
 import signal
@@ -37,7 +38,7 @@ from multiprocessing import connection, resource_tracker  # noqa: F401 (or under
 from safeloader._compat import processes
 from safeloader._compat.forked import NUMBER
 from safeloader._importer.importer import CATCH_UP, FIRST, FORK, Note, Step, is_within
-from safeloader._interrupts import new_lock, uninterrupted
+from safeloader._interrupts import new_lock, without_interrupts
 from safeloader._process import signals, startup
 from safeloader._transport import backends, forks
 
@@ -45,6 +46,7 @@ STALL_SECONDS = 30.0  # for which the importer may stay on one module while the 
 _POLL_SECONDS = 0.1
 _ENDING_SECONDS = 1.0
 _MOST_LEFT_OUT = 3  # faulty libraries, each costing a new importer, before giving up on the rest
+_log = logging.getLogger("safeloader")
 _PROGRAM = (
     "import sys; sys.path[:] = {path!r}; from safeloader._importer.importer import main; "
     "main({descriptors!r}, {trainer}, {left_out!r})"
@@ -110,6 +112,7 @@ class _Process:
 
             signals.with_blocked(startup.WorkerProcess.blocked_at_start, start)
             undo.pop_all()
+        _log.debug("Started importer %d, which leaves out %s.", self.pid, left_out or "nothing")
         # At exit, the importer ends while this interpreter does. The kernel kills a slow one.
         weakref.finalize(self, self.requests.close)
 
@@ -199,12 +202,13 @@ class SharedImports:
         """
         if self.is_possible:
             with contextlib.suppress(OSError):
-                uninterrupted(self._record, step)
+                self._record(step)
                 if (process := self._running()) and not process.send(CATCH_UP):
                     self._replace(process)
                     if process := self._running():
                         process.send(CATCH_UP)
 
+    @without_interrupts
     def _record(self, step: Step) -> None:
         """Append the libraries that are new to the journal, each after the packages it is in."""
         names = [FIRST]
@@ -223,7 +227,7 @@ class SharedImports:
 
     def retire(self) -> None:
         """Let the importer end once its workers have. Later workers will come from a new one."""
-        self._retire(self._process)
+        self._retire(self._process, "a library was reloaded")
 
     def is_ready(self) -> bool:
         """Whether the importer has caught up, so that a worker could be forked at once."""
@@ -292,17 +296,15 @@ class SharedImports:
         self._replace(process)
         return None
 
+    @without_interrupts
     def _running(self) -> _Process | None:
         """The importer, which is started if there is none. None if there cannot be one."""
-        return uninterrupted(self._start)
-
-    def _start(self) -> _Process | None:
         with self._lock:
             for process in [x for x in self._retired if x.has_ended()]:
                 self._retired.remove(process)
                 process.close()
             if self._process and self._process.identity != _identity():
-                self._retire(self._process)
+                self._retire(self._process, "the trainer's user, groups or session have changed")
             if self._process is None and self.is_possible:
                 self._record(current_step([]))
                 assert self._journal is not None
@@ -315,12 +317,13 @@ class SharedImports:
             if process is not self._process:  # another thread has seen to it
                 return
             note = process.note
-            self._retire(process)
             # A stall between two imports is not the fault of a library, and counts as a death.
             library, fault = note.library, note.fault or (fault if note.library else "")
-            if not fault and not note.is_tired:
+            if not fault and not note.was_idle:
                 fault = "ends the importing process" if library in self._died_in else ""
                 self._died_in.add(library)
+            ending = "it was idle" if note.was_idle else "it has died"
+            self._retire(process, f"{library or 'it'} {fault}" if fault else ending)
             if fault and not library:
                 self._obstacle = "the importing process has twice failed to start or to fork"
             elif fault and library == FIRST:
@@ -332,12 +335,13 @@ class SharedImports:
                     later = asked[asked.index(library) :]
                     self._cut = [x for x in later if not is_within(x.rpartition(".")[0], later)]
 
-    def _retire(self, process: _Process | None) -> None:
+    def _retire(self, process: _Process | None, reason: str) -> None:
         with self._lock:
             if process and process is self._process:
                 self._retired.append(process)
                 self._process = None
                 process.retire()
+                _log.debug("Retired importer %d: %s.", process.pid, reason)
 
     def reset(self) -> None:
         """Retire the importer and forget the journal, so that the next start is cold.
@@ -346,7 +350,7 @@ class SharedImports:
         """
         with self._lock:
             process, was_ready = self._process, self.is_ready()
-            self._retire(process)
+            self._retire(process, "the next start is to be cold")
             self._close_journal()
         if process and not was_ready:  # it would first finish its imports
             process.kill()

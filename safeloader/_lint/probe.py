@@ -34,11 +34,11 @@ from safeloader._check.comparing import first_difference, outline
 from safeloader._check.packing import packing_causes
 from safeloader._check.picklers import Survey
 from safeloader._check.report import Finding, Report
-from safeloader._engine.trial_loader import TrialLoader
 from safeloader._errors import PicklabilityError, WorkerCudaError
 from safeloader._inspection.graph import class_attribute
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._lint.undo import unchanged
+from safeloader._loader.trial_loader import TrialLoader
 from safeloader._user_code import is_user_file
 from safeloader._worker import probing
 

@@ -4,8 +4,9 @@
 - `install` makes every loader of torch's own class use the engine, and `summary` reports on those
   loaders at exit. Both rest on `adoption`, which decides which loaders to take over, and on
   `interception`, the only place that patches torch's loader.
-- `context` has `get_context`, for a loader that keeps an engine of its own. Its workers are still
-  spawned and prepared as ours are. `context_jobs` and `context_queues` carry its data.
+- `frameworks` has what accelerate and Lightning force on both.
+- `context/` has `get_context`, for a loader that keeps an engine of its own.
+- `trial_loader` serves the probe of `check_picklable`.
 
 This file imports none of them, because `context` and `interception` must be importable before
 torch.

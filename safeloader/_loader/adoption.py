@@ -15,18 +15,20 @@ import os
 import threading
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 from torch.utils import data
 
-from safeloader._engine import engine
-from safeloader._engine.iterator import Iterator
-from safeloader._engine.loader_state import ATTRIBUTE, LoaderState, existing_state, state_of
-from safeloader._engine.local_iterator import LocalIterator
-from safeloader._engine.options import CarriedOptions, Options, combine, non_default, own_options
+from safeloader._engine.iterator import EpochIterator
+from safeloader._engine.loader_state import LoaderState, existing_state, state_of
+from safeloader._engine.local_epoch import LocalEpoch
+from safeloader._engine.options import Options, combine, non_default, own_options
+from safeloader._engine.start import prepare
 from safeloader._errors import PicklabilityError
 from safeloader._loader import interception
 from safeloader._loader.context import Context, context_for
-from safeloader._user_code import frames, is_user_file, namespace_of
+from safeloader._loader.frameworks import carried_by, original_of
+from safeloader._user_code import frames, is_user_file
 
 _FOLLOWED_BY_CONTEXT = {"pickling", "import_script", "reuse_workers"}
 
@@ -46,6 +48,11 @@ class Adoption(interception.Listener):
         self.installed: Mapping[str, Any] | None = None
         self._measures_all = False
         self._follows_own = False
+        # What is known of each loader, which its state stands for.
+        self.adopted: WeakSet[LoaderState] = WeakSet()  # of torch's class, and run on our engine
+        self.foreign: WeakSet[LoaderState] = WeakSet()  # with an engine of their own
+        self._built: WeakSet[LoaderState] = WeakSet()  # whose constructor has finished
+        self._rebuilt: WeakSet[LoaderState] = WeakSet()  # by a framework, from another loader
 
     def install(self, options: Mapping[str, Any] | None, measures_all: bool = False) -> None:
         """Set the options for all loaders. None stops adopting them.
@@ -70,14 +77,15 @@ class Adoption(interception.Listener):
         return combine(loader, own, installed or {}, lambda text: state_of(loader).warn_once(text))
 
     def built(self, loader: Any) -> None:
-        if not self._takes(loader) or (state := state_of(loader)).is_built:
+        if not self._takes(loader) or (state := state_of(loader)) in self._built:
             return
-        state.is_built = True
+        self._built.add(state)
         if interception.makes_own_iterator(type(loader)):
             self._note_foreign(loader)
         elif not isinstance(loader, OwnLoader):
-            state.is_rebuilt = _carried(loader) is not None or bool(original_of(loader))
-            if not state.is_rebuilt:
+            if carried_by(loader) is not None or original_of(loader):
+                self._rebuilt.add(state)
+            else:
                 self._prepare(loader)
 
     def _prepare(self, loader: Any) -> None:
@@ -88,7 +96,7 @@ class Adoption(interception.Listener):
         """
         options = self._adopt(loader)
         try:
-            engine.prepare(loader)
+            prepare(loader)
         except PicklabilityError:
             if options.pickling == "strict":
                 raise
@@ -96,23 +104,22 @@ class Adoption(interception.Listener):
     def new_iterator(self, loader: Any) -> Any:
         if isinstance(loader, OwnLoader) or not self._takes(loader):
             return None
-        state_of(loader).is_built = True
+        self._built.add(state_of(loader))
         if self._adopt(loader).workers_for(loader):
             loader.check_worker_number_rationality()
-        return engine.new_iterator(loader)
+        return EpochIterator(loader)
 
     def started(self, loader: Any) -> None:
         # With `persistent_workers`, torch would rewind this iterator, which has no workers.
-        if isinstance(interception.kept_iterator(loader), LocalIterator):
-            interception.forget_iterator(loader)
+        if isinstance(getattr(vars(loader).get("_iterator"), "epoch", None), LocalEpoch):
+            loader._iterator = None
 
     def starting(self, loader: Any, iterator: Any) -> None:
-        if not isinstance(iterator, Iterator) and self._takes(loader):
+        if not isinstance(iterator, EpochIterator) and self._takes(loader):
             self._note_foreign(loader)
 
     def context(self, loader: Any) -> Any:
-        state = existing_state(loader)
-        is_foreign = state and state.is_foreign and loader.num_workers
+        is_foreign = existing_state(loader) in self.foreign and loader.num_workers
         return self.context_of(loader) if is_foreign and self._takes(loader) else None
 
     def context_of(self, loader: Any) -> Context:
@@ -135,24 +142,23 @@ class Adoption(interception.Listener):
     def _adopt(self, loader: Any) -> Options:
         """Give a loader of torch's class the options that hold now, and return them."""
         state = state_of(loader)
-        options = self.options_of(loader, _carried(loader) or {})
-        if state.is_rebuilt and options.pickling == "warn":  # the original has given the warnings
+        options = self.options_of(loader, carried_by(loader) or {})
+        if state in self._rebuilt and options.pickling == "warn":  # the original has warned
             options = dataclasses.replace(options, pickling="quiet")
-        state.options, state.is_adopted = options, True
-        given = interception.given_context(loader)
-        if given is not None and (method := given.get_start_method()) != "spawn":
-            state.warn_once(always_spawns(method))
+        state.options = options
+        self.adopted.add(state)
+        warn_unless_spawn(loader)
         return options
 
     def _note_foreign(self, loader: Any) -> None:
         """Mark a loader as having an engine of its own, and warn once of what it goes without."""
         state = state_of(loader)
-        if state.is_foreign:
+        if state in self.foreign:
             return
         ignored = [name for name in self._chosen(loader) if name not in _FOLLOWED_BY_CONTEXT]
         if not (loader.num_workers or ignored):
             return
-        state.is_foreign = True
+        self.foreign.add(state)
         text = f"{describe(loader)} has an engine of its own, so safeloader's cannot run it."
         if loader.num_workers:
             text += (
@@ -177,12 +183,14 @@ def describe(loader: Any) -> str:
     return name if library.startswith("__") else f"{library}'s {name}"
 
 
-def always_spawns(method: str) -> str:
-    """The warning for a loader that was given a context with another start method."""
-    return (
-        f"multiprocessing_context asks for {method}, but safeloader always spawns. "
-        "Fix: leave the argument out."
-    )
+def warn_unless_spawn(loader: Any) -> None:
+    """Warn once if the loader was given a context with another start method."""
+    given = interception.given_context(loader)
+    if given is not None and (method := given.get_start_method()) != "spawn":
+        state_of(loader).warn_once(
+            f"multiprocessing_context asks for {method}, but safeloader always spawns. "
+            "Fix: leave the argument out."
+        )
 
 
 def _options_on(loader: Any) -> dict[str, Any] | None:
@@ -190,18 +198,7 @@ def _options_on(loader: Any) -> dict[str, Any] | None:
 
     For any other loader, return None.
     """
-    if isinstance(loader, OwnLoader):
-        return own_options(loader)
-    return _carried(loader)
-
-
-def _carried(loader: Any) -> dict[str, Any] | None:
-    """The options that a rebuilt loader has taken over from its original, or None."""
-    carrier = namespace_of(loader).get("pin_memory_device")
-    if not isinstance(carrier, CarriedOptions):
-        return None
-    has_our_context = isinstance(interception.given_context(loader), Context)
-    return carrier.options if has_our_context or not loader.num_workers else None
+    return own_options(loader) if isinstance(loader, OwnLoader) else carried_by(loader)
 
 
 def _uses_threads(loader: Any) -> bool:
@@ -211,25 +208,6 @@ def _uses_threads(loader: Any) -> bool:
     """
     process = getattr(interception.given_context(loader), "Process", None)
     return isinstance(process, type) and issubclass(process, threading.Thread)
-
-
-def original_of(loader: Any) -> LoaderState | None:
-    """The state of the loader that a framework is just now rebuilding as `loader`, if there is one.
-
-    Call it from inside the new loader's constructor. It searches the stack: accelerate, Lightning
-    and ignite all have the original in an argument named `dataloader`.
-    """
-    datasets = loader.dataset, namespace_of(loader.dataset).get("dataset")  # perhaps sharded
-    for frame, _ in frames():
-        code = frame.f_code
-        if "dataloader" in code.co_varnames[: code.co_argcount]:
-            other = None if is_user_file(code.co_filename) else frame.f_locals.get("dataloader")
-            if isinstance(other, data.DataLoader) and any(other.dataset is x for x in datasets):
-                found = getattr(other, ATTRIBUTE, None)  # a wrapper forwards it
-                if ATTRIBUTE in namespace_of(other) and not isinstance(found, LoaderState):
-                    return state_of(other)  # it is a copy
-                return found if other is not loader else None
-    return None
 
 
 def building_line() -> str:

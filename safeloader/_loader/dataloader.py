@@ -1,36 +1,26 @@
 """`safeloader.DataLoader`: torch's loader with more arguments, whose epochs run on our engine.
 
 Frameworks such as Lightning and accelerate rebuild a loader from its attributes, and libraries mix
-its class with their own. Most of the odd code here keeps the options through that.
+its class with their own. The properties here keep the options through that, with the help of
+`frameworks.py`.
 """
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
-from safeloader._engine import engine
+from safeloader._engine import options
 from safeloader._engine.arguments import ARGUMENTS
+from safeloader._engine.iterator import EpochIterator
 from safeloader._engine.loader_state import ATTRIBUTE, state_of
-from safeloader._engine.options import (
-    AutoWorkers,
-    Options,
-    as_count,
-    carrying,
-    complete_arguments,
-    own_options,
-    store_arguments,
-)
-from safeloader._engine.resume.saved_state import length_of
+from safeloader._engine.start import prepare
 from safeloader._engine.stats import Stats
-from safeloader._errors import warn
-from safeloader._loader import interception
-from safeloader._loader.adoption import OwnLoader, adoption, always_spawns
-from safeloader._user_code import frames
+from safeloader._loader import frameworks, interception
+from safeloader._loader.adoption import OwnLoader, adoption, warn_unless_spawn
 
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
@@ -39,8 +29,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T", covariant=True)
 
-_LIGHTNINGS_RECORD = "__pl_saved_kwargs"
-_LIGHTNINGS_PACKAGES = "lightning.pytorch", "pytorch_lightning"
 _torchs_context: Any = data.DataLoader.multiprocessing_context
 
 
@@ -128,35 +116,21 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         resume: Literal["exact", "trust"] = "exact",
     ) -> None:
         # Frameworks rebuild a loader from its public attributes, so each must be an argument.
-        store_arguments(self, {name: x for name, x in locals().items() if name in ARGUMENTS})
-        Options(**own_options(self))  # which checks them
-        keep_own_arguments = _keeper_for_lightning(self)
-        super().__init__(
-            dataset,
-            batch_size=batch_size,
-            shuffle=shuffle,
-            sampler=sampler,
-            batch_sampler=batch_sampler,
-            num_workers=as_count(num_workers),
-            collate_fn=collate_fn,
-            pin_memory=pin_memory,
-            drop_last=drop_last,
-            timeout=timeout,
-            worker_init_fn=worker_init_fn,
-            multiprocessing_context=multiprocessing_context,
-            generator=generator,
-            prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers,
-            pin_memory_device=pin_memory_device,
-            in_order=in_order,
-        )
+        given = {**locals(), "num_workers": options.as_count(num_workers)}
+        options.store_arguments(self, {name: given[name] for name in ARGUMENTS})
+        options.Options(**options.own_options(self))  # which checks them
+        keep_own_arguments = frameworks.keeper_for_lightning(self)
+        others = {*ARGUMENTS, "self", "__class__", "dataset"}
+        super().__init__(dataset, **{name: x for name, x in given.items() if name not in others})
         keep_own_arguments()
         if not interception.makes_own_iterator(type(self)):
             self._update_options()
-            engine.prepare(self)
+            prepare(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, as_count(value) if name == "num_workers" else value)
+        if name in ARGUMENTS:
+            options.note_assignment(self, name, value)
+        super().__setattr__(name, options.as_count(value) if name == "num_workers" else value)
 
     @property
     def multiprocessing_context(self) -> BaseContext | None:
@@ -168,15 +142,15 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         """Store the context, and warn unless it is spawn."""
         adoption.follow_own()  # here, since a mixed class may never call our constructor
         _torchs_context.fset(self, context)
-        asked = interception.given_context(self)
-        if asked is not None and (method := asked.get_start_method()) != "spawn":
-            warn(always_spawns(method))
+        warn_unless_spawn(self)
 
     @property
     def pin_memory_device(self) -> str:
         """torch's argument. It also carries the options to a loader that is built from this one."""
         text = vars(self).get("pin_memory_device", "")
-        return carrying(text, own_options(self)) if isinstance(text, str) else text
+        return (
+            frameworks.carrying(text, options.own_options(self)) if isinstance(text, str) else text
+        )
 
     @pin_memory_device.setter
     def pin_memory_device(self, text: str) -> None:
@@ -190,7 +164,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         if self._iterator is not None:  # persistent workers are about to be rewound
             self._update_options()
         iterator = super().__iter__() if started is None else started
-        if (progress := state_of(self).progress) and _is_read_ahead_by_lightning():
+        if (progress := state_of(self).progress) and frameworks.is_read_ahead_by_lightning():
             progress.is_read_ahead = True
         return iterator
 
@@ -199,7 +173,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             return super()._get_iterator()
         self._update_options()
         self.check_worker_number_rationality()
-        iterator = engine.new_iterator(self)
+        iterator = EpochIterator(self)
         self._started = None  # a signal handler may have called `state_dict` in the meantime
         return iterator
 
@@ -208,11 +182,11 @@ class DataLoader(data.DataLoader[T], OwnLoader):
 
         An attribute that is not at its default overrides an installed option.
         """
-        state_of(self).options = adoption.options_of(self, own_options(self))
+        state_of(self).options = adoption.options_of(self, options.own_options(self))
 
     def stats(self) -> Stats:
         """The figures of the current or last epoch. Print them to see what the bottleneck is."""
-        return engine.stats(self)
+        return state_of(self).stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the epoch stands, counting the batches that were handed out.
@@ -222,9 +196,9 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         """
         if other := _of_other_engine(self, "state_dict"):
             return dict(other())
-        if (state := engine.state_dict(self)) is None:
+        if (state := state_of(self).save(self)) is None:
             self._started = data.DataLoader.__iter__(self)  # not a subclass's, which wraps it
-            state = engine.state_dict(self)
+            state = state_of(self).save(self)
         assert state is not None
         return state
 
@@ -234,10 +208,14 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             other(state)
             return
         streaming = isinstance(self.dataset, data.IterableDataset)
-        if streaming and isinstance(self.num_workers, AutoWorkers) and isinstance(state, Mapping):
-            self.num_workers = AutoWorkers(state.get("num_workers", self.num_workers))
+        if (
+            streaming
+            and isinstance(self.num_workers, options.AutoWorkers)
+            and isinstance(state, Mapping)
+        ):
+            self.num_workers = options.AutoWorkers(state.get("num_workers", self.num_workers))
         self._update_options()
-        engine.load_state_dict(self, state)
+        state_of(self).load(self, state)
         self._iterator = self._started = None
 
     def close(self) -> None:
@@ -246,7 +224,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         `iter()` starts again.
         """
         self._iterator = self._started = None
-        engine.close(self)
+        state_of(self).close()
 
     def __enter__(self) -> Self:
         return self
@@ -260,7 +238,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         vars(self).pop("_engine", None)  # which the pickles of earlier releases have
-        complete_arguments(self)
+        options.complete_arguments(self)
         adoption.follow_own()
 
 
@@ -278,32 +256,3 @@ def _of_other_engine(loader: DataLoader[Any], method: str) -> Any:
             "Fix: use safeloader.DataLoader without that base class."
         )
     return getattr(super(DataLoader, loader), method)
-
-
-def _keeper_for_lightning(loader: object) -> Callable[[], None]:
-    """Note the loader's own arguments, and return a function that adds them to Lightning's record.
-
-    Inside its hooks, Lightning records constructor calls, to rebuild loaders from. It does so only
-    for the classes that existed as the hook began. If ours is first imported inside a hook,
-    Lightning sees only the call to torch's constructor. So call the returned function after that
-    call.
-    """
-    own = {name: value for name, value in vars(loader).items() if not name.startswith("_")}
-    missing = {} if _LIGHTNINGS_RECORD in vars(loader) else own
-    return lambda: vars(loader).get(_LIGHTNINGS_RECORD, {}).update(missing)
-
-
-def _is_read_ahead_by_lightning() -> bool:
-    """Whether the caller of `iter()` is Lightning, and will always hold one batch in reserve.
-
-    It does so if its loaders have no length, to know which batch is the last.
-    """
-    if not any(name in sys.modules for name in _LIGHTNINGS_PACKAGES):
-        return False
-    callers: dict[str, Any] = {}  # the innermost `self` in each of Lightning's files
-    for frame, _ in frames():
-        module = str(frame.f_globals.get("__name__"))
-        if module.startswith(_LIGHTNINGS_PACKAGES) and "self" in frame.f_code.co_varnames:
-            callers.setdefault(module.rpartition(".")[2], frame.f_locals.get("self"))
-    prefetches = getattr(callers.get("fetchers"), "prefetch_batches", 0)
-    return bool(prefetches) and length_of(callers.get("combined_loader")) is None

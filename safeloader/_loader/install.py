@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 
 from safeloader._compat import processes
-from safeloader._engine import engine
-from safeloader._engine.loader_state import existing_state
+from safeloader._engine.loader_state import existing_state, state_of
 from safeloader._engine.options import DEFAULTS, Options
 from safeloader._engine.stats import Stats
 from safeloader._importer import import_list
@@ -56,18 +55,18 @@ class Installation:
             ValueError: It has an engine of its own, or has no workers and was left to torch.
         """
         inner = _unwrap(loader)
-        state = existing_state(inner)
-        if state and state.is_foreign:
+        state = state_of(inner)
+        if state in adoption.foreign:
             raise ValueError(
                 f"{describe(inner)} has an engine of its own, which safeloader does not measure. "
                 "Fix: use torch's or safeloader's DataLoader."
             )
-        if not (inner.num_workers or isinstance(inner, OwnLoader) or (state and state.is_adopted)):
+        if not (inner.num_workers or isinstance(inner, OwnLoader) or state in adoption.adopted):
             raise ValueError(
                 "This loader has no workers, so it was left to torch and not measured. "
                 "Fix: set num_workers, or use safeloader.DataLoader."
             )
-        return engine.stats(inner)
+        return state.stats()
 
     def uninstall(self) -> None:
         """Undo this call of `install`. Epochs that have begun, and persistent workers, go on."""

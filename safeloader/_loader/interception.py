@@ -16,6 +16,8 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from safeloader._compat.view import LoaderView
+
 _listeners: list[Listener] = []
 _replaced: list[tuple[type, str, object, object]] = []  # class, name, torch's own, the wrapper
 
@@ -83,16 +85,6 @@ def given_context(loader: Any) -> Any:
     return getattr(loader, "_DataLoader__multiprocessing_context", None)
 
 
-def kept_iterator(loader: Any) -> Any:
-    """The iterator that a loader with `persistent_workers` keeps for its next epoch, or None."""
-    return vars(loader).get("_iterator")
-
-
-def forget_iterator(loader: Any) -> None:
-    """Make a loader with `persistent_workers` ask for a new iterator at its next epoch."""
-    vars(loader)["_iterator"] = None
-
-
 def makes_own_iterator(cls: type) -> bool:
     """Whether this class, or a base of it, replaces torch's iterator as opposed to wrapping it."""
     for base in cls.__mro__:
@@ -110,16 +102,6 @@ def _tell(event: str, *arguments: Any) -> Any:
     """Call each listener's method for `event`, and return the first answer that is not None."""
     answers = (getattr(listener, event)(*arguments) for listener in _listeners)
     return next((answer for answer in answers if answer is not None), None)
-
-
-class _WithContext:
-    """Wraps a loader whose `multiprocessing_context` cannot be changed, such as fastai's."""
-
-    def __init__(self, loader: Any, context: Any) -> None:
-        self._loader, self.multiprocessing_context = loader, context
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
 
 
 def _check_worker_count(original: Callable[..., None], loader: Any) -> None:
@@ -144,20 +126,15 @@ def _get_context(original: Callable[..., Any], loader: Any) -> Any:
 
 
 def _set_up(original: Callable[..., None], iterator: Any, loader: Any) -> None:
-    _tell("starting", vars(loader).get("_loader") if _is_view(loader) else loader, iterator)
+    _tell("starting", loader.viewed if type(loader) is LoaderView else loader, iterator)
     original(iterator, loader)
-
-
-def _is_view(loader: Any) -> bool:
-    """Whether this is one of our wrappers, which keep the real loader in `_loader`."""
-    return type(loader).__module__.startswith("safeloader.")
 
 
 def _set_up_workers(original: Callable[..., None], iterator: Any, loader: Any) -> None:
     _tell("starting", loader, iterator)
     context = _tell("context", loader)
     if context is not None and context is not loader.multiprocessing_context:
-        loader = _WithContext(loader, context)
+        loader = LoaderView(loader, multiprocessing_context=context)  # fastai's cannot be set
     original(iterator, loader)
 
 

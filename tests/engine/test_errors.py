@@ -18,7 +18,7 @@ from torch.utils.data import IterableDataset, Subset
 from toys import outcomes
 
 import safeloader
-from safeloader._engine import scheduler
+from safeloader._engine.scheduling import scheduler
 
 both = pytest.mark.parametrize("workers", [0, 2])
 

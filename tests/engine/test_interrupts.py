@@ -12,6 +12,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -21,13 +22,19 @@ import torch
 import toys
 
 import safeloader
-from safeloader._engine.iterator import Iterator
-from safeloader._interrupts import new_lock, without_collector, without_warnings
+from safeloader._engine.iterator import EpochIterator
+from safeloader._interrupts import (
+    interruptible,
+    new_lock,
+    uninterrupted,
+    without_collector,
+    without_warnings,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has no state_dict")
 KINDS = [toys.Map, toys.Stream, toys.StatefulStream]
-LINES, FIRST = inspect.getsourcelines(Iterator.__next__)
-RETURN = Iterator.__next__.__code__, FIRST + len(LINES) - 1  # Python runs no handler there
+LINES, FIRST = inspect.getsourcelines(EpochIterator.__next__)
+RETURN = EpochIterator.__next__.__code__, FIRST + len(LINES) - 1  # Python runs no handler there
 
 
 def at_lock(frame):
@@ -104,6 +111,41 @@ def test_an_interrupt_at_any_line(kind, monkeypatch):
         except RuntimeError as error:
             assert "This epoch was ended by" in str(error)
     assert 20 < line < 999
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_epoch_with_workers_goes_on_after_ctrl_c_at_a_sample_of_lines(kind):
+    """Only an interrupt in the sampler ends it, and a state that is taken then loses nothing."""
+    loader, went_on = make(kind, 1, persistent_workers=True), 0
+    expected = toys.outcomes(loader)
+    iterator = iter(loader)
+    last = count_lines(lambda: next(iterator))
+    for line in random.Random(0).sample(range(last), 12):
+        iterator, seen = iter(loader), []
+        press_ctrl_c_at(line, lambda: seen.append(next(iterator).tolist()))
+        try:
+            assert seen + [batch.tolist() for batch in iterator] == expected, line
+            went_on += 1
+        except RuntimeError as error:
+            assert "This epoch was ended by" in str(error)
+            assert seen + rest_from(loader.state_dict(), make(kind, 1)) == expected, line
+    assert went_on > 6
+
+
+def test_a_held_signal_comes_at_the_next_wait_or_when_it_is_repeated():
+    def work(then):
+        signal.raise_signal(signal.SIGINT)
+        steps.append("held")
+        then()
+        steps.append("too late")
+
+    steps = []
+    with pytest.raises(KeyboardInterrupt):
+        uninterrupted(work, lambda: interruptible(int))
+    with pytest.raises(KeyboardInterrupt):
+        uninterrupted(work, lambda: (time.sleep(1.1), signal.raise_signal(signal.SIGINT)))
+    assert steps == ["held", "held"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
 class Preempted(Exception):

@@ -20,8 +20,7 @@ from programs import run_script
 
 import safeloader
 from safeloader._engine import limits
-from safeloader._engine.pool import pool
-from safeloader._engine.pool.pool import InitFunction
+from safeloader._engine.pool import InitFunction, pool
 
 
 def children():
@@ -332,3 +331,18 @@ def test_workers_that_cannot_fit_are_an_error_with_their_cost_and_a_count_that_f
         assert len(children() - before) <= limits.share_of_cpus()
     each, count = map(int, re.search(r"takes (\d+).*=(\d+) or", str(info.value)).groups())
     assert limits.free_memory() // 4 < count * each << 20 < 2 * limits.free_memory()
+
+
+@pytest.mark.filterwarnings("ignore:DataLoader worker")
+def test_the_log_says_why_workers_start_and_end(box, cold, caplog, tmp_path):
+    def read(index):
+        if not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(3)
+        return index
+
+    caplog.set_level("DEBUG", logger="safeloader")
+    with toys.loader(box.fill(read, 2), num_workers=1, max_restarts=1) as loader:
+        list(loader)
+    story = "Started worker.*exit code 3.*is being replaced.*no worker is idle.*loader was closed"
+    assert re.search(story, caplog.text, re.DOTALL), caplog.text

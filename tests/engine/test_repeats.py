@@ -10,7 +10,7 @@ import toys
 from torch.utils.data import IterableDataset, get_worker_info
 
 import safeloader
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.stats import Figures, SendingFigures, Timeline
 
 
 def warned(loader, epochs=2):
@@ -75,7 +75,7 @@ def test_slow_sending_is_told_once(box, monkeypatch):
 
 @pytest.mark.parametrize(("seconds", "told"), [(1, True), (60, False)])
 def test_sending_is_slow_only_beside_a_short_epoch(seconds, told):
-    counters = EpochCounters(2)
-    counters.pickling, counters.pickled_bytes = 0.5, 1 << 24
-    counters.latest = counters.ready + seconds
-    assert bool(counters.advice_on_sending()) == told
+    timeline = Timeline()
+    timeline.latest = timeline.ready + seconds
+    figures = Figures(timeline, None, None, None, SendingFigures(0.5, 1 << 24), None)
+    assert bool(figures.advice_on_sending()) == told

@@ -2,7 +2,7 @@
 
 import pytest
 
-from safeloader._engine import group
+from safeloader._engine.pool import reports
 
 
 @pytest.mark.parametrize(
@@ -13,11 +13,11 @@ from safeloader._engine import group
     ],
 )
 def test_escapes_in_a_path(dumped, path):
-    assert group._stack(f'  File "{dumped}", line 3 in read\n') == [f"  {path}:3, in read"]
+    assert reports._stack(f'  File "{dumped}", line 3 in read\n') == [f"  {path}:3, in read"]
 
 
 def test_a_path_that_exists_has_no_escapes(tmp_path):
     path = tmp_path / r"models\xception.py"
     path.parent.mkdir(exist_ok=True)
     path.touch()
-    assert group._stack(f'  File "{path}", line 3 in read\n') == [f"  {path}:3, in read"]
+    assert reports._stack(f'  File "{path}", line 3 in read\n') == [f"  {path}:3, in read"]

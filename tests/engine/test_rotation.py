@@ -6,15 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeloader._batches.messages import Done
-from safeloader._engine.policies import Rotation
 from safeloader._engine.resume.saved_state import Position
-from safeloader._engine.scheduler import Rules, Scheduler, Task
+from safeloader._engine.scheduling import Limits, Rotation, Task
 
 workers, prefetch = st.integers(1, 5), st.integers(1, 3)
 
 
 def rotating(workers, prefetch, in_order):
-    scheduler = Scheduler(Rotation(), Rules(prefetch, in_order, False, 0, 0), workers)
+    scheduler = Rotation(Limits(prefetch, in_order, False, 0, 0), workers)
     scheduler.begin(Position())
     return scheduler
 

@@ -12,10 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safeloader._batches.messages import Done, Returned
-from safeloader._engine import scheduler as commands
-from safeloader._engine.policies import Balancing, Rotation
 from safeloader._engine.resume.saved_state import Position
-from safeloader._engine.scheduler import Death, Lost, Phase, Rules, Scheduler, Silence, Task
+from safeloader._engine.scheduling import (
+    Balancing,
+    Death,
+    Limits,
+    Lost,
+    Phase,
+    Rotation,
+    Silence,
+    Task,
+)
+from safeloader._engine.scheduling import scheduler as commands
+
+State = commands.WorkerState
 
 
 class Process:
@@ -33,13 +43,13 @@ class Run:
         self.races = races
         self.processes, self.warnings, self.clock, self.makings = {}, [], 0.0, []
 
-    def obey(self):
+    def run_commands(self):
         scheduler = self.scheduler
         while scheduler.commands:
             match command := scheduler.commands.popleft():
                 case commands.Start(worker, log):
                     self.processes[worker] = Process(log)
-                    scheduler.on_started(worker, warm=self.rng.random() < 0.5)
+                    scheduler.on_state(worker, self.rng.choice([State.LOADING, State.STARTING]))
                 case commands.Warn(text):
                     self.warnings.append(text)
                 case commands.Release(worker):
@@ -64,7 +74,7 @@ class Run:
         process, scheduler = self.processes[worker], self.scheduler
         message = process.inbox.popleft()
         if message == "load":
-            scheduler.on_ready(worker)
+            scheduler.on_state(worker, State.READY)
         elif message == "rewind":
             scheduler.on_rewound(worker, pickle.dumps(process.made))
         elif type(message) is Returned:
@@ -87,30 +97,30 @@ class Run:
         elif chance > 1 - self.resizes:
             scheduler.resize(rng.randint(1, 4))
         elif 0.4 < chance < 0.5:
-            self.clock += scheduler.patience()
+            self.clock += scheduler.seconds_to_wait()
             scheduler.on_silence(self.clock, starting=False)
         else:
             self.work(rng.choice(busy))
-        self.obey()
+        self.run_commands()
 
     def epoch(self, name, length, stop=None):
         """The results that are handed out. The last is `Lost` if the epoch failed."""
         scheduler, handed, numbers = self.scheduler, [], deque(range(length))
         if self.clock:
-            scheduler.rewind(scheduler.rules)
-            self.obey()
+            scheduler.rewind(scheduler.limits)
+            self.run_commands()
             while scheduler.phase is Phase.REWINDING:
                 self.happen()
             if scheduler.lost:
                 return [scheduler.lost]
         self.clock += 1
         scheduler.begin(Position())
-        self.obey()
+        self.run_commands()
         while True:
             while numbers and scheduler.has_room():
                 number = numbers.popleft()
                 scheduler.submit(Task(number, None, message=f"{name}{number}".encode()))
-                self.obey()
+                self.run_commands()
             if not scheduler.queue.open or len(handed) == stop:
                 return handed
             while not (task := scheduler.take()):
@@ -123,18 +133,18 @@ class Run:
 
 
 counts, lengths, seeds = st.integers(1, 4), st.integers(0, 25), st.randoms(use_true_random=True)
-rules = st.builds(
-    Rules, st.integers(1, 3), st.booleans(), st.just(False), st.just(0), st.just(1000)
+limits = st.builds(
+    Limits, st.integers(1, 3), st.booleans(), st.just(False), st.just(0), st.just(1000)
 )
 
 
 @settings(max_examples=300)
-@given(rules, counts, lengths, st.none() | lengths, seeds)
-def test_in_rotation_deaths_change_no_batch_of_any_epoch(rules, count, length, stop, rng):
-    rules = rules._replace(in_order=True)
+@given(limits, counts, lengths, st.none() | lengths, seeds)
+def test_in_rotation_deaths_change_no_batch_of_any_epoch(limits, count, length, stop, rng):
+    limits = limits._replace(in_order=True)
     calm, stormy = (
-        Run(Scheduler(Rotation(), rules, count), rng),
-        Run(Scheduler(Rotation(), rules, count), rng, deaths=0.05),
+        Run(Rotation(limits, count), rng),
+        Run(Rotation(limits, count), rng, deaths=0.05),
     )
     for name, cut in (("a", stop), ("b", None), ("c", None)):
         expected, got = (run.epoch(name, length, cut) for run in (calm, stormy))
@@ -143,32 +153,32 @@ def test_in_rotation_deaths_change_no_batch_of_any_epoch(rules, count, length, s
 
 
 @settings(max_examples=300)
-@given(rules, counts, lengths, st.sampled_from([0, 0.05]), seeds)
-def test_balanced_each_batch_comes_once_as_workers_come_and_go(rules, count, length, deaths, rng):
-    run = Run(Scheduler(Balancing(), rules, count), rng, deaths, resizes=0.1, races=0.5)
+@given(limits, counts, lengths, st.sampled_from([0, 0.05]), seeds)
+def test_balanced_each_batch_comes_once_as_workers_come_and_go(limits, count, length, deaths, rng):
+    run = Run(Balancing(limits, count), rng, deaths, resizes=0.1, races=0.5)
     for name in "ab":
         handed = run.epoch(name, length)
         numbers = [done.number for done in handed]
-        assert (numbers if rules.in_order else sorted(numbers)) == list(range(length))
+        assert (numbers if limits.in_order else sorted(numbers)) == list(range(length))
         assert all(done.batch[-1] == f"{name}{done.number}".encode() for done in handed)
     assert deaths or len(run.makings) == len(set(run.makings))
 
 
 @settings(max_examples=300)
-@given(rules, st.sampled_from([Rotation, Balancing]), counts, st.integers(0, 2), seeds)
-def test_with_too_many_deaths_the_batches_before_the_error_are_whole(rules, kind, count, most, rng):
-    run = Run(Scheduler(kind(), rules._replace(max_restarts=most), count), rng, deaths=0.1)
+@given(limits, st.sampled_from([Rotation, Balancing]), counts, st.integers(0, 2), seeds)
+def test_with_too_many_deaths_the_batches_before_the_error_are_whole(
+    limits, kind, count, most, rng
+):
+    run = Run(kind(limits._replace(max_restarts=most), count), rng, deaths=0.1)
     *before, last = run.epoch("a", 20)
     numbers = [done.number for done in before]
     assert len(set(numbers)) == len(numbers) and len(run.warnings) <= most
-    assert not rules.in_order or numbers == list(range(len(numbers)))
+    assert not limits.in_order or numbers == list(range(len(numbers)))
     assert f"max_restarts={most}" in str(last.error) if type(last) is Lost else len(before) == 19
 
 
 def started(kind=Rotation, count=2, **changes):
-    run = Run(
-        Scheduler(kind(), Rules(2, True, False, 0, 3)._replace(**changes), count), random.Random(0)
-    )
+    run = Run(kind(Limits(2, True, False, 0, 3)._replace(**changes), count), random.Random(0))
     run.epoch("a", 10, stop=0)
     return run.scheduler, run
 
@@ -200,7 +210,7 @@ def test_one_cause_may_kill_once():
     scheduler, run = started()
     for phase in (Phase.RUNNING, Phase.FAILING):
         scheduler.on_death(0, Death("killed", cause="sample 7"))
-        run.obey()
+        run.run_commands()
         assert scheduler.phase is phase
     assert "twice" in str(scheduler.take().result.error)
 
@@ -209,11 +219,11 @@ def test_a_task_behind_a_slow_one_goes_to_the_idle_worker():
     scheduler, run = started(Balancing)
     for worker in (0, 1):
         run.work(worker)
-        run.obey()
+        run.run_commands()
     slow = scheduler.queue.open[0].worker
     for _ in range(3):
         while run.processes[1 - slow].inbox:
             run.work(1 - slow)
         scheduler.on_silence(0, starting=False)
-        run.obey()
+        run.run_commands()
     assert [task.number for task in scheduler.queue.finished()] == [1, 2, 3]

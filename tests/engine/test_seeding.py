@@ -19,8 +19,8 @@ from toys import plain
 import safeloader
 from safeloader._batches import seeding
 from safeloader._engine.options import AutoWorkers
-from safeloader._engine.pool.process import Worker
-from safeloader._engine.tuner import Tuner
+from safeloader._engine.pool import Worker
+from safeloader._engine.scheduling.tuner import Tuner
 
 COUNTS = [{"num_workers": n} for n in (1, 2, "auto")] + [{"persistent_workers": True}]
 each_count = pytest.mark.parametrize("workers", COUNTS, ids=str)

@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -76,9 +77,19 @@ def test_it_must_be_true_or_false():
 
 def test_a_loader_pickled_before_the_argument_existed_has_its_default():
     loader = safeloader.DataLoader([1, 2], seeding="batch")
-    del loader.share_imports, loader._safeloader_arguments[0]["share_imports"]
+    del loader.share_imports
     copy = pickle.loads(pickle.dumps(loader))
     assert (copy.share_imports, copy.seeding, len(list(copy))) == (False, "batch", 2)
+
+
+@linux
+def test_the_log_says_why_an_importer_starts_and_ends(caplog):
+    caplog.set_level("DEBUG", logger="safeloader")
+    imports = shared_imports.SharedImports()
+    imports.add(shared_imports.current_step([]))
+    imports.reset()
+    imports.disown()
+    assert "Started importer" in caplog.text and "the next start is to be cold" in caplog.text
 
 
 def test_where_it_cannot_work_workers_are_spawned_and_stats_say_why(box, cold, monkeypatch):
@@ -365,17 +376,16 @@ def test_the_programs_own_fork_server_is_left_alone(tmp_path):
 @linux
 def test_stats_name_the_option_when_spawning_costs_much(box, cold, monkeypatch):
     monkeypatch.delenv("SAFELOADER_SHARE_IMPORTS", raising=False)
-    monkeypatch.setattr(start_costs, "_seconds", 0.0)
-    monkeypatch.setattr(start_costs, "_age", lambda: 1e6)
-    loader = shared(box, share_imports=False, num_workers=1)
+    loader = shared(box.fill(lambda index: index), share_imports=False, num_workers=1)
+    loader.worker_init_fn = lambda _: time.sleep(1.1)
+    list(loader)
+    assert "Starting new workers has taken" in str(loader.stats())
     list(loader)
     assert "share_imports" not in str(loader.stats())
     with monkeypatch.context() as patch:
-        patch.setattr(limits, "total_memory", lambda: 100 << 20)
+        patch.setattr(start_costs, "total_memory", lambda: 100 << 20)
         assert "of the machine's 100 MiB" in str(loader.stats())
         assert "share_imports=True" in str(loader.stats())
-    monkeypatch.setattr(start_costs, "_age", lambda: 2 * start_costs._seconds)
-    assert "Starting new workers has taken" in str(loader.stats())
     loader.share_imports = True
     list(loader)
     assert "share_imports" not in str(loader.stats())

@@ -13,7 +13,7 @@ from processes import linux
 import safeloader
 from safeloader._batches.timing import CpuShare
 from safeloader._check.sizes import largest_parts
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.stats import Timeline
 
 
 def test_before_the_first_epoch():
@@ -75,11 +75,11 @@ def test_other_things_can_join_the_largest():
 
 
 def test_waits_before_the_last_worker_was_ready_count_as_start_up():
-    counters = EpochCounters(2)
-    counters.began = counters.ready = counters.began - 9
-    counters.waited = 5.0
-    counters.note_ready(time.time())
-    assert counters.stats().wait_seconds == 0 and counters.stats().startup_seconds >= 9
+    timeline = Timeline()
+    timeline.began = timeline.ready = timeline.began - 9
+    timeline.waited = 5.0
+    timeline.note_ready(time.time())
+    assert timeline.waited == 0 and timeline.startup >= 9
 
 
 @linux

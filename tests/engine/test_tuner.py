@@ -7,7 +7,7 @@ import random
 import pytest
 
 from safeloader._engine import limits
-from safeloader._engine.tuner import Tuner, Window
+from safeloader._engine.scheduling.tuner import Tuner, Window
 
 RECEIVING = 0.0001  # seconds of the trainer's time, for each batch from a worker
 MACHINES = [(2, 1), (4, 1), (8, 2), (16, 1), (16, 8), (64, 4), (128, 1), (128, 8)]  # cores, ranks

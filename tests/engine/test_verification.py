@@ -178,7 +178,9 @@ def test_a_generator_that_is_seeded_for_each_sample_is_no_doubt(box):
 
 
 def test_without_a_fork_it_points_to_the_probe(box, monkeypatch):
-    monkeypatch.setattr("safeloader._engine.reference.sys", type("sys", (), {"platform": "win32"}))
+    monkeypatch.setattr(
+        "safeloader._engine.verify.reference.sys", type("sys", (), {"platform": "win32"})
+    )
     with pytest.warns(SafeLoaderWarning, match=r"Not verified.*safeloader check --probe"):
         assert len(list(toys.loader(box.fill(), verify=2))) == 12
 

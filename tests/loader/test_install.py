@@ -266,6 +266,28 @@ def test_a_subclass_keeps_its_own_attributes():
     assert own.items() <= vars(loader).items() and loader.resume() == "own"
 
 
+@pytest.mark.parametrize("when", ["before", "after", "later"])
+@pytest.mark.parametrize(
+    ("name", "value"), [("device", "meta"), ("resume", True), ("verify", True), ("seeding", None)]
+)
+def test_a_subclass_may_assign_an_arguments_name_for_its_own_purpose(name, value, when):
+    class Loader(safeloader.DataLoader):
+        def __init__(self, dataset):
+            self.assign("before")
+            super().__init__(dataset, batch_size=2)
+            self.assign("after")
+
+        def assign(self, moment):
+            if moment == when:
+                setattr(self, name, value)
+
+    loader = Loader(range(4))
+    loader.assign("later")
+    for each in (loader, copy.copy(loader)):
+        assert [batch.tolist() for batch in each] == [[0, 1], [2, 3]]
+        assert getattr(each, name) == value
+
+
 def test_a_subclass_may_choose_an_option_by_an_attribute():
     class Loader(safeloader.DataLoader):
         max_skipped = 1

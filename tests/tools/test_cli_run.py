@@ -133,13 +133,13 @@ def test_options_hold_and_the_summary_names_each_line(tmp_path):
     assert all("the bottleneck" in part for part in (looped, plain, own))
 
 
-def test_the_summary_of_a_sweep_fits_on_a_screen(tmp_path):
+def test_the_summary_of_a_sweep_has_ten_entries_and_a_count(tmp_path):
     write(tmp_path / "rows.py", ROWS)
     source = "from rows import Loader\nkept = [Loader(0) for _ in range(40)]\n"
     source += "for batches in zip(*kept): pass\n" + "list(Loader(0))\n" * 30 + "list(Loader(1))"
     write(tmp_path / "train.py", source)
     done = safeloader_run(tmp_path, "train.py")
-    assert done.returncode == 0 and len(done.stderr.splitlines()) <= 30, done.stderr
+    assert done.returncode == 0 and done.stderr.count("In all:") == 10, done.stderr
     assert "train.py:34: rows's Loader of Rows, 1 epoch\n" in done.stderr, done.stderr
     assert "22 more lines" in done.stderr and done.stderr.count("train.py:2:") <= 1
 

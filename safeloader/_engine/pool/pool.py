@@ -6,13 +6,9 @@ A worker takes seconds to start, so it outlives its epoch and its loader:
                     |                                                    |
                     +---- anything else ----> ended <---- after five minutes, or close()
 
-Two rules keep a worker from ever being lost, wherever an interrupt lands:
-
-- The pool's table is the only record of who has a worker. A process is entered in the same
-  uninterrupted step that starts it, and stays until it has ended.
-- A worker is idle, or else on one `Loan`. Only a worker that has been seen to be clean becomes idle
-  again. Whatever is still on a loan when that loan is ended or dropped may be in any state, and is
-  ended.
+The pool's table is the only record of who has a worker. Only a worker that has been seen to be
+clean becomes idle again, and any other is ended. Signals are held while the table changes, so no
+worker is lost wherever Ctrl-C lands.
 
 A finalizer may call in here from any thread and between any two lines. So the lock is reentrant,
 and is never held while waiting.
@@ -21,26 +17,19 @@ and is never held while waiting.
 from __future__ import annotations
 
 import contextlib
-import functools
-import hashlib
-import pickle
+import logging
 import sys
 import threading
 import time
-import types
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
 
 from safeloader._batches.messages import Prepare
+from safeloader._engine.pool.needs import Needs
 from safeloader._engine.pool.process import DESCRIPTORS, Worker, close_all
 from safeloader._importer.shared_imports import shared_imports
-from safeloader._inspection.graph import captured
-from safeloader._interrupts import new_lock, uninterrupted, with_cleanup
+from safeloader._interrupts import interruptible, new_lock, without_interrupts
 from safeloader._snapshot.program.reloads import Reloads
 from safeloader._transport import backends, forks
 from safeloader._transport.memory import explaining_shortage
@@ -50,128 +39,52 @@ KEEP_SECONDS = 30.0  # for which the last dataset's shared copy outlives its loa
 _SETTLE_SECONDS = 3.0  # for a worker to drop its dataset; starting a new one takes as long
 _MOST_KINDS = 2  # the pool holds at most this many times the most workers in use at once
 
-_MOST_BYTES = 1 << 16  # of a worker_init_fn's arguments, beyond which they are not compared
+_log = logging.getLogger("safeloader")
 
 
-class Needs(NamedTuple):
-    """The conditions that a worker must meet to serve a loader.
-
-    Not every idle worker will do, because some things cannot be undone in a process, such as
-    importing the main script or running a `worker_init_fn`.
-    """
-
-    script: object  # the main script that the worker must have imported, or None
-    at_start: Sequence[object]  # objects that reach a process only as it starts
-    inits: frozenset[Hashable]  # see `InitFunction`
-    fresh: bool  # whether the worker must never have served
-    reloads: int  # the trainer's count of reloaded modules
-    shared: bool = False  # whether the worker is to come from the importer, or be spawned
-
-
-class History(NamedTuple):
-    """What a worker has done that cannot be undone."""
-
-    script: object
-    inits: frozenset[Hashable]
-    reloads: int
-    has_served: bool = True  # or else it has only imported
-
-    def allows(self, needs: Needs) -> bool:
-        """Whether a worker with this history may serve a loader with these needs."""
-        if needs.fresh and self.has_served:
-            return False
-        return self.script == needs.script and self.inits <= needs.inits
-
-
-class InitFunction:
-    """Identifies one loader's `worker_init_fn`, so that the pool knows which workers have run it.
-
-    The function's effects cannot be undone. A "mark" is a hash of its code and its arguments, and a
-    worker may serve a loader only if that loader has every mark that the worker has run. A loader
-    keeps its earlier marks for as long as it keeps the function, so `lambda worker: seed(epoch +
-    worker)` does not cost new workers in each epoch.
-    """
-
-    def __init__(self) -> None:
-        self._function: object = None
-        self._marks: frozenset[Hashable] = frozenset()
-        self._unique = object()  # the mark of a function that cannot be compared with another
-
-    def marks(self, function: object) -> frozenset[Hashable]:
-        """Record `function` as the loader's current `worker_init_fn`, and return all its marks."""
-        if function is not self._function:
-            self._function, self._marks, self._unique = function, frozenset(), object()
-        if function is not None:
-            self._marks |= {_digest(function) or self._unique}
-        return self._marks
-
-
-def _digest(function: object) -> bytes | None:
-    """A hash of a callable's code and arguments. None if they are large or cannot be pickled."""
-    hasher = _Hasher()
-    try:
-        _CallablePickler(hasher, 5).dump(function)
-    except Exception:
-        return None
-    return hasher.hash.digest()
-
-
-class _Hasher:
-    """A file-like object that hashes what is written to it, and raises beyond `_MOST_BYTES`."""
-
-    def __init__(self) -> None:
-        self.hash, self._size = hashlib.blake2b(), 0
-
-    def write(self, data: Any) -> None:
-        self._size += memoryview(data).nbytes
-        if self._size > _MOST_BYTES:
-            raise OverflowError
-        self.hash.update(data)
-
-
-class _CallablePickler(pickle.Pickler):
-    """Writes each function as its code, its defaults and its captured variables."""
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is types.FunctionType:
-            parts = obj.__defaults__, obj.__kwdefaults__, captured(obj), vars(obj)
-            return int, (hash(obj.__code__), obj.__code__.co_filename), parts
-        if type(obj) is types.MethodType:
-            return int, (obj.__func__, obj.__self__)
-        if isinstance(obj, types.ModuleType):
-            return str, (obj.__name__,)
-        if isinstance(obj, type) and "<locals>" in obj.__qualname__:
-            return str, (obj.__module__, obj.__qualname__)
-        if isinstance(obj, (torch.Tensor, np.ndarray)) and obj.nbytes > _MOST_BYTES:
-            raise OverflowError
-        return (int, (type(obj), obj.tolist())) if isinstance(obj, torch.Tensor) else NotImplemented
-
-
-class Loan:
-    """The claim of one iterator, or of one step of the pool's own, on some workers.
-
-    `user` stands for the loader on whose behalf the workers are taken, if there is such a loader.
-    """
-
-    def __init__(self, user: object = None) -> None:
-        self.user = user
-
-
-@dataclass
+@dataclass(eq=False)
 class _Record:
     """What the pool knows about one worker."""
 
     backends: tuple[bool, ...]
-    loan: weakref.ref[Loan] | None  # None while the worker is idle
+    borrower: object  # the loader that has the worker, or None while it is idle
     shared: bool  # see `Needs`
-    history: History | None = None
+    last: Needs | None = None  # of the last loader that it has imported for, or has served
+    has_served: bool = False
     idle_since: float = 0.0
     # The loaders that used this worker in their last epoch. Closing such a loader ends the worker.
     users: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
+    def obstacle(self, worker: Worker, needs: Needs) -> str:
+        """Why this worker may not serve a loader with these needs, or "" if it may."""
+        if self.shared != needs.shared:
+            return "was started with another share_imports"
+        if not _has(worker, needs.at_start):
+            return "lacks a lock or a queue that a process gets only as it starts"
+        if needs.fresh and self.has_served:
+            return "has served before, and reuse_workers is off"
+        if self.last and self.last.script != needs.script:
+            return "has not imported the same script"
+        if self.last and not self.last.inits <= needs.inits:
+            return "has run another worker_init_fn"
+        return ""
+
+    def rank(self, needs: Needs) -> int:
+        """How well the worker suits these needs. The lowest rank is the best.
+
+        That is a worker which has run this `worker_init_fn` before, or else an unused worker. A
+        worker that has served without any such function comes last, as it still suits every loader.
+        """
+        if not (self.last and self.has_served):
+            return 1
+        return 0 if bool(self.last.inits) == bool(needs.inits) else 2
+
 
 class Pool:
-    """Starts, lends and ends the workers of all loaders in this process."""
+    """Starts, lends and ends the workers of all loaders in this process.
+
+    In its methods, `user` is any object that stands for a loader.
+    """
 
     def __init__(self) -> None:
         self._lock = new_lock()
@@ -186,6 +99,7 @@ class Pool:
         self._timer: threading.Timer | None = None
         self._wakes_at = 0.0
 
+    @without_interrupts
     def expect(
         self,
         user: object,
@@ -212,33 +126,26 @@ class Pool:
             worker
             for worker, record in records.items()
             if record.shared == needs.shared
-            and (record.history is None or record.history.inits in (frozenset(), *most))
+            and (record.last is None or record.last.inits in (frozenset(), *most))
         ]
         equipped = [worker for worker in present if _has(worker, needs.at_start)]
         missing = max(total - len(present), count - len(equipped))
         missing = min(missing, allowed - len(present))
         if needs.shared and shared_imports().is_possible and not shared_imports().is_ready():
             missing = 0  # the importer is at work in the meantime, and building must not wait
-        loan = Loan(user)
-        end_rest = functools.partial(self.end_loan, loan, patient=False)
-        with_cleanup(end_rest, self._start_ahead, loan, missing, needs, prepare)
-        self._trim()
-
-    def _start_ahead(
-        self, loan: Loan, count: int, needs: Needs, prepare: Callable[[], Prepare]
-    ) -> None:
-        """Start up to `count` workers, tell them what to import, and leave them idle."""
         started: list[Worker] = []
-        with contextlib.suppress(OSError):  # `acquire` will say what is short
-            while len(started) < count:
-                started.append(
-                    self._start(loan, needs.at_start, count - len(started), needs.shared)
-                )
-        message = prepare() if started else None
-        for worker in started:
-            worker.send(message)
-            self._records[worker].history = History(needs.script, frozenset(), needs.reloads, False)
-        self._make_idle(started)
+        try:
+            with contextlib.suppress(OSError):  # `acquire` will say what is short
+                for left in range(missing, 0, -1):
+                    reason = "a loader was built"
+                    started.append(self._start(user, needs.at_start, left, needs.shared, reason))
+            message = prepare() if started else None
+            for worker in started:
+                worker.send(message)
+                self._records[worker].last = needs._replace(inits=frozenset())
+        finally:
+            self._make_idle(started)
+        self.trim()
 
     def begin_epoch(self, user: object, keeps_workers: bool) -> None:
         """Note that the loader `user` starts an epoch.
@@ -260,94 +167,77 @@ class Pool:
             return self._reloads.count()
 
     def acquire(
-        self, loan: Loan, needs: Needs, to_come: int, before_start: Callable[[], None]
+        self, user: object, needs: Needs, to_come: int, before_start: Callable[[], None]
     ) -> Worker:
-        """Lend an idle worker that meets these needs, or else a new one.
+        """Lend an idle worker that meets these needs, or else a new one. Signals must be held.
 
         `to_come` is the number of further workers that the caller is about to ask for.
         `before_start` is called before a process is started, and may refuse that by raising.
         """
-        self._end_useless(needs.reloads)
-        while worker := self._take_idle(loan, needs):
-            if worker.settle(time.monotonic() + _SETTLE_SECONDS, last_chance=True):
+        self._end_outdated(needs.reloads)
+        while worker := self._take_idle(user, needs):
+            if _keep_clean([worker], last_chance=True):
                 break
-            close_all([worker], patient=False)
         else:
-            before_start()
+            interruptible(before_start)
             if needs.shared:
                 with explaining_shortage(descriptors=DESCRIPTORS * (to_come + 3)):
-                    shared_imports().wait()
-            worker = self._start(loan, needs.at_start, to_come + 1, needs.shared)
+                    interruptible(shared_imports().wait)
+            found = [f"worker {x.pid} {r.obstacle(x, needs)}" for x, r in self._idle().items()]
+            reason = "; ".join(found) or "no worker is idle"
+            worker = self._start(user, needs.at_start, to_come + 1, needs.shared, reason)
         with self._lock:
-            self._records[worker].history = History(needs.script, needs.inits, needs.reloads)
+            self._records[worker].last, self._records[worker].has_served = needs, True
             self._peak = max(self._peak, len(self._current()) - len(self._idle()))
-        if not to_come:
-            self._trim()
         return worker
 
-    def release(self, loan: Loan, workers: list[Worker], in_use: object) -> None:
+    def release(self, user: object, workers: list[Worker], in_use: object) -> None:
         """Have workers drop their dataset, and make them idle. Any that is not clean is replaced.
 
         `in_use` is the payload's shared memory. It is kept alive until each worker has dropped its
-        dataset, since a worker may still have an unread message that refers to it.
+        dataset, since a worker may still have an unread message that refers to it. Signals must be
+        held.
         """
-        living = [worker for worker in workers if not worker.closed]
+        records = self._current()
+        living = {x: (x.at_start, records[x].shared) for x in workers if x in records}
         for worker in living:
             worker.drop(in_use)
-        deadline = time.monotonic() + _SETTLE_SECONDS
-        clean = [worker for worker in living if worker.settle(deadline)]
-        for worker in living:
-            if worker not in clean:
-                at_start, record = worker.at_start, self._records.get(worker)
-                close_all([worker], patient=False)
-                # A spawned successor takes seconds, so it starts now. A forked one can wait.
-                if record and not record.shared and not sys.is_finalizing():
-                    with contextlib.suppress(OSError):
-                        clean.append(self._start(loan, at_start, 1, shared=False))
+        clean = _keep_clean([*living])
+        for worker, (at_start, shared) in living.items():
+            # A spawned successor takes seconds, so it starts now. A forked one can wait.
+            if not (worker in clean or shared or sys.is_finalizing()):
+                with contextlib.suppress(OSError):
+                    reason = f"it replaces worker {worker.pid}"
+                    clean.append(self._start(user, at_start, 1, False, reason))
         self._make_idle(clean)
-
-    def end_loan(self, loan: Loan, patient: bool = True) -> None:
-        """End the workers that are still on this loan."""
-        close_all(self._on_loan(loan), patient)
 
     def close(self, user: object) -> None:
         """End the workers that a loader last used, unless another loader has them now."""
         with self._lock:
             self._expected.pop(user, None)
-            records = self._current().items()
-            used = [worker for worker, record in records if user in record.users]
-            left_on_loan = [
-                worker
-                for worker, record in records
-                if record.loan and ((loan := record.loan()) is None or loan.user is user)
-            ]
-        close_all(left_on_loan, patient=False)
-        self.end_idle(used, user)
+        self._end(lambda x: user in x.users and x.borrower in (None, user), "its loader was closed")
 
-    def end_idle(self, workers: Iterable[Worker] | None = None, user: object = None) -> None:
-        """End the idle workers among `workers`, or with None, every idle worker."""
-        loan, timer = Loan(user), None
+    def end_idle(self) -> None:
+        """End every idle worker."""
+        self._end(lambda record: record.borrower is None, "all idle workers are ended")
+
+    def trim(self) -> None:
+        """End the workers that have been idle longest, if the pool has grown too large.
+
+        The limit is `_MOST_KINDS` times the most workers that were in use at once, or that one
+        loader is expected to need.
+        """
         with self._lock:
-            idle = self._idle()
-            ending = idle if workers is None else [worker for worker in workers if worker in idle]
-            for worker in ending:
-                self._records[worker].loan = weakref.ref(loan)  # so that no other thread takes it
-            if len(ending) == len(idle) and self._timer:
-                timer, self._timer, self._kept = self._timer, None, None
-                timer.cancel()
-        self.end_loan(loan)
-        if timer and timer is not threading.current_thread():
-            timer.join(_SETTLE_SECONDS)  # so that `close` leaves no thread behind
+            most = max([self._peak, *(count for _, count in list(self._expected.values()))])
+            surplus = len(self._current()) - _MOST_KINDS * most
+            oldest = sorted(self._idle().values(), key=lambda record: record.idle_since)
+        if surplus > 0:
+            self._end(lambda x: x in oldest[:surplus] and not x.borrower, "the pool is too large")
 
     def keep(self, shared: object) -> None:
         """Keep a dataset's shared copy for a while: the next loader may be over the same arrays."""
         with self._lock:
             self._kept = None if shared is None else (shared, time.monotonic() + KEEP_SECONDS)
-
-    def spawned_bytes(self) -> int:
-        """The total private memory of the spawned workers, as measured at their first datasets."""
-        with self._lock:
-            return sum(x.private_bytes for x in self._current() if not x.is_forked)
 
     def _current(self) -> dict[Worker, _Record]:
         """Remove the workers that have ended from the table, and return a copy of the table."""
@@ -357,93 +247,70 @@ class Pool:
             self._records.pop(worker, None)
         return records
 
-    def _idle(self) -> list[Worker]:
-        return [worker for worker, record in self._current().items() if record.loan is None]
-
-    def _on_loan(self, loan: Loan) -> list[Worker]:
-        return [worker for worker, x in self._current().items() if x.loan and x.loan() is loan]
+    def _idle(self) -> dict[Worker, _Record]:
+        return {worker: x for worker, x in self._current().items() if x.borrower is None}
 
     def _start(
-        self, loan: Loan, at_start: Iterable[object], still_wanted: int, shared: bool
+        self, user: object, at_start: Iterable[object], still_wanted: int, shared: bool, reason: str
     ) -> Worker:
-        """Start a worker and put it on the loan, in one step that Ctrl-C cannot interrupt.
+        """Start a worker, and lend it to `user`.
 
         `still_wanted` is the number of workers yet to start. It only serves the error message,
         should file descriptors run out.
         """
+        worker = Worker(list(at_start), DESCRIPTORS * (still_wanted + 2), shared)
+        self._records[worker] = _Record(backends.in_use(), user, shared)
+        self._records[worker].users.add(user)
+        _log.debug("Started worker %d: %s.", worker.pid, reason)
+        return worker
 
-        def start() -> Worker:
-            worker = Worker(list(at_start), DESCRIPTORS * (still_wanted + 2), shared)
-            self._records[worker] = _Record(backends.in_use(), weakref.ref(loan), shared)
-            self._records[worker].users.add(loan.user)
-            return worker
-
-        return uninterrupted(start)
-
-    def _take_idle(self, loan: Loan, needs: Needs) -> Worker | None:
-        """Put the most suitable idle worker on the loan.
-
-        That is a worker which has run this `worker_init_fn` before, or else an unused worker. A
-        worker that has served without any such function comes last, as it still suits every loader.
-        """
-
-        def rank(worker: Worker) -> int:
-            history = self._records[worker].history
-            if history is None or not history.has_served:
-                return 1
-            return 0 if bool(history.inits) == bool(needs.inits) else 2
-
+    def _take_idle(self, user: object, needs: Needs) -> Worker | None:
+        """Lend the most suitable idle worker to `user`."""
         with self._lock:
-            fit = [
-                worker
-                for worker in self._idle()
-                if _has(worker, needs.at_start)
-                and self._records[worker].shared == needs.shared
-                and ((history := self._records[worker].history) is None or history.allows(needs))
-            ]
-            best = min(fit, key=rank, default=None)
+            fit = {worker: x for worker, x in self._idle().items() if not x.obstacle(worker, needs)}
+            best = min(fit, key=lambda worker: fit[worker].rank(needs), default=None)
             if best is not None:
-                self._records[best].loan = weakref.ref(loan)
-                self._records[best].users.add(loan.user)
+                fit[best].borrower = user
+                fit[best].users.add(user)
             return best
 
-    def _end_useless(self, reloads: int) -> None:
-        """End the workers whose loan was dropped, and the idle ones that no loader can use."""
-        in_use, records = backends.in_use(), self._current().items()
-        close_all([worker for worker, x in records if x.loan and x.loan() is None], patient=False)
+    def _end_outdated(self, reloads: int) -> None:
+        """End the idle workers that no loader can use any more."""
+        in_use = backends.in_use()
         outdated = [
-            worker
-            for worker, record in records
-            if record.backends != in_use or (record.history and record.history.reloads < reloads)
+            record
+            for record in self._idle().values()
+            if record.backends != in_use or (record.last and record.last.reloads < reloads)
         ]
         if outdated:
-            self.end_idle(outdated)
+            reason = "a module was reloaded, or the kind of shared memory has changed"
+            self._end(lambda record: record in outdated and not record.borrower, reason)
 
-    def _trim(self) -> None:
-        """End the workers that have been idle longest, if the pool has grown too large.
-
-        The limit is `_MOST_KINDS` times the most workers that were in use at once, or that one
-        loader is expected to need.
-        """
+    @without_interrupts
+    def _end(self, is_chosen: Callable[[_Record], bool], reason: str) -> None:
+        """End the chosen workers. The timer ends with the last idle worker."""
+        timer = None
         with self._lock:
-            records = self._current()
-            most = max([self._peak, *(count for _, count in list(self._expected.values()))])
-            surplus = len(records) - _MOST_KINDS * most
-            idle = [worker for worker, record in records.items() if record.loan is None]
-            idle.sort(key=lambda worker: records[worker].idle_since)
-        if surplus > 0:
-            self.end_idle(idle[:surplus])
+            ending = [worker for worker, record in self._current().items() if is_chosen(record)]
+            for worker in ending:
+                self._records.pop(worker, None)  # so that no other thread takes it
+            if self._timer and not self._idle():
+                timer, self._timer, self._kept = self._timer, None, None
+                timer.cancel()
+        close_all(ending, reason)
+        if timer and timer is not threading.current_thread():
+            timer.join(_SETTLE_SECONDS)  # so that `close` leaves no thread behind
 
     def _make_idle(self, workers: list[Worker]) -> None:
         with self._lock:
             for worker in workers:
                 if record := self._records.get(worker):
-                    record.idle_since, record.loan = time.monotonic(), None
+                    record.idle_since, record.borrower = time.monotonic(), None
             self._set_timer()
 
     def _set_timer(self) -> None:
         """Have `_expire` called when the next idle worker, or the kept dataset, is due to go."""
-        times = [x.idle_since + IDLE_SECONDS for x in self._current().values() if x.loan is None]
+        times = [x.idle_since + IDLE_SECONDS for x in self._idle().values()]
         times += [self._kept[1]] if self._kept else []
         if not times or (self._timer and self._wakes_at <= min(times)):
             return
@@ -457,18 +324,29 @@ class Pool:
             self._wakes_at, self._timer = min(times), timer
 
     def _expire(self) -> None:
-        loan = Loan()
+        now = time.monotonic()
         with self._lock:
-            now = time.monotonic()
             if self._timer is threading.current_thread():
                 self._timer = None
             if self._kept and self._kept[1] <= now:
                 self._kept = None
-            for record in self._current().values():
-                if record.loan is None and record.idle_since + IDLE_SECONDS <= now:
-                    record.loan = weakref.ref(loan)
+        reason = f"it was idle for {IDLE_SECONDS:g} s"
+        self._end(lambda x: not x.borrower and x.idle_since + IDLE_SECONDS <= now, reason)
+        with self._lock:
             self._set_timer()
-        self.end_loan(loan)
+
+
+def _keep_clean(workers: list[Worker], last_chance: bool = False) -> list[Worker]:
+    """Wait for workers to drop their datasets. Return those that are clean, and end the others."""
+    deadline, clean = time.monotonic() + _SETTLE_SECONDS, []
+    try:
+        for worker in workers:
+            if interruptible(worker.settle, deadline, last_chance):
+                clean.append(worker)
+    finally:
+        reason = "it has died, or has not dropped its dataset cleanly and in time"
+        close_all([worker for worker in workers if worker not in clean], reason, patient=False)
+    return clean
 
 
 def _has(worker: Worker, objects: Iterable[object]) -> bool:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
+import logging
 import multiprocessing.util  # its exit handler must be registered first, to run after ours
 import os
 import selectors
@@ -24,7 +24,7 @@ from safeloader._batches.batches import NO_BATCH
 from safeloader._batches.failures import RECEIVING, LocalFailure
 from safeloader._compat.processes import disown
 from safeloader._importer.shared_imports import shared_imports
-from safeloader._interrupts import uninterrupted, with_cleanup
+from safeloader._interrupts import interruptible, without_interrupts
 from safeloader._process import signals, startup, status
 from safeloader._process.output import current_streams
 from safeloader._process.startup import WorkerProcess
@@ -40,6 +40,7 @@ DESCRIPTORS = 6  # that the trainer holds for each worker: four, and one for eac
 _GRACE = 1.0  # seconds for a worker to finish its sample when it is told to end
 _CLEANUP_GRACE = 5.0  # and for the dataset's finalizers
 
+_log = logging.getLogger("safeloader")
 _alive: set[Worker] = set()
 _exit_hook: multiprocessing.util.Finalize[None] | None = None
 
@@ -184,23 +185,21 @@ class Worker:
         A worker that is still importing has run none of the dataset's code, and never will. A
         worker that is still unpickling at the deadline may go on, unless this is its `last_chance`.
         """
-        with Selector() as selector:
-            selector.register(self.channel.socket, selectors.EVENT_READ)
-            while self.reusable:
-                busy = bool(self._dropping) and self.stage > status.IMPORTING
-                if selector.select(0.01 if busy else 0):
-                    self.receive()
-                elif not busy:
-                    return self.process.is_alive()
-                elif time.monotonic() > deadline:
-                    return self.stage == status.LOADING and not last_chance
+        while self.reusable:
+            busy = bool(self._dropping) and self.stage > status.IMPORTING
+            if self.await_message(0.01 if busy else 0):
+                self.receive()
+            elif not busy:
+                return self.process.is_alive()
+            elif time.monotonic() > deadline:
+                return self.stage == status.LOADING and not last_chance
         return False
 
-    def await_message(self, seconds: float) -> None:
-        """Wait until the worker has sent something or has died, and leave the message unread."""
+    def await_message(self, seconds: float) -> bool:
+        """Wait until the worker has sent something or has died, and return whether it has."""
         with Selector() as selector:
             selector.register(self.channel.socket, selectors.EVENT_READ)
-            selector.select(seconds)
+            return bool(selector.select(seconds))
 
     def notice_death(self) -> None:
         """Shut the socket down if the process has ended, so that `receive` reports the death.
@@ -259,30 +258,25 @@ def _kill(process: WorkerProcess) -> None:
         process.join()
 
 
-def close_all(workers: Iterable[Worker], patient: bool = True) -> None:
+@without_interrupts
+def close_all(workers: Iterable[Worker], reason: str, patient: bool = True) -> None:
     """End these workers side by side. If `patient`, they may finish a sample and clean up."""
     closing = [worker for worker in workers if not worker.closed]
-    if closing:
-        kill_rest = functools.partial(uninterrupted, _kill_all, closing)
-        with_cleanup(kill_rest, _ask_to_end, closing if patient else [])
-
-
-def _ask_to_end(workers: list[Worker]) -> None:
-    for worker in workers:
-        worker._hang_up()
     told_at = time.monotonic()
-    for worker in workers:
-        worker._await_end(told_at)
-
-
-def _kill_all(workers: list[Worker]) -> None:
-    remaining = [worker for worker in workers if worker in _alive]
-    for worker in remaining:
-        worker._hang_up()
-        worker.process.kill()
-    deadline = time.monotonic() + _CLEANUP_GRACE
-    for worker in remaining:
-        worker._dispose(deadline)
+    try:
+        for worker in closing:
+            worker._hang_up()
+            _log.debug("Ending worker %d: %s.", worker.pid, reason)
+        for worker in closing if patient else ():
+            interruptible(worker._await_end, told_at)
+    finally:
+        remaining = [worker for worker in closing if worker in _alive]
+        for worker in remaining:
+            worker._hang_up()
+            worker.process.kill()
+        deadline = time.monotonic() + _CLEANUP_GRACE
+        for worker in remaining:
+            worker._dispose(deadline)
 
 
 @forks.in_child
@@ -309,4 +303,4 @@ def _close_at_exit() -> None:
     workers = list(_alive)
     for worker in workers:
         worker.ended_at_exit = True
-    close_all(workers)
+    close_all(workers, "the program is exiting")

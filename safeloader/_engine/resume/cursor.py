@@ -20,7 +20,7 @@ import contextlib
 import copy
 from collections import deque
 from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypedDict, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
@@ -51,6 +51,20 @@ class Refused(NamedTuple):
     failure: LocalFailure
 
 
+class SavedOrder(TypedDict, total=False):
+    """How to draw an epoch's indices again. The states of earlier releases lack some keys."""
+
+    mark: tuple[int, dict[str, Any]]  # the `Checkpoint` to start from
+    drawn: int
+    exhausted: bool
+    epochs: dict[str, dict[str, int]]  # the samplers' epochs "at_start" and "at_first"
+    checksums: dict[int, int] | None
+    at_start: dict[str, Any] | None  # these three are the generators' states, by path
+    at_first: dict[str, Any] | None
+    now: dict[str, Any] | None
+    seed: int  # only with seeding="batch"
+
+
 class SamplerCursor:
     """Draws batches of indices from a loader's sampler, and records how to draw them again.
 
@@ -65,7 +79,7 @@ class SamplerCursor:
     """
 
     def __init__(
-        self, loader: DataLoader[Any], saved: dict[str, Any] | None = None, seed: int | None = None
+        self, loader: DataLoader[Any], saved: SavedOrder | None = None, seed: int | None = None
     ) -> None:
         self.drawn = 0
         self.exhausted = False
@@ -73,7 +87,7 @@ class SamplerCursor:
         # `catching_up` finds this out.
         self.uses_global_generators = False
         self.seed = saved.get("seed") if saved else seed
-        self._saved = saved or {}
+        self._saved = saved or SavedOrder()
         self._streaming = isinstance(loader.dataset, IterableDataset)
         self._sampler = index_sampler(loader)
         self._iterator: Iterator[Any] = iter(())
@@ -89,7 +103,7 @@ class SamplerCursor:
         self._isolating = self.seed is not None
         holders = samplers.nested(self._sampler)
         origin = Checkpoint(*saved["mark"]) if saved else None
-        self._states = origin.states if origin else {}
+        self._first, self._states = origin or (0, {})  # where drawing starts again
         samplers.set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
         self._epochs = {"at_start": samplers.epochs_of(self._sampler)}
         self._set_random(self._saved.get("at_start"))
@@ -143,7 +157,7 @@ class SamplerCursor:
         before = self._get_random()
         for name, holder in holders.items():
             self._on_own_globals(_load, holder, self._states, name)
-        if self._saved["mark"][0]:
+        if self._first:
             after = self._get_random().items()
             self._restored.update((name, now) for name, now in after if now != before.get(name))
         else:
@@ -209,21 +223,21 @@ class SamplerCursor:
         self._iterator = iter(())
         self.checkpoints.holders.clear()
 
-    def state(self, oldest: int) -> dict[str, Any]:
+    def state(self, oldest: int) -> SavedOrder:
         """All that is needed to draw the same indices again, from batch number `oldest` on."""
         drawn, last = self._last
-        return {
-            "mark": tuple(self.checkpoints.latest(oldest)),
+        mark = self.checkpoints.latest(oldest)
+        order: SavedOrder = {
+            "mark": (mark.drawn, mark.states),
             "drawn": 0 if self._streaming else drawn,
             "exhausted": self.exhausted,
             "epochs": self._epochs,
-            "checksum": None,  # earlier releases read this key
             "checksums": self._checksums_up_to(drawn, last),
             "at_start": self._at_start,
             "at_first": self._at_first,
             "now": self._get_random(),
-            **({} if self.seed is None else {"seed": self.seed}),
         }
+        return order if self.seed is None else {**order, "seed": self.seed}
 
     def _checksums_up_to(self, drawn: int, last: Any) -> dict[int, int]:
         """The checksums that were taken on the way, and that of the last batch."""
@@ -246,8 +260,7 @@ class SamplerCursor:
         self._set_random({**(saved.get("at_first") or {}), **self._restored})
         self._at_first = saved.get("at_first")
         samplers.set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
-        self.drawn = start = saved["mark"][0]
-        self._last = start, None
+        self.drawn, self._last = self._first, (self._first, None)
         while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
             after_first = after_first or seeding.get_states()
             if self.drawn > position:
@@ -264,7 +277,7 @@ class SamplerCursor:
         yield found
         self._set_random(saved.get("now"))
 
-    def _has_repeated(self, saved: dict[str, Any]) -> bool:
+    def _has_repeated(self, saved: SavedOrder) -> bool:
         """Whether the batches just drawn are the saved ones, as far as the state can tell."""
         if not (expected := saved.get("checksums")):
             return True
@@ -272,10 +285,10 @@ class SamplerCursor:
         is_whole = self.drawn >= saved["drawn"]
         return is_whole and all(expected.get(count, x) == x for count, x in got.items())
 
-    def wind_up(self) -> None:
+    def run_out(self) -> None:
         """Draw once more after catching up with a finished epoch, so that the sampler ends."""
         saved = self._saved
-        if self.draw() is not END and saved["mark"][0] == saved["drawn"]:
+        if self.draw() is not END and self._first == saved["drawn"]:
             # The sampler's saved state already belonged to the next epoch, so this draw has taken
             # that epoch's first batch. Undo the draw.
             self.close()

@@ -24,9 +24,9 @@ from safeloader._check.report import Report
 from safeloader._device import resolve_device
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.reference import Expected, NoReference, ReferenceFork
-from safeloader._engine.scheduler import Task
+from safeloader._engine.scheduling import Task
 from safeloader._engine.stats import Verdict
+from safeloader._engine.verify.reference import Expected, NoReference, ReferenceFork
 from safeloader._errors import PicklabilityError
 
 _SECONDS = 60.0  # for a fork's batch, unless the loader has a timeout

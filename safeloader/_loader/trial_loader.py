@@ -7,9 +7,9 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from safeloader._engine.arguments import ARGUMENTS
+from safeloader._engine.iterator import EpochIterator
 from safeloader._engine.loader_state import state_of
 from safeloader._engine.options import Options
-from safeloader._engine.worker_iterator import WorkerIterator
 
 
 class TrialLoader(DataLoader[Any]):
@@ -27,9 +27,7 @@ class TrialLoader(DataLoader[Any]):
         """Do nothing. It is by this method of torch's that `install` hears of a new loader."""
 
     def __iter__(self) -> Any:
-        state = state_of(self)
-        state.iterators.add(iterator := WorkerIterator(self, state))
-        return iterator
+        return EpochIterator(self)
 
     def __enter__(self) -> TrialLoader:
         return self

@@ -3,8 +3,7 @@
 It serves loaders that keep an engine of their own, and so start their workers themselves. Starting
 such a process differs from plain spawn in these steps:
 
-1. `Process.start` pickles the job with safeloader's pickler, into shared memory. See
-   `context_jobs`.
+1. `Process.start` pickles the job with safeloader's pickler, into shared memory. See `jobs.py`.
 2. Only a blank `_Starting` object goes through multiprocessing's own pipe.
 3. The child hides CUDA, then imports torch and loads the job, and then becomes the real process
    class.
@@ -26,7 +25,7 @@ from safeloader._process import signals
 from safeloader._process.startup import FreshProcess, prepare_interpreter
 
 if TYPE_CHECKING:
-    from safeloader._loader.context_jobs import SpawnPayload
+    from safeloader._loader.context.jobs import SpawnPayload
 
 
 # torch's workers handle SIGTERM themselves, and it is how any process is terminated.
@@ -59,7 +58,7 @@ class Process(FreshProcess):
     def start(self) -> None:
         if self.pid is not None:
             raise AssertionError("cannot start a process twice")
-        from safeloader._loader.context_jobs import store_job
+        from safeloader._loader.context.jobs import store_job
 
         inherited = {*_BASE_ATTRIBUTES, "_call", "_payload"}
         own = {name: value for name, value in vars(self).items() if name not in inherited}
@@ -112,7 +111,7 @@ class _Starting(FreshProcess):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signals.unblock(_FOLLOWED)
 
-        from safeloader._loader.context_jobs import receive
+        from safeloader._loader.context.jobs import receive
 
         cls, attributes, call = receive(*vars(self).pop("_handles"))
         process: Any = self
@@ -142,22 +141,22 @@ class Context(SpawnContext):
         self.options = options
 
     def Queue(self, maxsize: int = 0) -> Any:
-        from safeloader._loader.context_queues import Queue
+        from safeloader._loader.context.queues import Queue
 
         return Queue(maxsize, ctx=self)
 
     def JoinableQueue(self, maxsize: int = 0) -> Any:
-        from safeloader._loader.context_queues import JoinableQueue
+        from safeloader._loader.context.queues import JoinableQueue
 
         return JoinableQueue(maxsize, ctx=self)
 
     def SimpleQueue(self) -> Any:
-        from safeloader._loader.context_queues import SimpleQueue
+        from safeloader._loader.context.queues import SimpleQueue
 
         return SimpleQueue(ctx=self)
 
     def Pool(self, *args: Any, **kwargs: Any) -> Any:
-        from safeloader._loader.context_queues import Pool
+        from safeloader._loader.context.queues import Pool
 
         return Pool(*args, **{**kwargs, "context": self})
 

@@ -1,14 +1,14 @@
-"""Decides what an iterator's workers do. It takes events and gives commands, and does no I/O.
+"""Decides what an epoch's workers do. It takes events and gives commands, and does no I/O.
 
-A `Task` is one batch to be made. The iterator submits tasks while the scheduler has room, and takes
+A `Task` is one batch to be made. The epoch submits tasks while the scheduler has room, and takes
 them out again once they have results. The group of workers carries out `commands`, and reports what
-happens by calling the `on_...` methods. Which worker gets which task is left to a `Policy`.
+happens by calling the `on_...` methods. Which worker gets which task is left to a subclass.
 
 The epoch is in one `Phase`:
 
     RUNNING ---- rewind ----> REWINDING ---- every worker has rewound ----> RUNNING
     RUNNING or REWINDING ---- a dead worker cannot be replaced ----> FAILING
-    any ---- an interrupt that may have lost a message, or close ----> ENDED
+    any ---- an error that may have lost a message, or close ----> ENDED
 
 While it is FAILING, the batches before the first lost batch are still handed out. Each worker is in
 one `WorkerState`:
@@ -17,13 +17,14 @@ one `WorkerState`:
     any ---- died ----> DEAD ---- there is work for it, and a restart is allowed ----> STARTING
 
 No batch is lost or given twice when a worker dies, because of one rule: a task stays in the queue,
-with its indices, until it is handed out, and only its first result counts. `replace` decides
-whether a new process may take the dead worker's place. The policy then has the open tasks made
+with its indices, until it is handed out, and only its first result counts. `_replace` decides
+whether a new process may take the dead worker's place. The subclass then has the open tasks made
 again.
 """
 
 from __future__ import annotations
 
+import abc
 import enum
 from collections import deque
 from collections.abc import Iterator
@@ -36,7 +37,6 @@ from safeloader._engine.resume.saved_state import Position
 NOBODY = -1  # as a task's worker
 STALL_SECONDS = 300.0
 _TICK = 1.0
-_REBALANCE_SECONDS = 0.005  # of waiting, after which tasks are moved to an idle worker
 _LAST_BATCHES_SECONDS = 5.0  # for which the batches before a lost batch are still waited for
 _TWICE = "That has now killed a worker twice. Fix: run it with num_workers=0 to see why."
 _NO_RESTARTS = (
@@ -135,7 +135,7 @@ class Lost(NamedTuple):
         return RuntimeError(self.text)
 
 
-class Rules(NamedTuple):
+class Limits(NamedTuple):
     """The loader's settings that the scheduler follows."""
 
     prefetch: int  # open tasks for each worker
@@ -143,14 +143,6 @@ class Rules(NamedTuple):
     streaming: bool  # whether the dataset is iterable
     timeout: float
     max_restarts: int
-
-
-@dataclass
-class WorkerRecord:
-    """What the scheduler knows about one worker."""
-
-    state: WorkerState = WorkerState.STARTING
-    death: Death | None = None
 
 
 class TaskQueue:
@@ -206,130 +198,68 @@ class TaskQueue:
         return [task for task in self.tasks_of(worker) if task.result is None]
 
 
-class Policy:
-    """Decides which worker makes which task, and how a dead worker's tasks are made again.
-
-    A policy must define the first six methods. The others are events that it may ignore. Each
-    method is given the scheduler, and acts by appending to its `commands`. A policy does not keep
-    the scheduler, because the cycle would keep batches alive until the garbage collector runs.
-    """
-
-    def begin(self, scheduler: Scheduler, position: Position) -> Position:
-        """Start the workers that an epoch lacks, and return the position to record for it."""
-        raise NotImplementedError
-
-    def has_room(self, scheduler: Scheduler) -> bool:
-        """Whether another task may be submitted."""
-        raise NotImplementedError
-
-    def assign(self, scheduler: Scheduler, task: Task) -> None:
-        """Find a worker for a new task. A task that has a result already must not be sent."""
-        raise NotImplementedError
-
-    def hand_out(self, scheduler: Scheduler, task: Task) -> Position:
-        """Note that a task has left the queue, and return where the epoch stands after it."""
-        raise NotImplementedError
-
-    def on_death(self, scheduler: Scheduler, worker: int) -> None:
-        """See to a dead worker's tasks. `scheduler.replace` asks for a new process."""
-        raise NotImplementedError
-
-    def restart(self, scheduler: Scheduler, worker: int, death: Death) -> None:
-        """Put a new process where a dead worker stood."""
-        raise NotImplementedError
-
-    def overloaded(self, scheduler: Scheduler) -> int | None:
-        """A worker whose queued tasks should be taken back, if the trainer has to wait."""
-        return None
-
-    def on_resized(self, scheduler: Scheduler) -> None:
-        """`scheduler.count` has been changed."""
-
-    def on_state_changed(self, scheduler: Scheduler) -> None:
-        """A worker has got its process, or has become ready."""
-
-    def on_result(self, scheduler: Scheduler, worker: int, number: int) -> None:
-        """A worker has answered a task."""
-
-    def on_rewound(self, scheduler: Scheduler, worker: int, snapshot: bytes | None) -> None:
-        """A persistent worker has begun its next epoch, from this state."""
-
-    def on_revoked(self, scheduler: Scheduler, worker: int, count: int) -> None:
-        """The last `count` tasks that were sent to this worker will not be made by it."""
-
-    def on_returned(self, scheduler: Scheduler, worker: int, number: int) -> None:
-        """This worker has given back a task that it was just coming to when it was revoked."""
-
-
-class Scheduler:
-    """The state of one iterator's workers and tasks.
+class Scheduler(abc.ABC):
+    """The state of one group's workers and tasks.
 
     Call `begin` for each epoch. After each call or event, carry out `commands` in order.
+
+    A subclass decides which worker makes which task, and how a dead worker's tasks are made again.
+    It defines the five abstract methods, and extends the `on_...` methods of the events it needs.
     """
 
-    def __init__(self, policy: Policy, rules: Rules, count: int) -> None:
-        self.policy, self.rules = policy, rules
+    def __init__(self, limits: Limits, count: int) -> None:
+        self.limits = limits
         self.count = count  # the number of workers that there should be
         self.phase = Phase.RUNNING
-        self.workers: dict[int, WorkerRecord] = {}  # by the worker's id
-        self.queue = TaskQueue(rules.in_order)
+        self.workers: dict[int, WorkerState] = {}  # by the worker's id
+        self.queue = TaskQueue(limits.in_order)
         self.commands: deque[Command] = deque()
         self.position = Position()  # counting the tasks that have been taken
         self.rewinding: set[int] = set()  # the workers that have yet to answer `Rewind`
         self.restarts = 0
         self.lost: Lost | None = None
-        self.stall_seconds = STALL_SECONDS
+        self._deaths: dict[int, Death] = {}  # each worker's last
         self._causes: set[object] = set()  # of this epoch's deaths
         self._heard = self._timeout_from = 0.0
         self._has_warned = False
 
-    # What the iterator calls.
+    # What the epoch calls.
 
+    @abc.abstractmethod
     def begin(self, position: Position) -> None:
         """Begin an epoch at this position, and start the workers that it lacks."""
-        self.queue = TaskQueue(self.rules.in_order)
-        self.position = self.policy.begin(self, position)
 
+    @abc.abstractmethod
     def has_room(self) -> bool:
         """Whether another task may be submitted."""
-        return self.policy.has_room(self)
 
+    @abc.abstractmethod
     def submit(self, task: Task) -> None:
-        """Add a task to the queue, and have the policy find it a worker.
+        """Add a task to the queue, and find it a worker.
 
         A task whose result is already an error is sent to no worker. It only holds the error's
         place in the epoch.
         """
-        self.queue.add(task)
-        self.policy.assign(self, task)
 
+    @abc.abstractmethod
     def take(self) -> Task | None:
-        """Remove and return the task to hand out next, or None if its result has not come."""
-        if task := self.queue.take():
-            self.position = self.policy.hand_out(self, task)
-        return task
+        """Remove and return the task to hand out next, and move `position` past it.
 
-    def resize(self, count: int) -> None:
-        """Change the number of workers in the middle of an epoch, if the policy allows that."""
-        self.count = count
-        self.policy.on_resized(self)
+        Returns None if its result has not come.
+        """
 
-    @property
-    def is_settled(self) -> bool:
-        """Whether there are exactly `count` workers, and none of them is starting or dead."""
-        working = WorkerState.READY, WorkerState.LOADING
-        return len(self.workers) == self.count and all(
-            record.state in working for record in self.workers.values()
-        )
+    @abc.abstractmethod
+    def _restart(self, worker: int, death: Death) -> None:
+        """Put a new process where a dead worker stood."""
 
-    def rewind(self, rules: Rules) -> None:
+    def rewind(self, limits: Limits) -> None:
         """Have persistent workers start over. Call `begin` once the phase is RUNNING again."""
-        self.rules, self.restarts, self._causes = rules, 0, set()
+        self.limits, self.restarts, self._causes = limits, 0, set()
         self.rewinding = set(self.workers)
         self.phase = Phase.REWINDING if self.workers else Phase.RUNNING
-        for worker, record in list(self.workers.items()):
-            if record.state is WorkerState.DEAD:
-                self.replace(worker)
+        for worker, state in list(self.workers.items()):
+            if state is WorkerState.DEAD:
+                self._replace(worker)
             else:
                 self.commands.append(Rewind(worker))
 
@@ -341,36 +271,24 @@ class Scheduler:
 
     # What the group of workers reports.
 
-    def on_started(self, worker: int, warm: bool) -> None:
-        """A `Start` has been carried out. A `warm` process has imported its libraries already."""
+    def on_state(self, worker: int, state: WorkerState) -> None:
+        """A worker has got its process, or has loaded the dataset."""
         if worker in self.workers:  # or else it is about to be released
-            self.workers[worker].state = WorkerState.LOADING if warm else WorkerState.STARTING
-            self.policy.on_state_changed(self)
-
-    def on_ready(self, worker: int) -> None:
-        self.workers[worker] = WorkerRecord(WorkerState.READY)
-        self.policy.on_state_changed(self)
+            self.workers[worker] = state
 
     def on_result(self, worker: int, number: int, result: Any) -> None:
+        """A worker has answered a task."""
         self.queue.finish(number, result)
-        self.policy.on_result(self, worker, number)
 
     def on_rewound(self, worker: int, snapshot: bytes | None) -> None:
-        self.policy.on_rewound(self, worker, snapshot)
+        """A persistent worker has begun its next epoch, from this state."""
         self.rewinding.discard(worker)
         if self.phase is Phase.REWINDING and not self.rewinding:
             self.phase = Phase.RUNNING
 
-    def on_revoked(self, worker: int, count: int) -> None:
-        self.policy.on_revoked(self, worker, count)
-
-    def on_returned(self, worker: int, number: int) -> None:
-        self.policy.on_returned(self, worker, number)
-
     def on_death(self, worker: int, death: Death) -> None:
-        record = self.workers[worker]
-        record.state, record.death = WorkerState.DEAD, death
-        self.policy.on_death(self, worker)
+        """A worker has died. A subclass sees to its tasks, and calls `_replace`."""
+        self.workers[worker], self._deaths[worker] = WorkerState.DEAD, death
 
     # Waiting.
 
@@ -379,31 +297,24 @@ class Scheduler:
         self._heard = self._timeout_from = now
         self._has_warned = False
 
-    def patience(self) -> float:
+    def seconds_to_wait(self) -> float:
         """Return the seconds to wait for a message before calling `on_silence`."""
-        if self.policy.overloaded(self) is not None:
-            return _REBALANCE_SECONDS
-        return min(_TICK, self.rules.timeout / 4 or _TICK)
+        return min(_TICK, self.limits.timeout / 4 or _TICK)
 
     def on_silence(self, now: float, starting: bool) -> Silence:
-        """Decide what to do, since nothing has come for `patience()` seconds.
+        """Decide what to do, since nothing has come for `seconds_to_wait()` seconds.
 
         `starting` says that an awaited worker has yet to reach its first batch. That time does not
         count towards `timeout`, which users have chosen for workers that are forked at once.
         """
-        if (worker := self.policy.overloaded(self)) is not None:
-            # A worker that is slow to load is treated as still starting, so it gets no more tasks.
-            if self.workers[worker].state is WorkerState.LOADING:
-                self.workers[worker].state = WorkerState.STARTING
-            self.commands.append(Revoke(worker))
-        silent, timeout = now - self._heard, self.rules.timeout
+        silent, timeout = now - self._heard, self.limits.timeout
         if self.lost and silent > _LAST_BATCHES_SECONDS:
             return Silence.GIVE_UP
-        if starting and silent < self.stall_seconds:
+        if starting and silent < STALL_SECONDS:
             self._timeout_from = now
         if timeout and now - self._timeout_from > timeout:
             return Silence.TIMED_OUT
-        if silent > self.stall_seconds and not (self._has_warned or timeout):
+        if silent > STALL_SECONDS and not (self._has_warned or timeout):
             self._has_warned = True
             return Silence.STALLED
         return Silence.GO_ON
@@ -412,22 +323,21 @@ class Scheduler:
         """The living workers that owe an answer, each with its unfinished tasks."""
         return {
             worker: tasks
-            for worker, record in self.workers.items()
-            if record.state is not WorkerState.DEAD
+            for worker, state in self.workers.items()
+            if state is not WorkerState.DEAD
             and ((tasks := self.queue.unfinished(worker)) or worker in self.rewinding)
         }
 
-    # What a policy calls.
+    # What a subclass calls.
 
-    def start(self, worker: int, log: ReplayLog | None = None, batch: int | None = None) -> None:
+    def _start(self, worker: int, log: ReplayLog | None = None, batch: int | None = None) -> None:
         """Ask for a process for this worker. `Start` explains the arguments."""
-        self.workers[worker] = WorkerRecord()
+        self.workers[worker] = WorkerState.STARTING
         self.commands.append(Start(worker, log, batch))
 
-    def replace(self, worker: int) -> None:
+    def _replace(self, worker: int) -> None:
         """Restart a dead worker. If that is not allowed, its tasks are lost and the epoch fails."""
-        death = self.workers[worker].death
-        assert death is not None
+        death = self._deaths[worker]
         if refusal := self._refusal(death):
             self.phase = Phase.FAILING
             self.lost = self.lost or Lost(f"{death.text}\n{refusal}")
@@ -436,10 +346,10 @@ class Scheduler:
             return
         self._causes.add(death.cause)
         self.restarts += 1
-        self.policy.restart(self, worker, death)
+        self._restart(worker, death)
         if worker in self.rewinding:
             self.commands.append(Rewind(worker))
-        count = f"restart {self.restarts} of max_restarts={self.rules.max_restarts}"
+        count = f"restart {self.restarts} of max_restarts={self.limits.max_restarts}"
         warning = f"A new worker takes its place and makes its batches again ({count})."
         self.commands.append(Warn(f"{death.text}\n{warning}"))
 
@@ -451,11 +361,11 @@ class Scheduler:
             return death.obstacle
         if death.cause is not None and death.cause in self._causes:
             return _TWICE
-        if not self.rules.max_restarts:
+        if not self.limits.max_restarts:
             return _NO_RESTARTS
-        if self.restarts >= self.rules.max_restarts:
+        if self.restarts >= self.limits.max_restarts:
             return (
-                f"It is not replaced: max_restarts={self.rules.max_restarts} allows no more in "
+                f"It is not replaced: max_restarts={self.limits.max_restarts} allows no more in "
                 "this epoch. Fix: remove the cause, or raise max_restarts."
             )
         return None

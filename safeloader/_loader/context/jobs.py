@@ -23,7 +23,7 @@ from safeloader._compat import loading
 from safeloader._compat.loading import WorkerCall, read_worker_call, worker_arguments, wrapped
 from safeloader._engine.delivery import PayloadSender
 from safeloader._errors import warn
-from safeloader._loader.context_queues import EagerQueue, Pickled, pickle_now
+from safeloader._loader.context.queues import EagerQueue, Pickled, pickle_now
 from safeloader._process.startup import AtSpawn
 from safeloader._process.status import private_words
 from safeloader._snapshot.handles.spawning import AtStart, given_at_start, is_spawn_only

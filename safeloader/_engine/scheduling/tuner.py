@@ -21,8 +21,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from safeloader._engine import limits
-from safeloader._engine.scheduler import Scheduler
-from safeloader._engine.stats import EpochCounters
+from safeloader._engine.scheduling.strategies import Balancing
+from safeloader._engine.stats import Figures
 
 _WAITING = 0.05  # the loop counts as waiting above this share of its time; a move must gain as much
 _STARVED = 0.3  # above this share, one window is proof enough
@@ -218,19 +218,19 @@ def _with_margin(at_work: float) -> int:
 class Tuning:
     """Times one epoch's batches for the tuner, and has the scheduler follow its choices."""
 
-    def __init__(self, tuner: Tuner, scheduler: Scheduler, counters: EpochCounters) -> None:
-        self._tuner, self._scheduler, self._counters = tuner, scheduler, counters
+    def __init__(self, tuner: Tuner, scheduler: Balancing, figures: Figures) -> None:
+        self._tuner, self._scheduler, self._figures = tuner, scheduler, figures
         self._to_skip = 1  # batches that say nothing about the present count, such as the first
-        self._last = counters.began, 0, 0.0, 0.0  # the time and the counters at the last batch
-        counters.workers, counters.workers_reason = scheduler.count, tuner.reason
+        self._last = figures.timeline.began, 0, 0.0, 0.0  # the time and figures at the last batch
+        figures.choice.count, figures.choice.reason = scheduler.count, tuner.reason
 
     def note_batch(self, began: float) -> None:
         """Time the batch that is being handed out, by a `next()` that was called at `began`."""
-        counters, tuner = self._counters, self._tuner
+        workers, tuner = self._figures.workers, self._tuner
         then, made, busy, cpu = self._last
         now = time.perf_counter()
-        self._last = now, counters.made, counters.busy, counters.cpu
-        counters.is_ready = True
+        self._last = now, workers.made, workers.busy, workers.cpu
+        self._figures.timeline.end_startup()
         if not self._scheduler.is_settled:
             return
         if self._to_skip:
@@ -240,18 +240,19 @@ class Tuning:
         window.batches += 1
         window.seconds += now - then
         window.waited += now - max(then, began)
-        window.made += counters.made - made
-        window.busy += counters.busy - busy
-        window.cpu += counters.cpu - cpu
+        window.made += workers.made - made
+        window.busy += workers.busy - busy
+        window.cpu += workers.cpu - cpu
         if tuner.is_due():
             self._decide()
 
     def _decide(self) -> None:
-        counters, tuner, scheduler = self._counters, self._tuner, self._scheduler
-        usual = limits.usual_worker_bytes(counters.shares_imports)
-        each = max(usual + _OBJECTS_FOR_A_PICKLE * counters.pickled_bytes, counters.private_bytes)
-        tuner.decide(limits.room_for_workers(each + max(counters.worker_bytes.values(), default=0)))
+        tuner, scheduler = self._tuner, self._scheduler
+        choice, workers, sent = self._figures.choice, self._figures.workers, self._figures.sending
+        usual = limits.usual_worker_bytes(sent.shares_imports)
+        each = max(usual + _OBJECTS_FOR_A_PICKLE * sent.pickled_bytes, workers.private_bytes)
+        tuner.decide(limits.room_for_workers(each + max(workers.shared_bytes.values(), default=0)))
         if tuner.count != scheduler.count:
-            self._to_skip = scheduler.rules.prefetch * max(tuner.count, scheduler.count)
+            self._to_skip = scheduler.limits.prefetch * max(tuner.count, scheduler.count)
             scheduler.resize(tuner.count)
-        counters.workers, counters.workers_reason = scheduler.count, tuner.reason
+        choice.count, choice.reason = scheduler.count, tuner.reason
