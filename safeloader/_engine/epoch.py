@@ -110,7 +110,7 @@ class Epoch(abc.ABC):
     def _advance(self, began: float) -> None:
         """Make the next result the `outcome`, or else end the epoch. `next()` came at `began`."""
         progress = self.progress
-        position, batches, self._skipped = delivered = progress.delivered
+        position, batches, self._skipped = progress.delivered
         if progress.cursor.checkpoints.active:
             progress.cursor.checkpoints.forget_before(position.oldest())
         if (taken := self._take()) is None:
@@ -124,7 +124,7 @@ class Epoch(abc.ABC):
             self._counts.note_caches(taken.done.caches)
         batches += outcome[0] is not NO_BATCH
         self.after_outcome = Delivered(taken.position, batches, self._skipped)
-        progress.before_last, self.outcome = delivered, outcome
+        self.outcome = outcome
         del outcome  # its error may refer to this frame, and the cycle would keep the caller's too
 
     def drop(self, count: int) -> None:

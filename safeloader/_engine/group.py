@@ -129,7 +129,8 @@ class WorkerGroup:
         """Listen to the workers until `condition` returns something true, and return that."""
         scheduler, active = self.scheduler, True
         while True:
-            self._wait(self._announce)
+            if self.notices:
+                self._wait(self._announce)
             if outcome := condition():
                 return outcome
             if active:

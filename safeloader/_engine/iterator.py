@@ -22,7 +22,7 @@ class EpochIterator(loading.BaseIterator):
         self.epoch = begin_epoch(self, loader, self.epoch.hand_over())
 
     def __next__(self) -> Any:
-        epoch = self.epoch
+        epoch, progress = self.epoch, self.epoch.progress
         try:
             # torch's own `__next__` labels the profile and checks a stream's length. It is slow.
             if self._IterableDataset_len_called is not None or loading.is_profiling():
@@ -33,9 +33,10 @@ class EpochIterator(loading.BaseIterator):
         except BaseException as error:
             clear_own_frames(error)
             raise
+        moved_on = progress.delivered, epoch.after_outcome, None
         # This must be the last step. No signal handler runs between it and the return, so a state
         # that a handler saves counts exactly the batches that the caller has been given.
-        epoch.progress.delivered, epoch.outcome = epoch.after_outcome, None
+        progress.before_last, progress.delivered, epoch.outcome = moved_on
         return batch
 
     def _next_data(self) -> Any:

@@ -4,8 +4,8 @@ Each `next()` waits for one result, submits as many tasks as there is room for, 
 out. There is no thread: messages are read only inside `next()`, and workers run ahead meanwhile on
 the tasks that they hold.
 
-Signals are held except while `next()` waits, warns or draws from the sampler. So Ctrl-C never
-leaves a message half handled, and the epoch can go on unless the sampler itself was interrupted.
+Signals are held except while `next()` waits, warns or draws from a sampler of the user's. So Ctrl-C
+never leaves a message half handled, and the epoch can go on unless it comes in such a sampler.
 """
 
 from __future__ import annotations
@@ -133,10 +133,13 @@ class WorkerEpoch(Epoch):
     def _fill(self) -> None:
         """Draw indices and submit them, for as long as the scheduler has room."""
         scheduler, group, self._has_filled = self._scheduler, self._group, True
+        cursor = self.progress.cursor
         while scheduler.has_room():
             if self._late:
                 task = Task(*self._late.popleft())
-            elif (indices := interruptible(self.progress.cursor.draw)) is END:
+            elif (
+                indices := cursor.draw() if cursor.is_torchs else interruptible(cursor.draw)
+            ) is END:
                 return
             else:
                 task, self._next_number = Task(self._next_number, indices), self._next_number + 1

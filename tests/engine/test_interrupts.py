@@ -115,21 +115,24 @@ def test_an_interrupt_at_any_line(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_epoch_with_workers_goes_on_after_ctrl_c_at_a_sample_of_lines(kind):
-    """Only an interrupt in the sampler ends it, and a state that is taken then loses nothing."""
-    loader, went_on = make(kind, 1, persistent_workers=True), 0
+    loader = make(kind, 1, persistent_workers=True)
     expected = toys.outcomes(loader)
     iterator = iter(loader)
     last = count_lines(lambda: next(iterator))
     for line in random.Random(0).sample(range(last), 12):
         iterator, seen = iter(loader), []
         press_ctrl_c_at(line, lambda: seen.append(next(iterator).tolist()))
-        try:
-            assert seen + [batch.tolist() for batch in iterator] == expected, line
-            went_on += 1
-        except RuntimeError as error:
-            assert "This epoch was ended by" in str(error)
-            assert seen + rest_from(loader.state_dict(), make(kind, 1)) == expected, line
-    assert went_on > 6
+        assert seen + [batch.tolist() for batch in iterator] == expected, line
+
+
+def test_a_batch_that_a_framework_holds_in_reserve_is_saved_as_unused_at_any_line():
+    loader, counts = make(toys.Map, 1), []
+    iterator = iter(loader)
+    iterator.epoch.progress.is_read_ahead = True
+    next(iterator)
+    with at_each_line(lambda: counts.append(loader.state_dict()["batches"])):
+        next(iterator)
+    assert set(counts) == {0} and loader.state_dict()["batches"] == 1
 
 
 def test_a_held_signal_comes_at_the_next_wait_or_when_it_is_repeated():

@@ -84,8 +84,7 @@ class Worker:
             self.process = WorkerProcess(target=entry.main, args=arguments, daemon=True)
             undo.callback(_kill, self.process)
             with theirs:
-                self.is_forked = shared and self.process.start_forked(shared_imports().fork)
-                if not self.is_forked:
+                if not (shared and self.process.start_forked(shared_imports().fork)):
                     self.process.start()
             undo.pop_all()
         if sys.platform != "win32":  # there, the worker has yet to open it by name
