@@ -6,6 +6,7 @@ process can load it, and it shares no memory with the dataset, which may change 
 
 from __future__ import annotations
 
+import copy
 import pickle
 import reprlib
 from collections.abc import Mapping
@@ -40,8 +41,8 @@ class Outline(NamedTuple):
 
 def outline(value: Any, depth: int = 0, seen: dict[int, tuple[Any, Any]] | None = None) -> Any:
     """Reduce a sample or a batch to plain values, arrays of numbers and `Outline`s."""
-    if type(value) in ATOMS or isinstance(value, set | frozenset):
-        return value
+    if type(value) in ATOMS or isinstance(value, complex | set | frozenset):
+        return copy.copy(value)  # a set or a bytearray may be the dataset's own
     if isinstance(value, torch.Tensor) and value.is_nested:
         value = value.unbind()
     elif isinstance(value, torch.Tensor | np.ndarray | np.generic):

@@ -145,6 +145,8 @@ def test_a_probe_needs_a_dataset():
         (lambda n: [0, (str(n),)], "[1][0]"),
         (lambda n: {"a": n / 1e12}, "['a']"),
         (lambda n: {n}, ""),
+        (lambda n: [n * 1j], "[0]"),
+        (lambda n: torch.nested.nested_tensor([torch.tensor([n])], layout=torch.jagged), "[0][0]"),
         (lambda n: [0] * n, ""),
         (lambda n: Record(np.array([[float("nan"), n]])), ".value[0, 1]"),
         (lambda n: np.array(["a", str(n)]), "[1]"),
@@ -201,7 +203,7 @@ class Tallies(Sized):
         SEEN.discard("kept")
         SEEN.add(index)
         self.table += 1
-        return self.table, TALLY, Tallies.reads
+        return self.table, TALLY, Tallies.reads, SEEN
 
 
 def test_globals_class_attributes_and_arrays_are_put_back():
