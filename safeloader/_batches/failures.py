@@ -22,7 +22,6 @@ from safeloader._process.debugging import debugger_advice
 from safeloader._snapshot.program.advice import setup_advice
 from safeloader._user_code import is_user_file, user_line
 
-RECEIVING = "The DataLoader was receiving"  # the start of a note; the iterator adds the indices
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
@@ -92,6 +91,10 @@ class LocalFailure:
         """Let go of an error that will not be raised."""
         while self._errors:
             clear_own_frames(self._errors.pop())
+
+
+class ReceivingFailure(LocalFailure):
+    """An error in unpickling a worker's batch. The `advice` for it says which batch that was."""
 
 
 def detached(error: Exception) -> Exception:

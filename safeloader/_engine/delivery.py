@@ -160,7 +160,7 @@ class _References:
     def __call__(self, definition: Any) -> Any:
         key = id(definition)
         if key in self._described:
-            return tokens.resolve, (tokens.issue(definition), unpacking.definition, key)
+            return tokens.reduce_original(definition, unpacking.definition, key)
         if key not in self._known:
             if self._modules.is_library(definition) or self._modules.is_imported(definition):
                 return None
@@ -168,8 +168,5 @@ class _References:
                 pack(definition, import_script=bool(self._modules.script))
             )
             self._shared.append(stored)
-            self._known[key] = (
-                tokens.resolve,
-                (tokens.issue(definition), unpacking.unpack, stored.ref),
-            )
+            self._known[key] = tokens.reduce_original(definition, unpacking.unpack, stored.ref)
         return self._known[key]

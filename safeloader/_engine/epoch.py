@@ -21,7 +21,7 @@ import torch
 
 from safeloader._batches import replay
 from safeloader._batches.batches import NO_BATCH, index_at, show
-from safeloader._batches.failures import RECEIVING, detached
+from safeloader._batches.failures import ReceivingFailure, detached
 from safeloader._batches.messages import Done
 from safeloader._device import Transfer
 from safeloader._engine.resume import Delivered, Position, Progress
@@ -178,7 +178,7 @@ class Epoch(abc.ABC):
             if error := self._skip(index_at(self._batching, position, indices), cause):
                 return NO_BATCH, error
         if done.failure:
-            receiving = getattr(done.failure, "note", None) == RECEIVING
+            receiving = isinstance(done.failure, ReceivingFailure)
             advice = f" indices {show(indices)}." if receiving else self._over_limit()
             return NO_BATCH, done.failure.exception(advice)
         batch = done.batch

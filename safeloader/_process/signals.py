@@ -38,8 +38,9 @@ def note_survived(by_trainer: Iterable[int]) -> None:
     _last_told.update(by_trainer)
 
 
-def follow_trainer() -> None:
+def follow_trainer(survived_now: Iterable[int]) -> None:
     """Make each notice end this worker only if it would end the trainer."""
+    note_survived(survived_now)
     for number in NOTICES:
         signal.signal(number, _on_notice)
     unblock(NOTICES)

@@ -46,6 +46,11 @@ def resolve(token: int, load: Callable[..., object] | None = None, *arguments: o
     return copies[token]
 
 
+def reduce_original(definition: object, load: Callable[..., object], source: object) -> Any:
+    """Reduce a definition of this process to its token. A receiver that lacks it calls `load`."""
+    return resolve, (issue(definition), load, source)
+
+
 def reduce_copy(definition: object) -> tuple[Any, ...] | None:
     """Reduce an adopted copy to its token, from which the receiver finds its own definition.
 

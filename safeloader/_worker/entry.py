@@ -33,8 +33,7 @@ def main(
     """
     gc.disable()  # importing torch makes a million objects and no garbage
     prepare_interpreter()
-    signals.note_survived(survived)
-    signals.follow_trainer()
+    signals.follow_trainer(survived)
     record_crashes(log)
     ended_well: list[bool] = []
     atexit.register(_skip_teardown, ended_well)

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from safeloader._batches import messages
 from safeloader._batches.batches import NO_BATCH
-from safeloader._batches.failures import RECEIVING, LocalFailure
+from safeloader._batches.failures import ReceivingFailure
 from safeloader._compat.processes import disown
 from safeloader._importer.shared_imports import shared_imports
 from safeloader._interrupts import interruptible, without_interrupts
@@ -175,7 +175,7 @@ class Worker:
         except Exception as error:
             if signals.raised_by_handler(error):
                 raise
-            batch, failure = NO_BATCH, LocalFailure(error, RECEIVING)
+            batch, failure = NO_BATCH, ReceivingFailure(error, "The DataLoader was receiving")
         return messages.Done(number, batch, failure, *rest)
 
     def settle(self, deadline: float, last_chance: bool = False) -> bool:

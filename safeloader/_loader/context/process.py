@@ -106,8 +106,7 @@ class _Starting(FreshProcess):
         if not self.daemon:  # its parent waits for it at exit, also after Ctrl-C
             signal.signal(signal.SIGINT, signal.default_int_handler)
         if (survived := vars(self).pop("_survived")) is not None:
-            signals.note_survived(survived)
-            signals.follow_trainer()
+            signals.follow_trainer(survived)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signals.unblock(_FOLLOWED)
 

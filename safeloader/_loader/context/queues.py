@@ -103,7 +103,7 @@ class _SentDefinitions:
                 "starts. Fix: pass that object in the process's args, or the pool's initargs."
             )
         stored = PayloadCache().store(payload)
-        return (tokens.resolve, (tokens.issue(definition), unpacking.unpack, stored.ref)), stored
+        return tokens.reduce_original(definition, unpacking.unpack, stored.ref), stored
 
 
 class EagerQueue:
