@@ -3,7 +3,8 @@
 The group borrows its workers from the pool, and gives them back when it is closed. It learns of a
 death when a worker's socket ends.
 
-Its methods are called with signals held, and let them through while they wait.
+Its methods run with signals held, and let them through while they wait. `pool/reports.py` says what
+a dead or stuck worker was doing.
 """
 
 from __future__ import annotations

@@ -284,7 +284,7 @@ class Figures(NamedTuple):
             f"{sending + rest:.1f} s. {_send_less(self.sending.largest)}"
         )
 
-    def _advice_on_starting(self) -> str:
+    def advice_on_starting(self) -> str:
         """Advise `share_imports` if start-up or memory is high, or say what it could not share."""
         if self.sending.shares_imports:
             return shared_imports().explanation()
@@ -321,5 +321,5 @@ class Figures(NamedTuple):
             _pickling_seconds=sending.seconds if sending.is_slow else 0.0,
             _largest=sending.largest,
             _verification=verification.text,
-            _on_starting=self._advice_on_starting(),
+            _on_starting=self.advice_on_starting(),
         )

@@ -8,6 +8,7 @@ are still many entries, those that cost the least time are only counted.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
@@ -103,9 +104,8 @@ class Entry:
         for each in self._verifications:  # a doubt matters more than the longest epoch's outcome
             if each.verdict is Verdict.NOT_VERIFIED:
                 longest = longest._replace(verification=each)
-        return f"{title}, {epochs}\n" + textwrap.indent(
-            f"{longest.stats()}\nIn all: {times}.", "  "
-        )
+        stats = dataclasses.replace(longest.stats(), _on_starting="")  # `_text` gives that once
+        return f"{title}, {epochs}\n" + textwrap.indent(f"{stats}\nIn all: {times}.", "  ")
 
 
 def _text(entries: list[Entry]) -> str:
@@ -117,7 +117,10 @@ def _text(entries: list[Entry]) -> str:
         texts.append(
             f"{len(rest)} more lines built loaders, which held training up for {seconds:.2f} s."
         )
-    return "".join(f"safeloader: {text}\n" for text in texts)
+    epochs = filter(None, (entry.totals().longest for entry in entries))
+    advice = next(filter(None, map(Figures.advice_on_starting, epochs)), None)
+    summary = "".join(f"safeloader: {text}\n" for text in texts)
+    return f"{summary}safeloader run: {advice}\n" if advice else summary
 
 
 class Summary(interception.Listener):

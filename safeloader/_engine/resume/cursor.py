@@ -112,6 +112,7 @@ class SamplerCursor:
         self._restore(holders)
         self._at_first: dict[str, Any] | None = None
         self.checkpoints = SamplerCheckpoints(holders, origin)
+        # Whether drawing runs only torch's own code, and none of the user's.
         self.is_torchs = self._streaming or samplers.draws_only_at_start(self._sampler)
         self.is_stateful = any(map(is_stateful, holders.values()))
 
