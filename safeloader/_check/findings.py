@@ -45,8 +45,7 @@ from safeloader._inspection.ownership import (
     user_methods,
 )
 from safeloader._inspection.source import Assignment, Given
-from safeloader._snapshot.first_use import FirstUse
-from safeloader._snapshot.nodes import UNSET
+from safeloader._snapshot.program.first_use import UNSET, FirstUse
 from safeloader._user_code import frames, is_user_file, is_user_frame, namespace_of, unwrapped
 
 _LONGEST_LINE = 200

@@ -26,6 +26,7 @@ from safeloader._check.picklers import (
     refuse_device,
 )
 from safeloader._inspection.graph import ATOMS, Edge, Step, Variable, class_attribute
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.handles.spawning import as_if_spawning
 from safeloader._snapshot.pickling.definitions import Binding
 from safeloader._snapshot.pickling.packer import Packer
@@ -76,6 +77,7 @@ class Packing:
         most_instances: int | None = None,
         leave_attributes: bool = False,
         with_state: bool = True,
+        goes_on: bool = False,
     ) -> Packed | list[Cause]:
         """Pack the parts. If that fails, return its causes, of which there is at least one.
 
@@ -89,9 +91,11 @@ class Packing:
                 most_instances=most_instances,
                 leave_attributes=leave_attributes,
                 with_state=with_state,
+                goes_on=goes_on,
                 hints=self._hints,
             )
         except Exception as error:
+            raise_if_from_handler(error)
             return _explain(present(parts), import_script, leave_attributes, Refusal.of(error))
         left = [LeftAttribute(*each) for each in payload.left_behind]
         arrays = payload.arrays

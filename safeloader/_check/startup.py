@@ -1,8 +1,9 @@
 """The loader's own check, made when the loader is built and each time it sends the dataset.
 
-The loader has to pack its dataset anyway, so the check starts from that. There are three outcomes:
+The loader has to pack its dataset anyway, so the check starts from that. There are four outcomes:
 
 - Packing fails. That is an error, whatever the `pickling` argument says.
+- Workers would differ from forked ones, as they lack some set-up. That is an error unless "quiet".
 - Packing carried something that torch's spawn loader could not, such as a lambda, or it left an
   attribute behind. That is a warning under "warn", an error under "strict", and nothing under
   "quiet". The same goes for a sampler that cannot be pickled, although samplers are never sent.
@@ -31,8 +32,8 @@ if TYPE_CHECKING:
     from safeloader._check.causes import Cause
 
 _CARRIED = (
-    "torch's spawn loader could not pickle the following. This run is not affected, since "
-    'safeloader handles it. pickling="quiet" or --pickling quiet hides this warning.'
+    "torch's spawn loader could not pickle the following, which safeloader sends to its workers. "
+    'pickling="quiet" or --pickling quiet hides this warning.'
 )
 _LEFT_BEHIND = (
     "No code that workers run reads the following, so it stays in the main process, and using it "
@@ -106,6 +107,7 @@ class Inspector:
             # A process that is not a loader's worker may be given more code later.
             leave_attributes="dataset" in sent,
             with_state=copy_devices or pickling == "strict",
+            goes_on=pickling == "quiet",
         )
         sent = present(sent)
         if not isinstance(result, Packed):
@@ -114,6 +116,8 @@ class Inspector:
             roots = {**sent, **kept}
             raise _error(_merged(result, _plain_causes(roots, [])), roots)
         if pickling != "quiet":
+            if differences := result.payload.differences:
+                raise PicklabilityError("\n".join(dict.fromkeys(differences)))
             self._report_carried(result, sent, kept, import_script)
             self._report_left_behind(result)
         return result.payload

@@ -13,7 +13,7 @@ three kinds of *parts*:
 `base_of` tells whether instances of a class can be taken apart in this way. An array or an open
 file cannot, since it has memory or a descriptor of its own.
 
-A `Ledger` tells whether any of many objects has changed, at the speed of C code.
+`edges_of` and `follow` go from an object to its parts by the steps of `graph.py`.
 """
 
 from __future__ import annotations
@@ -21,26 +21,30 @@ from __future__ import annotations
 import collections
 import contextlib
 import contextvars
-import enum
 import functools
 import gc
 import itertools
+import marshal
 import operator
-import os
-import stat
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from safeloader._inspection.graph import per_class
+from safeloader._inspection import graph
+from safeloader._inspection.graph import Edge, Step, per_class
 from safeloader._user_code import namespace_of
 
 ABSENT: Any = object()  # stands for the value of a name that does not exist
 CACHED_FUNCTION = type(functools.cache(len))
 # The attributes that every cached function has, and that `new_cache` adds.
-CACHE_MACHINERY = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters", "_given"}
+_CACHE_MACHINERY = {*functools.WRAPPER_ASSIGNMENTS, "__wrapped__", "cache_parameters", "_given"}
+ENTRIES = "<entries>"  # the attribute under which a cached function's entries are listed
+# The attributes that lead to what a definition is made from. They cannot be assigned.
+SHELL_FIELDS = "__closure__", "__globals__", "__class__"
+DEFINITIONS = type, types.FunctionType, types.ModuleType, CACHED_FUNCTION
+PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})  # they cannot change
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _FUNCTION_FIELDS = (
@@ -60,9 +64,10 @@ _MACHINERY = frozenset(
         *("__file__", "__path__", "__package__", "__conditional_annotations__"),
     }
 )
+_CLASS_NAME = vars(type)["__name__"]
 _FIELD_TYPES = types.MemberDescriptorType, types.GetSetDescriptorType
 _MAPPINGS = dict, collections.OrderedDict, collections.defaultdict
-_COLLECTIONS = list, set, collections.deque
+COLLECTIONS = list, set, collections.deque
 
 
 def _new(base: Any) -> Callable[[Any, list[Any]], Any]:
@@ -172,17 +177,6 @@ def can_change(obj: object) -> bool:
     return type(obj) not in _ONLY_SEED
 
 
-def has_identity(obj: object) -> bool:
-    """Whether it matters that two references lead to this very object, and not to two copies.
-
-    It matters for a list, since a change through one reference must show through the other. It does
-    not for a tuple, which cannot change, nor for a class, function, module or enum member, which
-    unpickling finds again and does not copy.
-    """
-    found_again = type, types.FunctionType, types.ModuleType, CACHED_FUNCTION, enum.Enum
-    return can_change(obj) and not issubclass(type(obj), found_again)
-
-
 def items_of(obj: Any) -> list[Any]:
     """A container's items. A `ContextVar`'s value, if it has one, is its only item."""
     base: Any = base_of(type(obj))
@@ -190,7 +184,7 @@ def items_of(obj: Any) -> list[Any]:
         return [*itertools.chain.from_iterable(base.items(obj))]
     if base is contextvars.ContextVar:
         return [obj.get()] if obj in contextvars.copy_context() else []
-    return [*base.__iter__(obj)] if base in _COLLECTIONS else []
+    return [*base.__iter__(obj)] if base in COLLECTIONS else []
 
 
 def set_items(obj: Any, items: list[Any]) -> None:
@@ -203,9 +197,13 @@ def set_items(obj: Any, items: list[Any]) -> None:
             obj.reset(_first_tokens.pop(obj))
     elif base in _MAPPINGS:
         base.clear(obj)
-        for key, value in zip(items[::2], items[1::2], strict=True):
-            base.__setitem__(obj, key, value)
-    elif base in _COLLECTIONS:
+        pairs = zip(items[::2], items[1::2], strict=True)
+        if base is collections.OrderedDict:  # its `update` would call a subclass's `__setitem__`
+            for key, value in pairs:
+                base.__setitem__(obj, key, value)
+        else:
+            base.update(obj, pairs)
+    elif base in COLLECTIONS:
         base.clear(obj)
         (base.update if base is set else base.extend)(obj, items)
 
@@ -223,7 +221,12 @@ def attributes_of(obj: Any) -> dict[str, Any]:
         return globals_in(namespace_of(obj))
     if issubclass(cls, type):
         members = globals_in(type.__getattribute__(obj, "__dict__"))
+        members["__name__"] = _CLASS_NAME.__get__(obj)
         return {name: value for name, value in members.items() if not _is_field_of(obj, value)}
+    if cls is CACHED_FUNCTION:
+        added = {name: x for name, x in vars(obj).items() if name not in _CACHE_MACHINERY}
+        entries = dict(enumerate(cache_entries(obj)))
+        return {**added, ENTRIES: entries} if entries else added
     if cls in _ONLY_SEED:
         return {}
     own = _dict(obj)
@@ -242,12 +245,16 @@ def globals_in(namespace: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def set_attribute(obj: Any, name: str, value: object) -> None:
+def set_attribute(obj: Any, name: str, value: Any) -> None:
     """Set an attribute, or delete it if `value` is `ABSENT`."""
     cls = type(obj)
     if issubclass(cls, type):
         _set_member(obj, name, value)
-    elif name == "__dict__" or (cls is types.FunctionType and name in _FUNCTION_FIELDS):
+    elif cls is CACHED_FUNCTION and name == ENTRIES:
+        fill_cache(obj, value.values())
+    elif name == "__dict__" or (
+        cls is types.FunctionType and (name in _FUNCTION_FIELDS or name == "__annotations__")
+    ):
         object.__setattr__(obj, name, {} if value is ABSENT else value)
     elif slot := _slots(cls).get(name):
         with contextlib.suppress(AttributeError):  # it is empty already
@@ -303,105 +310,54 @@ def _slot_places(cls: type) -> list[tuple[int, str]]:
 
 
 def _slots(cls: type) -> dict[str, Any]:
-    """The descriptors of a class's slots, including the inherited slots, by name."""
-    return {name: vars(cls.__mro__[position])[name] for position, name in _slot_places(cls)}
+    """The descriptors of a class's slots by name. A subclass's slot hides one of the same name."""
+    return {name: vars(cls.__mro__[at])[name] for at, name in reversed(_slot_places(cls))}
 
 
-def file_of(number: object) -> tuple[int, int] | None:
-    """The device and inode of the file or directory for which `number` is an open descriptor.
+def edges_of(obj: Any) -> Iterator[Edge]:
+    """The edges to what an instance holds. Classes, functions and modules have none."""
+    if issubclass(type(obj), DEFINITIONS):
+        return
+    if issubclass(type(obj), threading.local):
+        yield from ((Step.ATTRIBUTE, name, x) for name, x in attributes_of(obj).items())
+    yield from (edge for edge in graph.attributes(obj) if type(edge[2]) not in graph.ATOMS)
+    yield from graph.contents(obj)
+    if issubclass(type(obj), (collections.deque, contextvars.ContextVar)):
+        yield from graph.items(items_of(obj))
 
-    The result is None for any other value, and for the standard streams 0, 1 and 2.
-    """
-    if type(number) is int and number > 2:
-        with contextlib.suppress(OSError, OverflowError):
-            status = os.fstat(number)
-            if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode):
-                return status.st_dev, status.st_ino
-    return None
+
+def follow(obj: Any, steps: Iterable[tuple[Step, Any]]) -> Any:
+    """Go from an object along these steps. A dead end gives `ABSENT`."""
+    for step, key in steps:
+        if step is Step.ITEM and type(obj) in (dict, list, tuple):
+            is_there = key in obj if type(obj) is dict else type(key) is int and key < len(obj)
+            obj = obj[key] if is_there else ABSENT
+        elif key == "__class__":
+            obj = type(obj)
+        elif key in SHELL_FIELDS and type(obj) is types.FunctionType:
+            obj = getattr(obj, key, ABSENT)
+        elif key == "__dict__" or (type(obj) is CACHED_FUNCTION and key == "__wrapped__"):
+            obj = namespace_of(obj).get(key, namespace_of(obj))
+        elif step is Step.ATTRIBUTE and issubclass(type(obj), (*DEFINITIONS, types.CellType)):
+            obj = attributes_of(obj).get(key, ABSENT)
+        else:
+            obj = next((x for *edge, x in edges_of(obj) if edge == [step, key]), ABSENT)
+    return obj
+
+
+def is_same(own: Any, value: Any) -> bool:
+    """Whether two plain values have the same type and value, so that 1 differs from True."""
+    if type(own) is not type(value):
+        return False
+    if type(value) not in (tuple, float, complex):
+        return type(value) in graph.ATOMS and bool(own == value)
+    is_flat = type(value) is not tuple or PLAIN.issuperset(map(type, (*own, *value)))
+    return is_flat and marshal.dumps(own, 2) == marshal.dumps(value, 2)
 
 
 def are_same(these: Sequence[object], those: Sequence[object]) -> bool:
     """Whether two sequences hold the very same objects. No Python code runs for each."""
     return len(these) == len(those) and all(map(operator.is_, these, those))
-
-
-class Saved:
-    """The items and attributes that one object had, so that they can be put back."""
-
-    __slots__ = "attributes", "items", "obj"
-
-    def __init__(self, obj: Any) -> None:
-        self.obj, self.items, self.attributes = obj, items_of(obj), attributes_of(obj)
-
-    def restore(self) -> None:
-        """Put back the saved items and attributes. A submodule imported since then stays bound."""
-        obj, now = self.obj, attributes_of(self.obj)
-        if not are_same(items_of(obj), self.items):
-            set_items(obj, self.items)
-        for name in [*now.keys() - self.attributes.keys(), *self.attributes]:
-            value = self.attributes.get(name, ABSENT)
-            if now.get(name, ABSENT) is not value and not is_submodule(obj, name, now.get(name)):
-                set_attribute(obj, name, value)
-
-
-def is_submodule(package: object, name: str, value: object) -> bool:
-    """Whether this attribute of a package is its submodule of the same name.
-
-    Python binds such a name only when it first imports the submodule, so the name must not be
-    deleted: a later import would not bring it back.
-    """
-    if not (issubclass(type(package), types.ModuleType) and type(value) is types.ModuleType):
-        return False
-    return vars(value).get("__name__") == f"{namespace_of(package).get('__name__')}.{name}"
-
-
-class Ledger:
-    """Records everything that some objects refer to, so as to tell later whether any has changed.
-
-    The record holds the parts themselves and not their ids, since the id of a freed object may be
-    given to another object.
-    """
-
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self._views: list[Any] = []  # live views of containers and namespaces
-        self._others: list[object] = []  # objects whose references the collector can list
-        self._per_thread: list[object] = []  # objects that must be taken apart to be read
-        for obj in objects:
-            self._add(obj)
-        self._sizes, self._parts = self._read()
-
-    def _add(self, obj: Any) -> None:
-        """Choose the quickest way to list what this object refers to."""
-        cls = type(obj)
-        if issubclass(cls, (threading.local, contextvars.ContextVar, collections.OrderedDict)):
-            self._per_thread.append(obj)  # the collector does not show an OrderedDict's order
-            return
-        if cls in _COLLECTIONS:
-            self._views.append(obj)
-            return
-        tables: list[Any] = [obj] if issubclass(cls, dict) else []
-        if issubclass(cls, type):
-            members = type.__getattribute__(obj, "__dict__")
-            self._views += members.keys(), members.values()
-        elif cls is CACHED_FUNCTION:
-            tables += [part for part in gc.get_referents(obj) if type(part) is dict]
-        elif cls is not dict:
-            tables.append(namespace_of(obj))
-            self._others.append(obj)
-        for table in tables:
-            self._views += dict.keys(table), dict.values(table)
-
-    def _read(self) -> tuple[list[int], list[object]]:
-        """Return the current size of each view, and one flat list of all the objects' parts."""
-        parts = [*itertools.chain.from_iterable(self._views), *gc.get_referents(*self._others)]
-        for obj in self._per_thread:
-            attributes = attributes_of(obj)
-            parts += [*items_of(obj), *attributes, *attributes.values(), ABSENT]
-        return [*map(len, self._views)], parts
-
-    def is_unchanged(self) -> bool:
-        sizes, parts = self._read()
-        return sizes == self._sizes and are_same(parts, self._parts)
 
 
 # ---- The entries of a `functools.lru_cache` ----

@@ -1,8 +1,8 @@
 """Finds definitions and assignments in source text.
 
-The questions are of three sorts: which `def`, `class` or `lambda` made this code object, which
-lines assign to an attribute or a global, and what a function reads. All are answered from the
-syntax tree, which unlike bytecode is the same on every version of Python.
+The questions are of two sorts: which `def`, `class` or `lambda` made this code object, and which
+lines assign to an attribute or a global. Both are answered from the syntax tree, which unlike
+bytecode is the same on every version of Python.
 
 The text comes from `linecache`, so a notebook's cells count as files. Code that has no text, such
 as what `exec` ran, has no definitions and no assignments. A function whose line has moved since it
@@ -37,7 +37,6 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
 
-from safeloader._inspection.graph import nested_code, per_code
 from safeloader._interrupts import without_warnings
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -419,119 +418,3 @@ def _steps(code: CodeType) -> list[object]:
         elif step.opname.startswith(("LOAD", "RETURN_CONST")) and step.opname != "LOAD_CLOSURE":
             steps.append(str(step.argval).rpartition("<locals>.")[2])
     return steps
-
-
-# ---- What a function reads ----
-
-_BY_NAME = {"getattr", "hasattr", "attrgetter", "methodcaller"}
-_ANY_NAME = {"vars", "dir", "eval", "exec", "globals", "getmembers", "attrgetter", "methodcaller"}
-
-
-@per_code
-def names_in(code: CodeType) -> frozenset[str]:
-    """The global and attribute names that code uses, including the code nested in it.
-
-    Short strings that look like names count too, since they may be passed to `getattr`. The string
-    "a.b" gives "a.b", "a" and "b".
-    """
-    names = {name for each in nested_code(code) for name in each.co_names}
-    for each in nested_code(code):
-        for constant in each.co_consts:
-            texts = constant if type(constant) is tuple else [constant]
-            for text in (x for x in texts if type(x) is str and len(x) < 80):
-                names.update(
-                    x for x in (text, *text.split(".")) if x.replace(".", "_").isidentifier()
-                )
-    return frozenset(names)
-
-
-class Reads(NamedTuple):
-    """What a function, with the code nested in it, may look up."""
-
-    globals: tuple[str, ...]  # in the order in which the code first has them
-    attributes: frozenset[str]  # the attributes that it may read on any object
-    self_attributes: frozenset[str]  # the attributes that it reads on `self`
-    dotted: frozenset[
-        str
-    ]  # the attributes in dotted names that start from a global or an import, as in `lib.cfg.size`
-    imports: tuple[str, ...]  # relative ones keep their leading dots
-    any_attribute: bool  # whether it computes the name of an attribute
-    takers_of_self: frozenset[str | None]  # what `self` is passed to; None for any other use
-
-
-@per_code
-def reads(code: CodeType) -> Reads:
-    """Find the globals, attributes and imports that a function's code may look up.
-
-    If the function's source cannot be found, each name in its code counts as a possible global,
-    attribute and import.
-    """
-    used = tuple(dict.fromkeys(name for each in nested_code(code) for name in each.co_names))
-    if (function := definition_of(code)) is None or not (used or "self" in code.co_varnames):
-        computes = not {"getattr", "__dict__", *_ANY_NAME}.isdisjoint(used)
-        return Reads(used, names_in(code), frozenset(), names_in(code), used, computes, frozenset())
-    body = [function.body] if isinstance(function, ast.Lambda) else function.body
-    nodes = [node for part in body for node in ast.walk(part)]
-    own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
-    bare = {x.id for x in nodes if isinstance(x, ast.Name) and x.id not in own}
-    attributes, on_self, imports, takers = set(), set(), [], {}
-    computes = not (_ANY_NAME - {"attrgetter", "methodcaller"}).isdisjoint(bare)
-    for node in nodes:
-        match node:
-            case ast.Attribute(value=ast.Name(id="self") as name):
-                takers[name] = ""
-                on_self.update([node.attr] if isinstance(node.ctx, ast.Load) else [])
-            case ast.Attribute(ctx=ast.Load()):
-                attributes.add(node.attr)
-            case ast.AugAssign(target=ast.Attribute(attr=attribute)):
-                attributes.add(attribute)
-            case ast.Import():
-                imports += [alias.name for alias in node.names]
-            case ast.ImportFrom():
-                module = "." * node.level + (node.module or "")
-                attributes.update(alias.name for alias in node.names)
-                imports += [
-                    module,
-                    *(
-                        f"{(module.rstrip('.') and module + '.') or module}{x.name}"
-                        for x in node.names
-                    ),
-                ]
-            case ast.Call(args=[first, *rest]):
-                callee = ast.unparse(node.func).rpartition(".")[2]
-                if isinstance(first, ast.Name) and first.id == "self":
-                    takers[first] = callee
-                key = rest[0] if callee == "getattr" and rest else first
-                computes |= callee in _BY_NAME - {"hasattr"} and not isinstance(key, ast.Constant)
-    computes |= not {"__dict__", "getmembers"}.isdisjoint(attributes)
-    if not _BY_NAME.isdisjoint(used):
-        attributes |= names_in(code).difference(used)
-    selves = [x for x in nodes if isinstance(x, ast.Name) and x.id == "self"]
-
-    def as_stored(names: set[str]) -> frozenset[str]:
-        """Add the mangled form of each private name, such as `_Rows__lock` for `__lock`."""
-        private = tuple(x for x in names if x.startswith("__") and not x.endswith("__"))
-        return frozenset({*names, *(x for x in used if private and x.endswith(private))})
-
-    # A decorator may have compiled more into the function than its source shows.
-    unseen = set(used) - {x.attr for x in nodes if isinstance(x, ast.Attribute)} - own
-    return Reads(
-        tuple(name for name in used if name in as_stored(bare) or (name in unseen and not imports)),
-        as_stored(attributes),
-        as_stored(on_self),
-        names_in(code) if imports or not _BY_NAME.isdisjoint(used) else _dotted(nodes, bare),
-        tuple(imports),
-        computes,
-        frozenset(takers.get(node) for node in selves) - {""},
-    )
-
-
-def _dotted(nodes: list[ast.AST], roots: set[str]) -> frozenset[str]:
-    """The attributes in dotted names that start from a root: "b" and "c" for `root.b.c`."""
-
-    def starts_at_a_root(node: ast.AST) -> bool:
-        while isinstance(node, ast.Attribute):
-            node = node.value
-        return isinstance(node, ast.Name) and node.id in roots
-
-    return frozenset(x.attr for x in nodes if isinstance(x, ast.Attribute) and starts_at_a_root(x))

@@ -42,8 +42,8 @@ class LosesItsScale(Sized):
     def __init__(self):
         self.scale = 2
 
-    def __getstate__(self):
-        return {"scale": 1}
+    def __setstate__(self, state):
+        self.scale = min(state["scale"], 1)
 
     def __getitem__(self, index):
         return {"x": torch.tensor([0, index * self.scale]), "step": lambda: 0}

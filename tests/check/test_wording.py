@@ -42,7 +42,7 @@ def test_a_lambda_is_warned_of_once_in_a_process():
 
 def test_a_warning_that_needs_no_action_has_no_fix():
     (text,) = check(Holder([lambda: 0, threading.Lock()]))[1]
-    assert "not affected" in text and "Fix" not in text and "functools.partial" in text
+    assert "which safeloader sends" in text and "Fix" not in text and "functools.partial" in text
 
 
 def test_a_librarys_lambdas_are_one_line(library):

@@ -5,6 +5,7 @@ import os
 import sys
 
 import pytest
+from sending import in_worker
 
 from safeloader._snapshot.handles.descriptors import files_to_inherit
 
@@ -37,3 +38,8 @@ def test_ordinary_code_gets_none(number):
     read = lambda name: open(os.path.join("data", name)).read()
     map_file = lambda file: mmap.mmap(file.fileno(), 0)
     assert files_to_inherit([read.__code__, map_file.__code__]) == []
+
+
+@pytest.mark.parametrize("name", ["pread", "mmap", "open"])
+def test_a_worker_reads_the_trainers_file(box, name, number):
+    assert in_worker(box, READERS[name], number) == b"one"

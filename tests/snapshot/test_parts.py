@@ -10,8 +10,17 @@ import numpy as np
 import pytest
 import torch
 
-from safeloader._inspection.parts import Ledger, Saved, cache_entries, fill_cache, new_cache
-from safeloader._snapshot.stand_ins import StandIn, fingerprint
+from safeloader._inspection.changes import Ledger, Saved
+from safeloader._inspection.parts import cache_entries, fill_cache, new_cache
+from safeloader._snapshot.pickling.fingerprints import fingerprint
+from safeloader._snapshot.pickling.stand_ins import StandIn
+
+
+def ledger_of(*objects):
+    ledger = Ledger()
+    for obj in objects:
+        ledger.add(obj)
+    return ledger
 
 
 class Slots:
@@ -46,7 +55,7 @@ CHANGES = {
 def test_a_ledger_sees_the_change_and_it_can_be_undone(name):
     make, change = CHANGES[name]
     obj = make()
-    ledger, saved = Ledger([obj]), Saved(obj)
+    ledger, saved = ledger_of(obj), Saved(obj)
     assert ledger.is_unchanged()
     change(obj)
     assert not ledger.is_unchanged()
@@ -59,14 +68,14 @@ def test_a_ledger_sees_the_change_and_it_can_be_undone(name):
     [(cached, lambda x: x(1)), (lambda: contextvars.ContextVar("name"), lambda x: x.set(1))],
 )
 def test_a_ledger_sees_into_caches_and_context_variables(make, change):
-    ledger = Ledger([obj := make()])
+    ledger = ledger_of(obj := make())
     change(obj)
     assert not ledger.is_unchanged()
 
 
 def test_a_ledger_sees_an_item_move_to_the_next_list():
     first, second = [1, 2], [3]
-    ledger = Ledger([first, second])
+    ledger = ledger_of(first, second)
     second.insert(0, first.pop())
     assert not ledger.is_unchanged()
 

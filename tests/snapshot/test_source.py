@@ -6,7 +6,7 @@ import linecache
 
 import pytest
 
-from safeloader._inspection import source
+from safeloader._inspection import names, source
 from safeloader._inspection.source import Given
 
 NUMBERS = itertools.count()
@@ -141,13 +141,13 @@ class Reader:
 
 
 def test_what_a_function_reads():
-    found = source.reads(Reader.read.__code__)
+    found = names.reads(Reader.read.__code__)
     assert found.globals == ("TABLE", "len", "getattr") and not found.any_attribute
     assert "model" in found.self_attributes and {"table", "SIZE", "name"} <= found.attributes
     assert found.imports == (".config", ".config.SIZE") and found.takers_of_self == {"len"}
-    assert source.reads(Reader.pick.__code__).any_attribute
+    assert names.reads(Reader.pick.__code__).any_attribute
 
 
 def test_with_no_source_each_name_counts_in_every_way():
-    found = source.reads(eval("lambda self: TABLE + self.model").__code__)
+    found = names.reads(eval("lambda self: TABLE + self.model").__code__)
     assert found.globals == ("TABLE", "model") and "model" in found.attributes

@@ -45,6 +45,8 @@ class Arrays:
 
     def __init__(self, copy_devices: bool) -> None:
         self.copies_devices = copy_devices  # not worth it for a pickle that nobody will load
+        # Whether every tensor is pickled as a view of its storage, which other pickles may share.
+        self.by_storage = False
         self._origins = Origins(uses_proc())
         self._start_anew()
 
@@ -116,7 +118,7 @@ class Arrays:
         layout = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
         size = storage.nbytes()
         count, rest = divmod(size, tensor.itemsize)
-        if id(storage) in self._carriers or rest or not count:
+        if self.by_storage or id(storage) in self._carriers or rest or not count:
             return _view, (storage, *layout)
         is_own = storage.resizable() and not storage.is_shared()
         if not is_own and self._origins.find(storage, storage.data_ptr()):
@@ -125,6 +127,10 @@ class Arrays:
         span = self._copy(storage, storage.data_ptr(), size)
         form = count, is_own and size <= _COPIED_BY_WORKERS, *layout
         return _tensor, (span, self._forms.setdefault(form, form))
+
+    def carried_storages(self) -> list[torch.UntypedStorage]:
+        """The storages whose bytes went with a tensor, so that pickle itself has not seen them."""
+        return [x.untyped_storage() for x in self._carriers.values() if x is not None]
 
     def typed_storage(self, storage: Any) -> Reduction:
         return typed_storage, (untyped_storage(storage), storage.dtype)
@@ -180,12 +186,12 @@ class Arrays:
         self.spans.append((address, size))
         return len(self.spans) - 1
 
-    def warnings(self) -> list[str]:
+    def differences(self) -> list[str]:
         return [
-            f"An array of {format_bytes(size)} in the dataset is in shared memory that workers "
-            "cannot open, such as mmap.mmap(-1, ...). Workers get a copy: they and the main "
-            "process will not see each other's writes. Fix: use tensor.share_memory_(), "
-            "multiprocessing.shared_memory or a np.memmap."
+            f"An array of {format_bytes(size)} is in shared memory that workers cannot open, such "
+            "as mmap.mmap(-1, ...), so they and the main process would not see each other's "
+            "writes. Fix: use tensor.share_memory_(), multiprocessing.shared_memory or a "
+            'np.memmap, or pass pickling="quiet" to give workers a copy.'
             for size in self.lost_sharing[:1]
         ]
 

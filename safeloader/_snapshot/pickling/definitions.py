@@ -22,17 +22,14 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from safeloader._inspection.graph import Reduction, captured
+from safeloader._inspection.names import reads
 from safeloader._inspection.parts import (
     CACHED_FUNCTION,
     attributes_of,
-    cache_entries,
-    fill_cache,
     globals_in,
-    new_cache,
     set_attribute,
     written_in_python,
 )
-from safeloader._inspection.source import reads
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._user_code import namespace_of
 
@@ -141,7 +138,7 @@ class Definitions:
         """Reduce the proxy that a wrapt decorator made, which poses as the wrapped function."""
         owner = self._modules.finds(wrapper)
         if owner and owner.library:
-            return _find, (owner.name, wrapper.__qualname__)
+            return look_up, (owner.name, wrapper.__qualname__)
         if (instance := wrapper._self_instance) is not None:
             return _bind, (wrapper._self_parent, instance)
         parts = wrapper.__wrapped__, wrapper._self_wrapper, wrapper._self_enabled
@@ -170,7 +167,8 @@ def _globals(module: ModuleInfo, names: Container[str] | None) -> list[Binding]:
     ]
 
 
-def _find(module: str, qualname: str) -> Any:
+def look_up(module: str, qualname: str) -> Any:
+    """Import a module, and return its member of this dotted name."""
     found: Any = importlib.import_module(module)
     for name in qualname.split("."):
         found = getattr(found, name)
@@ -197,7 +195,7 @@ def is_wrapt_wrapper(cls: type) -> bool:
 def reduce_native_class(cls: type) -> Reduction | None:
     """Reduce a built-in class that has no name in `builtins`, such as the class of functions."""
     is_unnamed = type(cls) is type and cls in _UNNAMED_TYPES and not hasattr(builtins, cls.__name__)
-    return (_find, ("types", _UNNAMED_TYPES[cls])) if is_unnamed else None
+    return (look_up, ("types", _UNNAMED_TYPES[cls])) if is_unnamed else None
 
 
 def reduce_native_function(function: Any) -> Reduction | None:
@@ -214,13 +212,7 @@ def reduce_native_function(function: Any) -> Reduction | None:
 
 def _native_function(module: str, name: str) -> Any:
     """A builtin, as it was before the user's code replaced it."""
-    return _NATIVE.get(module, {}).get(name) or _find(module, name)
-
-
-def reduce_cache(wrapper: Any) -> Reduction:
-    """Reduce a cached function together with its entries."""
-    arguments = wrapper.__wrapped__, wrapper.cache_parameters()
-    return new_cache, arguments, cache_entries(wrapper), None, None, fill_cache
+    return _NATIVE.get(module, {}).get(name) or look_up(module, name)
 
 
 def reduce_property(value: property) -> Reduction | None:

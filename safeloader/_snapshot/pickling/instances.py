@@ -9,24 +9,31 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import contextvars
 import functools
-import itertools
-import math
 import os
 import sys
 import types
+import weakref
 from typing import Any
 
-import numpy as np
 import torch
 
 from safeloader._compat.loading import collate_fn_map, global_generators
-from safeloader._inspection.graph import Reduction
-from safeloader._inspection.parts import set_attributes, set_items, written_in_python
+from safeloader._inspection.graph import Reduction, per_class
+from safeloader._inspection.parts import (
+    attributes_of,
+    base_of,
+    items_of,
+    make,
+    seed_of,
+    set_attributes,
+    set_items,
+    written_in_python,
+)
+from safeloader._snapshot.pickling.making import at_epochs_end
 from safeloader._user_code import is_user_module, namespace_of
 
-NANS = np.nan, math.nan  # code may test `x is np.nan`, so a pickle keeps their identity
 _HOOKS = {
     *("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
     *("__getnewargs__", "__getnewargs_ex__"),
@@ -110,10 +117,16 @@ def has_default_pickling(cls: type) -> bool:
     return all(_HOOKS.isdisjoint(vars(base)) for base in cls.__mro__[:-1])
 
 
+@per_class
+def _hook_positions(cls: type) -> list[int]:
+    hooks = _HOOKS - {"__getnewargs__"} if issubclass(cls, tuple) else _HOOKS
+    bases = enumerate(cls.__mro__)
+    return [at for at, x in bases if written_in_python(x) and not hooks.isdisjoint(vars(x))]
+
+
 def hook_owners(cls: type) -> list[type]:
     """The classes, among this one and its bases, that have pickle hooks written in Python."""
-    hooks = _HOOKS - {"__getnewargs__"} if issubclass(cls, tuple) else _HOOKS
-    return [x for x in cls.__mro__ if written_in_python(x) and not hooks.isdisjoint(vars(x))]
+    return [cls.__mro__[at] for at in _hook_positions(cls)]
 
 
 def _native_base(cls: type) -> type:
@@ -156,40 +169,39 @@ def loading_runs_own_code(cls: Any) -> bool:
     )
 
 
-def reduce_by_attributes(obj: Any) -> Reduction:
-    """Reduce an instance to its attributes and items, so that loading runs none of its code."""
-    cls, base = type(obj), _native_base(type(obj))
-    state = dict(namespace_of(obj))
-    for each in cls.__mro__:
-        for name, slot in vars(each).items():
-            if isinstance(slot, types.MemberDescriptorType):
-                with contextlib.suppress(AttributeError):  # an empty slot
-                    state[name] = slot.__get__(obj)
-    items: object = None
-    if issubclass(base, dict):
-        items = dict(base.items(obj))
-    elif issubclass(base, (list, set)):
-        items = list(base.__iter__(obj))
-    elif issubclass(base, BaseException):
-        items = obj.args
-    contents = base, items, None if namespace_of(obj) is obj else state
-    return blank, (base, cls), contents, None, None, fill
+def reduce_by_parts(obj: Any) -> Reduction:
+    """Reduce an instance to its parts, so that loading it runs none of its own code."""
+    cls, attributes = type(obj), attributes_of(obj)
+    if isinstance(obj, BaseException):
+        base = _native_base(cls)
+        return _blank_error, (base, cls, obj.args), attributes, None, None, set_attributes
+    base = base_of(cls) or object
+    return make, (cls, base, seed_of(obj, base)), (items_of(obj), attributes), None, None, fill
 
 
-def blank(base: Any, cls: type) -> Any:
-    """Make an empty instance of `cls`, without calling its own `__new__` or `__init__`."""
-    return base.__new__(cls)
+def reduce_default_dict(table: Any) -> Reduction | None:
+    """Reduce a `defaultdict` whose factory is its own method, as in a vocabulary that grows."""
+    is_circular = getattr(table.default_factory, "__self__", None) is table
+    return reduce_by_parts(table) if is_circular else None
 
 
-def fill(obj: Any, contents: tuple[Any, Any, dict[str, Any] | None]) -> None:
-    """Give a `blank` instance its items and then its attributes, without calling its own methods.
+def _blank_error(base: Any, cls: type, arguments: tuple[Any, ...]) -> Any:
+    return base.__new__(cls, *arguments)
 
-    The attributes are None for an object that is its own `__dict__`, as after `self.__dict__ =
-    self`.
-    """
-    base, items, attributes = contents
-    if issubclass(base, BaseException):
-        obj.args = items
-    elif items is not None:
-        set_items(obj, [*itertools.chain(*items.items())] if type(items) is dict else items)
-    set_attributes(obj, {"__dict__": obj} if attributes is None else attributes)
+
+def fill(obj: Any, contents: tuple[list[Any], dict[str, Any]]) -> None:
+    """Give a blank instance its items and then its attributes, without calling its own methods."""
+    set_items(obj, contents[0])
+    set_attributes(obj, contents[1])
+    if type(obj) is contextvars.ContextVar:  # or its thread's context would keep it for good
+        at_epochs_end(set_items, obj, [])
+    elif type(obj) is weakref.ref:  # what keeps its object alive in the trainer may not be sent
+        at_epochs_end(id, obj())
+
+
+def is_looked_up(reduction: Any) -> bool:
+    """Whether a reduction only names an object that each process has, and so makes no copy."""
+    if type(reduction) is str:
+        return True
+    is_global = reduction[0] is getattr and type(reduction[1][0]) is types.ModuleType
+    return is_global or reduction[0] is process_object

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import copyreg
 import functools
 import itertools
 import marshal
-import pickle
 import struct
 import types
 import typing
@@ -20,12 +20,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safeloader._containers.shared_list import SharedList, reduce_shared_list
 from safeloader._inspection.graph import Reduction
-from safeloader._inspection.parts import CACHED_FUNCTION, written_in_python
+from safeloader._inspection.parts import DEFINITIONS, written_in_python
 from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.handles import files, fork_locks, spawning
 from safeloader._snapshot.handles import reducers as handles
 from safeloader._snapshot.handles.spawning import AtStart
-from safeloader._snapshot.pickling import definitions, instances
+from safeloader._snapshot.pickling import definitions, hooks, instances
 from safeloader._snapshot.pickling.definitions import Binding
 from safeloader._snapshot.pickling.training import AttributeFilter, reduce_distributed
 from safeloader._snapshot.program import adapters
@@ -36,11 +36,7 @@ from safeloader._user_code import namespace_of
 # so keep the dataset alive.
 Reducer = Callable[["Packer", Any], Reduction | None]
 
-_NAN_POSITIONS = {id(nan): position for position, nan in enumerate(instances.NANS)}
-_PICKLED_NANS = {pickle.BINFLOAT + struct.pack(">d", nan) for nan in instances.NANS}
-
-_DEFINITIONS = type, types.FunctionType, types.ModuleType, CACHED_FUNCTION
-_NOT_DATA = *_DEFINITIONS, Binding
+_NOT_DATA = *DEFINITIONS, Binding
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
@@ -79,6 +75,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         # checks the dataset against plain pickle only when a new mark appears.
         self.carried: set[Hashable] = set()
         self.skipped: list[object] = []
+        self.substitutes: dict[int, Any] = {}  # by the ids of their originals
         self._most_instances = most_instances
         self._process_objects = instances.process_object_names()
         self._registered = spawning.registered_reducers()
@@ -122,12 +119,12 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             is_class = issubclass(type(definition), type)
             return definitions.reduce_native_class(definition) if is_class else None
         if self.attributes and type(definition) is types.FunctionType:
-            self.attributes.usage.meet_function(definition)
+            self.attributes.reach.add([definition])
         return self.definitions.reduce(definition, self.refer(definition), self.sends_captured)
 
-    def position_of_nan(self, obj: object) -> int | None:
-        """Return the position of this very object in `instances.NANS`, or None for any other."""
-        return _NAN_POSITIONS.get(id(obj)) if type(obj) is float else None
+    def restored_attributes(self, obj: object, dropped: dict[str, Any]) -> dict[str, Any]:
+        """Choose which of the attributes that an object's hook has dropped to send after all."""
+        return self.attributes.restored(obj, dropped) if self.attributes else {}
 
     def _choose_reducer(self, cls: type) -> Reducer | None:
         """Choose the reducer for a class's instances. The first rule that applies wins.
@@ -138,6 +135,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _alone(self._registered[cls])
         if adapted := adapters.reducer_for(cls):
             return _noted(adapted)
+        if cls is collections.defaultdict:
+            return _alone(instances.reduce_default_dict)
         if cls is torch.Tensor:
             return Packer._tensor
         for kinds, reducer in _REDUCERS:
@@ -172,14 +171,14 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         is_library = self.modules.is_library(cls)
         is_users = written_in_python(cls) and not is_library
         if instances.forwards_attributes(cls):
-            return _noted(instances.reduce_by_attributes)
+            return _noted(instances.reduce_by_parts)
         if is_users and instances.loading_runs_own_code(cls):
-            return _alone(instances.reduce_by_attributes)
+            return _alone(instances.reduce_by_parts)
         if instances.has_default_pickling(cls):
             return Packer._sentinel if is_library else None
         if spawning.asks_about_spawning(cls):
             return _alone(spawning.reduce_shared_or_copied)
-        return Packer._named_singleton if is_users and not self.modules.finds(cls) else None
+        return Packer._hooked if instances.hook_owners(cls) else None
 
     def _method(self, method: types.MethodType) -> Reduction | None:
         """Reduce a library's bound method to a lookup by name. Any other is left to cloudpickle."""
@@ -222,28 +221,26 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """Reduce a library's object to its name, if it has no attributes and is a sentinel."""
         return None if namespace_of(obj) else instances.reduce_sentinel(obj)
 
-    def _named_singleton(self, obj: Any) -> Reduction:
-        """Reduce an instance of a class that has pickle hooks, and that workers cannot import.
+    def _hooked(self, obj: Any) -> Any:
+        """Reduce an instance by its pickle hooks, and add the attributes that they drop.
 
-        A singleton's `__reduce__` may return the name of a global, which a worker could not look
-        up. Such an object is sent by its attributes.
+        A singleton's `__reduce__` may return the name of a global. If a worker could not look that
+        up, the object is sent by its attributes.
         """
-        reduction = obj.__reduce_ex__(5)
-        return instances.reduce_by_attributes(obj) if isinstance(reduction, str) else reduction
+        cls, reduction = type(obj), obj.__reduce_ex__(5)
+        if type(reduction) is not tuple:
+            is_found = self.modules.is_library(cls) or self.modules.finds(cls)
+            return reduction if is_found else instances.reduce_by_parts(obj)
+        dropped = hooks.dropped_attributes(obj, reduction)
+        restored = self.restored_attributes(obj, dropped) if dropped else {}
+        return hooks.with_attributes(obj, reduction, restored) if restored else reduction
 
 
-class NanPacker(Packer):
-    """A packer that also keeps the identity of `np.nan` and `math.nan`.
+class ExactPacker(Packer):
+    """A packer that pickles the `substitutes` in place of their originals: see `identities.py`."""
 
-    That costs a Python call for each object, so it is used only if `has_pickled_nan` finds a need.
-    """
-
-    persistent_id = Packer.position_of_nan
-
-
-def has_pickled_nan(data: bytes) -> bool:
-    """Whether a pickle may hold one of the NaNs whose identity `NanPacker` would keep."""
-    return any(nan in data for nan in _PICKLED_NANS)
+    def persistent_id(self, obj: object) -> Any:
+        return self.substitutes.get(id(obj))
 
 
 def _alone(reduce: Callable[[Any], Reduction | None]) -> Reducer:
@@ -295,7 +292,7 @@ def _bounded(inner: Reducer | None, most: int) -> Reducer:
 
 
 _REDUCERS: list[tuple[Any, Reducer]] = [
-    (_DEFINITIONS, lambda packer, obj: packer.reduce_definition(obj)),
+    (DEFINITIONS, lambda packer, obj: packer.reduce_definition(obj)),
     (np.ndarray, lambda packer, obj: packer.arrays.ndarray(obj)),
     (torch.UntypedStorage, lambda packer, obj: packer.arrays.storage(obj)),
     (torch.TypedStorage, lambda packer, obj: packer.arrays.typed_storage(obj)),
@@ -311,7 +308,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (types.BuiltinFunctionType, _alone(definitions.reduce_native_function)),
     (property, _noted(definitions.reduce_property)),
     (functools.cached_property, _noted(definitions.reduce_cached_property)),
-    (functools.partialmethod, _alone(instances.reduce_by_attributes)),
+    (functools.partialmethod, _alone(instances.reduce_by_parts)),
     (struct.Struct, _noted(lambda layout: (struct.Struct, (layout.format,)))),
     (typing.NewType, _noted(definitions.reduce_new_type)),
 ]

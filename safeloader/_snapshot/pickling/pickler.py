@@ -9,16 +9,21 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from safeloader._interrupts import without_collector
+from safeloader._inspection.names import may_iterate
+from safeloader._interrupts import raise_if_from_handler, without_collector
 from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.handles.descriptors import files_to_inherit
 from safeloader._snapshot.handles.spawning import as_if_spawning
-from safeloader._snapshot.nodes import Piece
-from safeloader._snapshot.pickling.packer import NanPacker, Packer, has_pickled_nan
+from safeloader._snapshot.pickling import identities
+from safeloader._snapshot.pickling.fingerprints import Unsent
+from safeloader._snapshot.pickling.packer import ExactPacker, Packer
 from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints, LeftBehind
 from safeloader._snapshot.program.modules import ModuleIndex
+from safeloader._snapshot.program.reach import Reach
 from safeloader._snapshot.program.script import Script, choose_script
-from safeloader._snapshot.reach import Reach
-from safeloader._snapshot.state import Capture, Kept
+from safeloader._snapshot.state import capture
+from safeloader._snapshot.state.describing import describe, library_modules
+from safeloader._snapshot.state.table import Record
 from safeloader._transport.memory import SharedFile, collect_files
 
 
@@ -40,22 +45,26 @@ class Payload:
     left_behind: list[LeftBehind]
     skipped: list[object]  # instances beyond `most_instances`; with any, `data` cannot be loaded
     libraries: list[str]  # the modules that a worker will need
+    # How workers would differ from forked ones. Each is an error, unless the user has accepted it.
+    differences: list[str] = field(default_factory=list)
     files: list[SharedFile] = field(default_factory=list)  # shared files that the pickles refer to
     # The rest is filled in only if the state is captured.
     state: bytes = b""
     state_arrays: Arrays = field(default_factory=lambda: Arrays(copy_devices=False))
     definitions: list[object] = field(default_factory=list)  # batches may refer to these
-    kept: Kept = field(default_factory=Kept)  # large objects that were not sent
+    kept: Unsent = field(default_factory=Unsent)  # large objects that were not sent
     large_globals: list[tuple[str, int]] = field(default_factory=list)  # names, with their bytes
     read: set[int] = field(default_factory=set)  # the ids of the values that worker code reads
-    unsent: list[tuple[object, bool]] = field(default_factory=list)  # see `Capture.unsent`
+    unsent: list[tuple[object, bool]] = field(default_factory=list)  # see `Holes.lacking`
 
 
 @dataclass
 class Hints:
     """What earlier attempts to pack an object have found, so that next time one attempt will do."""
 
-    has_nan: bool = False  # whether the pickle held a NaN, and so needs `NanPacker`
+    has_constants: bool = False  # whether the pickle held a constant that has a substitute
+    # If the pickle held a set: the names of the attributes that worker code may iterate over.
+    iterated: frozenset[str] | None = None
     attributes: AttributeHints = field(default_factory=AttributeHints)
 
 
@@ -67,26 +76,31 @@ def pack(
     most_instances: int | None = None,
     leave_attributes: bool = False,
     with_state: bool = True,
+    goes_on: bool = False,
     hints: Hints | None = None,
 ) -> Payload:
     """Pickle `obj` for workers, or raise whatever pickling raised. `Packer` explains the options.
 
     With `leave_attributes`, attributes that worker code does not read may stay in the trainer.
     `obj` must then be a mapping, from names such as "dataset", of everything that workers will run.
-    A payload can be loaded only if it is made `with_state`.
+    A payload can be loaded only if it is made `with_state`. With `goes_on`, workers do without
+    set-up and dropped attributes that cannot be sent, where they would otherwise raise.
     """
     script, refusal = choose_script(import_script)
     hints = hints or Hints()
     attributes = attribute_filter(obj, script, hints.attributes) if leave_attributes else None
     options = {"copy_devices": copy_devices, "most_instances": most_instances}
     has_failed = False
+    if attributes:
+        attributes.goes_on = goes_on
     while True:
         try:
             attempt = functools.partial(
-                _attempt, obj, script, attributes, hints, with_state, options
+                _attempt, obj, script, attributes, hints, with_state, goes_on, options
             )
             payload, files = as_if_spawning(functools.partial(collect_files, attempt))
-        except Exception:
+        except Exception as error:
+            raise_if_from_handler(error)
             if has_failed or not attributes:
                 hints.attributes = AttributeHints()
                 raise
@@ -117,7 +131,8 @@ class _Discard:
 def _can_pickle(modules: ModuleIndex, value: object) -> bool:
     try:
         pickle.Pickler.dump(Packer(_Discard(), modules), value)
-    except Exception:
+    except Exception as error:
+        raise_if_from_handler(error)
         return False
     return True
 
@@ -129,71 +144,98 @@ def _attempt(
     attributes: AttributeFilter | None,
     hints: Hints,
     with_state: bool,
+    goes_on: bool,
     options: dict[str, Any],
 ) -> Payload | None:
     """Make one attempt at packing. Return None if the caller must try again.
 
-    That happens if the pickle turns out to need `NanPacker`, or if an attribute was left behind and
+    That happens if the pickle turns out to need substitutes, or if an attribute was left behind and
     code found later reads it. `hints` records the reason, for the next attempt.
     """
     modules, file = ModuleIndex(script), io.BytesIO()
-    packer = (NanPacker if hints.has_nan else Packer)(file, modules, attributes, **options)
-    left: list[LeftBehind] = []
+    substitutes = identities.substitutes if hints.has_constants else {}
+    if hints.iterated is not None:
+        substitutes = substitutes | identities.ordered_sets([obj], hints.iterated)
+    packer = (ExactPacker if substitutes else Packer)(file, modules, attributes, **options)
+    packer.substitutes, left = substitutes, list[LeftBehind]()
     if attributes:
         attributes.left = left
     pickle.Pickler.dump(packer, obj)  # cloudpickle's own `dump` would hide a RecursionError
-    needs_nan = not hints.has_nan and has_pickled_nan(file.getvalue())
-    hints.has_nan |= needs_nan
-    if (attributes and attributes.reconsider()) or (needs_nan and options["copy_devices"]):
+    if attributes and attributes.reconsider():
         return None
-    held: dict[int, Any] = packer.memo.copy() if with_state else {}
-    reach = Reach(modules, held)
-    reach.add(packer.references, packer.instantiated())
-    reach.add(packer.library_definitions)
-    carried = packer.carried | {_identity(item) for item in packer.definitions.by_value}
+    reach = Reach(modules)
+    reach.add_instances_of(packer.instantiated())
+    reach.add([*packer.references, *packer.library_definitions])
+    reach.follow()
+    if _needs_substitutes(file.getvalue(), reach, hints) and options["copy_devices"]:
+        return None
     payload = Payload(
         data=b"",
         arrays=packer.arrays,
         script=script,
         at_start=packer.at_start,
         references=packer.references,
-        carried=carried,
+        carried=packer.carried | {_identity(item) for item in packer.definitions.by_value},
         warnings=[],
         left_behind=left,
         skipped=packer.skipped,
-        libraries=[*dict.fromkeys([*packer.libraries, *reach.library_modules()])],
+        libraries=library_modules(modules, reach),
     )
     if with_state:
-        _add_state(payload, packer, reach, held)
+        _add_state(payload, packer, reach, goes_on)
+        if _learn_constants(reach):  # some code of the state's has tested them
+            return None
+    payload.at_start += files_to_inherit(function.__code__ for function in reach.functions)
     packer.arrays.met_device |= payload.state_arrays.met_device
-    packer.arrays.lost_sharing += payload.state_arrays.lost_sharing
     if packer.arrays.met_device:
-        carried.add("device tensor")
+        payload.carried.add("device tensor")
     payload.data = file.getvalue()
-    payload.warnings += [*packer.arrays.warnings(), *modules.changed_files(reach.user_modules)]
+    payload.differences += packer.arrays.differences()
+    payload.warnings += modules.changed_files(reach.user_modules)
     return payload
 
 
-def _add_state(payload: Payload, packer: Packer, reach: Reach, held: dict[int, Any]) -> None:
+def _learn_constants(reach: Reach) -> bool:
+    """Record the constants that worker code tests with `is`, and tell whether any is new."""
+    libraries = {getattr(x, "__module__", "") for x in reach.from_libraries if isinstance(x, type)}
+    if is_new := identities.learn_constants(reach.functions, libraries):
+        capture.earlier.clear()  # those sections have plain copies of them
+    return is_new
+
+
+def _needs_substitutes(data: bytes, reach: Reach, hints: Hints) -> bool:
+    """Whether a pickle should have had substitutes that it lacks. If so, `hints` is updated."""
+    before = hints.has_constants, hints.iterated
+    is_new = _learn_constants(reach)
+    hints.has_constants = hints.has_constants or identities.constants_in(data)
+    if identities.sets_in(data):
+        names = (may_iterate(function.__code__) for function in reach.functions)
+        hints.iterated = frozenset(hints.iterated or ()).union(*names)
+    return (is_new and hints.has_constants) or before != (hints.has_constants, hints.iterated)
+
+
+def _add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) -> None:
     """Capture the trainer's state and add it to a payload whose dataset has just been pickled.
 
-    `held` has the objects in the dataset's pickle, by id. The state may refer to some of them too,
-    as when a global is also an attribute of the dataset. A list of these shared objects is written
-    as a second pickle after the dataset's, so that a worker gets one object for both places.
+    The state may refer to objects in the dataset's pickle, as when a global is also an attribute of
+    the dataset. A list of these is written as a second pickle after the dataset's, so that a worker
+    gets one object for both places.
     """
-    arrays = packer.arrays
-    payload.state_arrays.copies_devices = arrays.copies_devices
+    arrays, held = packer.arrays, packer.memo.copy()
+    swapped = (x.original for x in packer.substitutes.values() if id(x) in held)
+    held |= {id(obj): (None, obj) for obj in (*swapped, *arrays.carried_storages())}
     buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
-    capture = Capture(packer.modules, reach, held, payload.state_arrays, len(arrays.spans))
-    references = [*map(capture.part, packer.references)]
-    state, shared, payload.definitions = capture.finish(payload.libraries)
-    pickle.Pickler.dump(packer, shared)  # the packer has seen them all, so this only points back
+    found = describe(packer.modules, reach, held, arrays, packer.references, goes_on)
+    pickle.Pickler.dump(packer, found.shared)  # the packer has seen them all, so this points back
     if arrays.copies_devices:  # or else nobody will load it
-        payload.state = pickle.dumps((state, Piece(b"", references, [], 0, buffers)), 5)
-    payload.at_start += [x for x in capture.at_start if not any(x is y for y in payload.at_start)]
-    payload.kept, payload.large_globals = capture.kept, capture.sizes
-    payload.read, payload.unsent = state.read, capture.unsent
-    payload.warnings += capture.warnings
+        record = Record(None, "", b"", 0, buffers, False)
+        payload.state = pickle.dumps((found.state, record, found.references), 5)
+    payload.at_start += [x for x in found.at_start if not any(x is y for y in payload.at_start)]
+    payload.state_arrays, payload.definitions = found.arrays, found.definitions
+    payload.kept, payload.large_globals = found.unsent, found.sizes
+    payload.read, payload.unsent = {*found.state.read}, found.lacking
+    payload.libraries = library_modules(packer.modules, reach)
+    payload.differences += [*found.differences, *found.arrays.differences()]
 
 
 def _identity(definition: Any) -> Hashable:

@@ -25,15 +25,15 @@ from torch.utils import data
 from safeloader._compat.loading import SUBMODULES
 from safeloader._inspection import graph
 from safeloader._inspection.graph import Edge, Node, Reduction, Step, Variable
+from safeloader._inspection.names import names_used_by, reads
 from safeloader._inspection.ownership import is_user_class
 from safeloader._inspection.parts import attributes_of, written_in_python
-from safeloader._inspection.source import reads
-from safeloader._snapshot import first_use
-from safeloader._snapshot.nodes import UNSET
-from safeloader._snapshot.pickling import instances
+from safeloader._snapshot.pickling import hooks, instances
+from safeloader._snapshot.pickling.stand_ins import Withheld
+from safeloader._snapshot.program import first_use
+from safeloader._snapshot.program.first_use import UNSET
 from safeloader._snapshot.program.modules import ModuleIndex
-from safeloader._snapshot.stand_ins import Withheld
-from safeloader._snapshot.usage import NAMESPACES, Usage, is_indexed
+from safeloader._snapshot.program.reach import NAMESPACES, Reach, is_indexed
 from safeloader._user_code import namespace_of
 
 MODEL, TRAINER, UNPICKLABLE = "a model", "a trainer", "it cannot be pickled"
@@ -53,6 +53,10 @@ _MOST_NODES = 3000
 _WHY = (
     "no code that workers were seen to run reads it. Fix: name it in __getitem__ or collate_fn, "
     "or keep what workers need of it in an attribute of its own."
+)
+_DROPPED = (
+    "its class's __getstate__ or __reduce__ drops it, and it cannot be pickled. Fix: keep what "
+    'workers need of it in an attribute of its own, or pass pickling="quiet" to go on without it.'
 )
 
 
@@ -97,21 +101,23 @@ class AttributeFilter:
         self._bound: set[type] = set()
         self._frameworks: set[str] = set()
         self._answers: dict[tuple[type, str], bool] = {}
-        self.usage = Usage(modules)
+        self.reach = Reach(modules, by_class=True)
         self.thorough = False
         self.left: list[LeftBehind] = []
+        self.goes_on = False  # whether workers do without a dropped attribute that cannot be sent
+        self._dropped: set[tuple[type, str]] = set()  # the unread attributes that hooks drop
 
     def meet_method(self, method: types.MethodType) -> None:
         """Record that the pickle holds this bound method, which workers may therefore call."""
         cls = type(method.__self__)
         self._bound.add(cls)
-        self.usage.meet_method(cls, method.__func__)
+        self.reach.add_method(cls, method.__func__)
 
     def applies_to(self, cls: type) -> bool:
         """Whether instances of this class may have attributes left behind.
 
         They may only if the code that reads their attributes can be followed. This also tells
-        `usage` about the class.
+        `reach` about the class.
         """
         if issubclass(cls, NAMESPACES):
             return True
@@ -121,11 +127,11 @@ class AttributeFilter:
             if _kind_of_class(cls) is TRAINER:
                 self._frameworks.add(_package(cls))
             if _package(cls) in self._frameworks:
-                self.usage.trusted.add(cls)
+                self.reach.trusted.add(cls)
             elif cls not in self._bound and not issubclass(cls, data.Dataset):
-                self.usage.meet_library_class(cls)
+                self.reach.add_library_class(cls)
                 return False
-        self.usage.meet_class(cls)
+        self.reach.add_class(cls)
         return True
 
     def wants(self, cls: type, number: int) -> bool:
@@ -144,11 +150,35 @@ class AttributeFilter:
         It is needed if an attribute was left behind, and code that the pickler met later reads it.
         """
         self._answers.clear()
-        left = [each for each in self.left if each.reason is not MADE_AGAIN]
-        wrong = [each for each in left if self._is_read(type(each.owner), each.name)]
-        for each in wrong:
-            self._hints.read[type(each.owner).__qualname__].add(each.name)
+        left = {(type(x.owner), x.name) for x in self.left if x.reason is not MADE_AGAIN}
+        wrong = [each for each in left | self._dropped if self._is_read(*each)]
+        for cls, name in wrong:
+            self._hints.read[cls.__qualname__].add(name)
+        self._dropped.clear()
         return bool(wrong)
+
+    def restored(self, obj: object, dropped: dict[str, Any]) -> dict[str, Any]:
+        """Of the attributes that an object's hook drops, return those that workers need.
+
+        If the user's hook drops one that worker code reads and that cannot be sent, its value is a
+        stand-in, since going on without it might change the samples.
+        """
+        cls, found = type(obj), {}
+        for name, value in dropped.items():
+            is_users = hooks.has_users_hook(cls)
+            if is_users and not self._is_read(cls, name):
+                self._dropped.add((cls, name))
+            elif type(value) in graph.ATOMS:
+                found[name] = value
+            elif is_users and first_use.FirstUse(self.reach.functions).before_first_use(
+                name, {}, cls
+            ):
+                continue
+            elif (is_users or not training_kind(value)) and self._can_pickle(value):
+                found[name] = value
+            elif is_users and not self.goes_on:
+                found[name] = Withheld(f"{self._path_of(obj)}.{name}", _DROPPED)
+        return found
 
     def _filter(self, obj: object, state: Any, number: int) -> Any:
         """Return `obj`'s pickled state, with the attributes that stay behind replaced."""
@@ -181,7 +211,7 @@ class AttributeFilter:
         fill as a cache loses its unpicklable entries, and a `threading.local` is sent empty. The
         result is empty if nothing is to be replaced.
         """
-        value, making = state[name], first_use.FirstUse(self.usage.running())
+        value, making = state[name], first_use.FirstUse(self.reach.functions)
         reset = making.before_first_use(name, state, type(obj))
         if reset and is_user_class(type(value)) and first_use.may_have_settings(value):
             return {}
@@ -197,6 +227,10 @@ class AttributeFilter:
 
     def _reason(self, obj: object, name: str, value: object, try_pickling: bool) -> str | None:
         """The reason why this attribute stays behind, such as "a model", or None if it is sent."""
+        if issubclass(type(value), threading.Thread) and not is_user_class(type(value)):
+            bases = (base for base in type(obj).__mro__ if not is_user_class(base))
+            if any(name in names_used_by(base) for base in bases):
+                return MADE_AGAIN  # a library's own thread does not run in a forked worker either
         kind = training_kind(value, 2)
         if not (kind or try_pickling) or self._is_read(type(obj), name):
             return None
@@ -206,18 +240,21 @@ class AttributeFilter:
 
     def _leave(self, obj: object, name: str, value: object, reason: str) -> Withheld:
         """Record that an attribute stays behind, and return the stand-in that takes its place."""
-        cls, node = type(obj), self._nodes.get(id(obj)) or self._inner_nodes.get(id(obj))
-        path = f"{node.path() if node else cls.__name__}.{name}"
-        self._hints.suspect[cls.__qualname__].add(name)
+        path = f"{self._path_of(obj)}.{name}"
+        self._hints.suspect[type(obj).__qualname__].add(name)
         self.left.append(LeftBehind(path, reason, obj, name, value))
         return Withheld(path, _WHY)
+
+    def _path_of(self, obj: object) -> str:
+        node = self._nodes.get(id(obj)) or self._inner_nodes.get(id(obj))
+        return node.path() if node else type(obj).__name__
 
     def _is_read(self, cls: type, name: str) -> bool:
         """Whether worker code may read this attribute on an instance of `cls`."""
         if (cls, name) not in self._answers:
-            self._is_only_bound(cls)  # this fills `usage.only_bound`, which `is_read` depends on
+            self._is_only_bound(cls)  # this fills `reach.only_bound`, which `is_read` depends on
             known = name in self._hints.read.get(cls.__qualname__, ())
-            self._answers[cls, name] = known or self.usage.is_read(cls, name)
+            self._answers[cls, name] = known or self.reach.is_read(cls, name)
         return self._answers[cls, name]
 
     def _is_only_bound(self, cls: type) -> bool:
@@ -225,18 +262,18 @@ class AttributeFilter:
 
         An example is a data module that is there only because `collate_fn=self.collate`.
         """
-        return bool(self._nodes) and cls in self.usage.only_bound
+        return bool(self._nodes) and cls in self.reach.only_bound
 
     def _may_be_a_sample(self, obj: object) -> bool:
         """Whether `obj` may go back to the trainer in a batch, where all of it would be read."""
         cls, node = type(obj), self._nodes.get(id(obj))
-        if cls in self._bound or cls in self.usage.trusted or callable(obj) or is_indexed(cls):
+        if cls in self._bound or cls in self.reach.trusted or callable(obj) or is_indexed(cls):
             return False
         return node is None or any(type(each.obj) in graph.CONTAINERS for each in node.upwards())
 
     @functools.cached_property
     def _nodes(self) -> dict[int, Node]:
-        """The objects near the roots, by id. The walk also fills `usage.only_bound`."""
+        """The objects near the roots, by id. The walk also fills `reach.only_bound`."""
         bound: set[type] = set()
         held = set(map(type, self._roots.values()))
 
@@ -247,7 +284,7 @@ class AttributeFilter:
                 yield step, key, child
 
         found = self._walk(edges)
-        self.usage.only_bound |= bound - held
+        self.reach.only_bound |= bound - held
         return found
 
     @functools.cached_property
@@ -348,5 +385,4 @@ class _Undistributed(DistributedDataParallel):
 
 def reduce_distributed(model: DistributedDataParallel) -> Reduction:
     """Reduce a distributed model that worker code reads to the model inside it."""
-    contents = object, None, vars(_Undistributed(model.module))
-    return instances.blank, (object, _Undistributed), contents, None, None, instances.fill
+    return instances.reduce_by_parts(_Undistributed(model.module))

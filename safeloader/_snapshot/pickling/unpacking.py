@@ -3,19 +3,15 @@
 `unpack` works in this order:
 
 1. It imports the modules that worker code is seen to use, while the worker is still untouched.
-2. An `Update` gives the user's modules and the libraries the trainer's state.
-3. It unpickles the dataset, whose hooks may read that state.
-4. Each variable that refers to a part of the dataset in the trainer is pointed at the same part of
-   the worker's dataset, so that the two are one object here too.
-
-Worker code may import more later. An import hook then has those modules updated too, when the
-outermost of their imports ends.
+2. An `Overlay` gives the user's modules and the libraries' variables the trainer's values.
+3. It unpickles the dataset, whose hooks may read those values.
+4. Each name that refers to a part of the dataset in the trainer is pointed at the same part of the
+   worker's dataset, so that the two are one object here too.
 """
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import functools
 import gc
 import importlib
@@ -24,23 +20,28 @@ import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeloader._snapshot import updating
 from safeloader._snapshot.arrays.buffers import locate_span
 from safeloader._snapshot.handles import files
-from safeloader._snapshot.nodes import Piece, State
 from safeloader._snapshot.pickling import making
 from safeloader._snapshot.pickling.definitions import find_reference
-from safeloader._snapshot.pickling.instances import NANS
-from safeloader._snapshot.pieces import PiecePacker
+from safeloader._snapshot.pickling.fingerprints import Compare, fingerprint
+from safeloader._snapshot.pickling.load_errors import Tolerant
 from safeloader._snapshot.program import settings
-from safeloader._snapshot.program.modules import ModuleIndex
-from safeloader._snapshot.resolving import Compare
-from safeloader._snapshot.updating import Update
+from safeloader._snapshot.program.advice import CORE_PACKAGES
+from safeloader._snapshot.program.file_guard import import_again
+from safeloader._snapshot.state.finishing import (
+    ImportHook,
+    repeat_calls,
+    reset_names,
+    set_variables,
+)
+from safeloader._snapshot.state.overlay import Overlay
+from safeloader._snapshot.state.sections import Later
+from safeloader._snapshot.state.table import Record, State
 from safeloader._transport import tokens
 from safeloader._transport.memory import Mapping, SharedFile
 from safeloader._user_code import is_user_module, namespace_of
@@ -57,8 +58,17 @@ class PayloadRef(NamedTuple):
 
 
 class _Unpickler(pickle.Unpickler):
-    def persistent_load(self, position: int) -> float:
-        return NANS[position]
+    find: Callable[[int], Any]  # gives the object for a node's key
+    may_import = True
+
+    def find_class(self, module: str, name: str) -> Any:
+        is_cheap = module in sys.modules or module.partition(".")[0] in CORE_PACKAGES
+        if not (self.may_import or is_cheap):
+            raise Later
+        return super().find_class(module, name)
+
+    def persistent_load(self, key: Any) -> Any:
+        return self.find(key) if type(key) is int else key  # any other is a substitute
 
 
 class _Memory:
@@ -75,88 +85,33 @@ class _Memory:
         file, offset = self._places[first + span]
         return self._buffers[file], offset
 
-    def loader(self, piece: Piece, find: Callable[[int], Any]) -> Callable[[], Any]:
-        """Make a function that loads the next pickle from a piece's data."""
-        locate = functools.partial(self._locate, piece.first_span)
-        buffers = [_view(*locate(span), size) for span, size in piece.buffers]
-        unpickler = _Unpickler(io.BytesIO(piece.data), buffers=buffers)
+    @contextlib.contextmanager
+    def reading(self, record: Record, kind: Any = _Unpickler) -> Iterator[Any]:
+        """Yield an unpickler for a record's data, which finds its arrays until the block ends."""
+        locate = functools.partial(self._locate, record.first_span)
+        buffers = [_view(*locate(span), size) for span, size in record.buffers]
+        token = locate_span.set(locate)
+        try:
+            yield kind(io.BytesIO(record.data), buffers=buffers)
+        finally:
+            locate_span.reset(token)
 
-        def load() -> Any:
-            tokens = locate_span.set(locate), find_reference.set(find)
-            try:
-                return unpickler.load()
-            finally:
-                for token in tokens:
-                    token.var.reset(token)
-
-        return load
-
-    def load(self, piece: Piece, references: list[Any]) -> Any:
-        return self.loader(piece, references.__getitem__)()
+    def load(self, record: Record, find: Callable[[int], Any], may_import: bool) -> tuple[Any, Any]:
+        """Unpickle a record's value, and then the objects that are listed after it."""
+        with self.reading(record) as unpickler:
+            unpickler.find, unpickler.may_import = find, may_import
+            return unpickler.load(), unpickler.load()
 
 
 def _view(buffer: Any, offset: int, size: int) -> memoryview:
     return memoryview(buffer).cast("B")[offset : offset + size]
 
 
-class _ImportHook:
-    """An import hook that gives the trainer's state to modules that a worker imports late."""
-
-    def __init__(self, update: Update) -> None:
-        self._update = update
-        self._users = update.user_modules()
-        names = {*update.watched_modules(), *settings.MODULES}
-        # A module may be imported half-way through its package, which is watched for that reason.
-        self._watched = {*names, *(name.partition(".")[0] for name in names)}
-        self._depth = contextvars.ContextVar("imports under way", default=0)
-        self._unfinished: set[str] = set()  # the modules that any thread is importing
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in self._watched:
-            return None
-        finders: list[Any] = [x for x in sys.meta_path if x is not self and hasattr(x, "find_spec")]
-        spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self)
-        return spec
-
-    def run(self, loader: Any, module: ModuleType) -> None:
-        """Execute a module, and apply the update if no other watched import encloses this one."""
-        put_back = self._update.shield() if module.__name__ in self._users else None
-        token = self._depth.set(self._depth.get() + 1)
-        self._unfinished.add(name := module.__name__)
-        try:
-            loader.exec_module(module)
-        finally:
-            self._unfinished.discard(name)
-            self._depth.reset(token)
-            if put_back:
-                put_back()
-        if not self._depth.get():
-            settings.note_defaults()
-            self._update.apply(self._unfinished)
-
-
-class _Loader:
-    """Wraps one module's loader, so that the import hook executes the module.
-
-    The module gets its real loader back before its code runs.
-    """
-
-    def __init__(self, loader: Any, hook: _ImportHook) -> None:
-        self._loader, self._hook = loader, hook
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._hook.run(self._loader, module)
-
-
-# The first update came with the dataset. Any other came with a class or function sent later.
-_updates: list[Update] = []
+_overlay = Overlay()  # it lasts as long as the worker
+# Those in use: `_overlay` for the dataset, and one for each class or function that was sent later.
+_overlays: list[Overlay] = []
 _modules_before: set[str] = set()
+_failed_imports: set[str] = set()
 compare: Compare | None = None  # a worker that can ask its trainer sets this
 
 
@@ -166,51 +121,59 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
     If a payload is loaded already, this one only adds what is missing. `importing` is called with
     True before a module is imported ahead, which may take seconds, and with False afterwards.
     """
-    memory = _Memory(ref)
+    memory, is_first = _Memory(ref), not _overlays
     state: State
-    state, piece = pickle.loads(
+    state, record, references = pickle.loads(
         memoryview(Mapping(ref.state[0], private=True).buffer).cast("B")[ref.state[1] :]
     )
-    is_first = not _updates
+    _overlays.append(overlay := _overlay if is_first else Overlay(only_adds=True))
     if is_first:
-        _import_ahead(state.imports, importing)
-    packer = functools.cache(lambda: PiecePacker(ModuleIndex(None)))
-    update = Update(
-        state, memory.load, lambda own: packer().small_piece_anew(own), compare, not is_first
-    )
-    _updates.append(update)
+        _import_ahead(state, importing)
+    overlay.begin(state, memory.load, compare)
     if is_first:
-        hook: Any = _ImportHook(update)
+        hook: Any = ImportHook(overlay)
         sys.meta_path.insert(0, hook)
         making.at_epochs_end(sys.meta_path.remove, hook)
-    update.apply()
-    load = memory.loader(
-        piece._replace(data=memory.dataset), lambda at: update.value(piece.references[at])
-    )
-    obj = load()
-    update.adopt_held(load())
-    update.repeat_calls()
+        overlay.apply()
+        set_variables(overlay)
+    record = record._replace(data=memory.dataset)
+    token = find_reference.set(lambda position: overlay.get(references[position]))
+    try:
+        obj, shared = memory.load(record, overlay.get, True)
+    except pickle.PickleError:  # one of safeloader's own, which names its object
+        raise
+    except Exception as error:
+        with memory.reading(record, Tolerant) as unpickler:
+            if explained := unpickler.explain():
+                raise explained from error
+        raise
+    finally:
+        find_reference.reset(token)
+    overlay.add_dataset(shared)
+    if is_first:
+        reset_names(overlay)
+        repeat_calls(overlay)
     return obj
 
 
 def definition(key: int) -> Any:
     """The trainer's class or function with this id, from the state that came with the dataset."""
-    return _updates[0].definition(key)
+    return _overlays[0].get([key])
 
 
-def _import_ahead(names: list[str], importing: Callable[[bool], None]) -> None:
+def _import_ahead(state: State, importing: Callable[[bool], None]) -> None:
     """Import the modules that worker code uses, before the trainer's state is applied."""
-    for name in names:
-        if name not in sys.modules:
-            with contextlib.suppress(Exception):  # it is tried again once the state is in place
-                importing(True)
-                importlib.import_module(name)
+    for name in state.imports:
+        if name not in sys.modules and name not in _failed_imports:
+            importing(True)
+            _overlay.drop()  # an import must find other modules as their own imports left them
+            if name in state.modules:
+                _failed_imports.update([] if import_again(name) else [name])
+            else:
+                with contextlib.suppress(Exception):  # it is tried again when it is needed
+                    importlib.import_module(name)
     importing(False)
-    # A new worker has compared nothing yet, and so need not look at every module.
-    is_warm = bool(_modules_before)
-    new_modules = note_modules()
-    if is_warm and _user_modules_among(new_modules):
-        updating.forget_comparisons()
+    note_modules()
     settings.note_defaults()
 
 
@@ -258,14 +221,18 @@ def released() -> Iterator[bool]:
     they must not delete what the trainer's own objects use.
     """
     files.close_reopened()
-    new_modules = _new_modules() if _updates else set()
-    is_clean = all([update.undo(new_modules) for update in reversed(_updates)])  # noqa: C419
+    new_modules = _new_modules() if _overlays else set()
+    is_clean = all(fingerprint(x) == digest for each in _overlays for x, digest in each.borrowed)
+    made = [each.made.copy() for each in _overlays]  # none may be freed before the block
+    classes = [cls for each in _overlays for cls in each.with_finalizers]
     while making.undos:
         making.undos.pop()()
+    while _overlays:
+        _overlays.pop().end()
     for name in _user_modules_among(new_modules):
         making.unimport(name)
-    with making.without_member("__del__", [cls for each in _updates for cls in each.classes()]):
-        _updates.clear()
+    with making.without_member("__del__", classes):
+        del made[:], classes[:]
         tokens.forget_copies()
         yield is_clean
         gc.collect()

@@ -12,6 +12,7 @@ No library is imported here unless the trainer has imported it.
 
 from __future__ import annotations
 
+import copyreg
 import importlib
 import re
 import signal
@@ -49,7 +50,7 @@ _VARIABLES: list[tuple[str, str, tuple[str, ...]]] = [
     ("torchvision", "_image_backend", ()),
     ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS", ()),
 ]
-# This file carries the set-up of these libraries, so `libraries.py` need not search their functions
+# This file carries the set-up of these libraries, so `places.py` need not search their functions
 # for the variables that they use.
 COVERED = frozenset({"gin", "hydra", "loguru", "omegaconf", "PIL"})
 _PILLOW_TABLES = ("OPEN", "SAVE", "SAVE_ALL", "MIME", "EXTENSION", "DECODERS", "ENCODERS")
@@ -90,7 +91,7 @@ def by_getter(owner: Any, setter: str) -> Registration | None:
     getters = [setter.replace("set", "get", 1), setter.replace("Set", "Get", 1), setter[4:]]
     getters.append(setter[3:4].lower() + setter[4:])
     for getter in getters if setter[1:3] == "et" else ():
-        if getter != setter and getter in vars(owner):
+        if getter != setter and getter in dir(owner):
             try:
                 value = getattr(owner, getter)()
             except Exception:
@@ -98,6 +99,16 @@ def by_getter(owner: Any, setter: str) -> Registration | None:
             if isinstance(value, (int, float, str)):
                 return Registration(setter, _set_by_pair, (owner, getter, setter, value))
     return None
+
+
+def by_attribute(obj: object, name: str, value: object) -> Registration:
+    """Make a registration that sets an attribute of a compiled object."""
+    return Registration(name, _set_by_attribute, (obj, name, value))
+
+
+def _set_by_attribute(obj: object, name: str, value: object) -> None:
+    at_epochs_end(setattr, obj, name, getattr(obj, name))
+    setattr(obj, name, value)
 
 
 def _set_by_pair(owner: object, getter: str, setter: str, value: object) -> None:
@@ -261,6 +272,18 @@ def _molecule(cls: type, data: bytes) -> object:
     return molecule if type(molecule) is cls else cls(molecule)
 
 
+def _reduce_vocabulary(vocabulary: Any) -> Reduction:
+    """Reduce a spaCy vocabulary with the flags of its words, such as `is_stop`."""
+    reduction: Any = copyreg.dispatch_table[type(vocabulary)](vocabulary)
+    flags = sorted((word.orth_, word.flags) for word in vocabulary)
+    return *reduction, flags, None, None, _set_flags
+
+
+def _set_flags(vocabulary: Any, flags: list[tuple[str, int]]) -> None:
+    for text, value in flags:
+        vocabulary[text].flags = value
+
+
 def _reduce_count(count: Any) -> Reduction | None:
     """Reduce an `itertools.count` of integers, which only shows its position in its text."""
     numbers = re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(count))
@@ -285,6 +308,7 @@ _REDUCERS: dict[str, Callable[[Any], Reduction | None]] = {
     "loguru._logger.Core": loguru_relay.reduce_core,
     "rdkit.Chem.rdchem.Mol": _reduce_molecule,
     "rdkit.Chem.rdchem.RWMol": _reduce_molecule,
+    "spacy.vocab.Vocab": _reduce_vocabulary,
     "weakref.WeakKeyDictionary": _reduce_weak,
     "weakref.WeakValueDictionary": _reduce_weak,
 }

@@ -241,32 +241,40 @@ class _Finder:
         is_reload = target is not None
         if is_reload or not (name in self.names or (_guards and name in RULES)):
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # an earlier hook may be calling us
-        specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            loader: Any = _Loader(spec.loader)
-            spec.loader = loader
-        return spec
+        return wrapped_spec(self, name, path, self._run)
+
+    def _run(self, loader: Any, module: ModuleType) -> None:
+        name = getattr(module.__spec__, "name", "")
+        with unchanged_files() if name in self.names else contextlib.nullcontext():
+            loader.exec_module(module)
+        with _lock:
+            if _guards and name in RULES:
+                _replace_functions([name])
+
+
+def wrapped_spec(hook: Any, name: str, path: Any, run: Callable[..., None]) -> ModuleSpec | None:
+    """Find a module for an import hook, and have `run(loader, module)` execute it."""
+    later = sys.meta_path[sys.meta_path.index(hook) + 1 :]  # an earlier hook may be calling this
+    specs = (finder.find_spec(name, path) for finder in later if hasattr(finder, "find_spec"))
+    spec = next(filter(None, specs), None)
+    if spec is not None and hasattr(spec.loader, "exec_module"):
+        loader: Any = _Loader(spec.loader, run)
+        spec.loader = loader
+    return spec
 
 
 class _Loader:
     """Wraps one module's loader. The module gets the real one back before its code runs."""
 
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, loader: Any, run: Callable[..., None]) -> None:
+        self._loader, self._run = loader, run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
 
     def exec_module(self, module: Any) -> None:
-        name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
-        with unchanged_files() if name in _finder.names else contextlib.nullcontext():
-            self._loader.exec_module(module)
-        with _lock:
-            if _guards and name in RULES:
-                _replace_functions([name])
+        self._run(self._loader, module)
 
 
 _finder = _Finder()

@@ -42,12 +42,12 @@ from safeloader._inspection.graph import (
     per_class,
     walk,
 )
+from safeloader._inspection.names import reads
 from safeloader._inspection.ownership import is_user_class, is_users, user_methods
-from safeloader._inspection.source import reads
 from safeloader._inspection.values import RANDOM_GENERATORS
+from safeloader._snapshot.pickling.stand_ins import StandIn
 from safeloader._snapshot.program.modules import ModuleIndex
-from safeloader._snapshot.reach import Reach
-from safeloader._snapshot.stand_ins import StandIn
+from safeloader._snapshot.program.reach import Reach
 from safeloader._user_code import is_user_module, namespace_of
 
 _SEEDABLE = (*RANDOM_GENERATORS, np.random.BitGenerator)
@@ -70,9 +70,12 @@ def all_generators(roots: Mapping[str, object]) -> dict[str, Node]:
     known = {id(node.obj) for node in found.values()}
     search, reach, everything = _Search(), Reach(ModuleIndex(None)), dict(roots)
     fresh = [*roots.values()]
+    reach.widen()
     while fresh:  # the classes and functions that are found may read further globals
-        reach.add(*search.definitions_under(fresh))
-        reach.add_possible()
+        definitions, classes = search.definitions_under(fresh)
+        reach.add_instances_of(classes)
+        reach.add(definitions)
+        reach.follow()
         new = {name: x for name, x in sorted(reach.labels.items()) if name not in everything}
         everything |= new
         fresh = [*new.values()]

@@ -11,8 +11,8 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from safeloader._inspection.names import names_in
 from safeloader._inspection.parts import CACHED_FUNCTION
-from safeloader._inspection.source import names_in
 from safeloader._inspection.sources import Source, compile_quietly, source_of
 from safeloader._snapshot.program.script import (
     Script,
@@ -22,6 +22,10 @@ from safeloader._snapshot.program.script import (
     running_main_code,
 )
 from safeloader._user_code import is_user_file, is_user_module, namespace_of, user_modules
+
+# The objects that stand for a function, each with the attribute that holds that function.
+WRAPPERS: dict[type, str] = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
+WRAPPERS |= {MethodType: "__func__", functools.partial: "func"}
 
 
 @dataclass(eq=False)
@@ -252,3 +256,36 @@ def layers(wrapper: Any) -> list[Any]:
     while len(found) < 16 and (inner := namespace_of(found[-1]).get("__wrapped__")) is not None:
         found.append(inner)
     return found
+
+
+def functions_in(value: Any) -> list[FunctionType]:
+    """The Python functions that calling a value runs: its own, and those under its decorators."""
+    if type(value) in WRAPPERS:
+        value = getattr(value, WRAPPERS[type(value)])
+    if issubclass(type(value), (type, ModuleType)):
+        return []
+    return [each for each in layers(value) if type(each) is FunctionType]
+
+
+def functions_of(owner: Any) -> list[FunctionType]:
+    """A module's functions, or the methods of a class together with its modules' functions."""
+    scopes: list[Any] = [namespace_of(owner)]
+    if issubclass(type(owner), type):
+        modules = map(sys.modules.get, {base.__module__ for base in owner.__mro__[:-1]})
+        scopes = [*map(vars, owner.__mro__[:-1]), *map(namespace_of, modules)]
+    return [each for scope in scopes for value in [*scope.values()] for each in functions_in(value)]
+
+
+def is_compiled(value: Any) -> bool:
+    """Whether this is a compiled function or method."""
+    cls = type(value)
+    if cls in (staticmethod, classmethod):
+        return is_compiled(value.__func__)
+    names = (
+        "builtin_function",
+        "cython_function",
+        "classmethod_descriptor",
+        "fused_cython",
+        "_FuncPtr",
+    )
+    return cls.__name__.startswith(names) or str(cls.__module__).startswith(("Boost", "nanobind"))

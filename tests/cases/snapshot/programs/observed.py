@@ -317,10 +317,13 @@ def a_generator_starts_each_epoch_where_the_trainers_is():
 
 
 @scenario
-def a_setter_of_a_compiled_object_is_warned_of():
+def a_setter_of_a_compiled_object_stops_the_run():
     tables.TRACED.set_trace_callback(None)
-    with pytest.warns(safeloader.SafeLoaderWarning, match=r"TRACED\.set_trace_callback"):
-        ours(lambda: tables.TRACED.total_changes)
+    with pytest.raises(
+        safeloader.PicklabilityError, match=r"observed.py:\d+: .*set_trace_callback"
+    ):
+        ours(lambda: tables.TRACED.total_changes, pickling="warn")
+    yield lambda: tables.TRACED.total_changes  # with pickling="quiet"
 
 
 @scenario

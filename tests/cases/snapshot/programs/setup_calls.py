@@ -1,4 +1,4 @@
-"""What the trainer sets up in a library reaches workers, or gets a warning at its line."""
+"""What the trainer sets up in a library reaches workers, or stops them with its line."""
 
 import csv
 import fractions
@@ -6,12 +6,14 @@ import io
 import linecache
 import mimetypes
 import os
+import re
 import sys
-import warnings
 
 import pytest
 import torch
 from app.forked import forks, ours, run_scenarios, scenario
+
+import safeloader
 
 sys.path.append(os.path.abspath("site-packages"))
 import mixer
@@ -22,12 +24,16 @@ OFFSET = 1
 CLIENT = mixer.Settings()
 
 
-def warned_lines(read, **options):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        ours(read, **options)
-    assert all("worker_init_fn" in str(each.message) for each in caught), caught
-    return sorted(linecache.getline(each.filename, each.lineno).strip() for each in caught)
+def blamed_line(read, **options):
+    """The line that the error names, or None if the epoch runs."""
+    try:
+        ours(read, pickling="warn", **options)
+    except safeloader.PicklabilityError as error:
+        assert "worker_init_fn" in str(error) and "quiet" in str(error), error
+        return linecache.getline(
+            __file__, int(re.findall(r"calls.py:(\d+): ", str(error))[-1])
+        ).strip()
+    return None
 
 
 @scenario
@@ -94,24 +100,26 @@ def what_worker_code_set_is_not_left_for_the_next_dataset():
 
 
 @scenario
-def only_what_cannot_be_sent_is_warned_of():
+def only_what_cannot_be_sent_stops_the_run():
     mixer.describe("no set-up")
     handle = mixer.load("a cache")
     mixer.attach(":memory:")
     mixer.start()
-    lines = warned_lines(mixer.has_database)
-    assert lines == ['mixer.attach(":memory:")', "mixer.start()"], lines
-    assert warned_lines(lambda: bool(OFFSET)) == [], "workers do not use the library"
+    assert blamed_line(mixer.count_changes) == 'mixer.attach(":memory:")'
+    assert blamed_line(mixer.must_be_started) == "mixer.start()"
+    assert blamed_line(mixer.state) is None, "workers use neither"
+    assert ours(mixer.has_database) == ["False"] * 2, 'pickling="quiet" goes on without it'
     assert not handle.locked()
 
 
 @scenario
-def set_up_that_workers_repeat_is_not_warned_of():
+def set_up_that_workers_repeat_does_not_stop_it():
     def prepare(worker):
         mixer.attach(":memory:")
         mixer.start()
 
-    assert warned_lines(mixer.has_database, worker_init_fn=prepare) == []
+    for read in (mixer.count_changes, mixer.must_be_started):
+        assert blamed_line(read, worker_init_fn=prepare) is None
 
 
 @scenario
@@ -146,10 +154,9 @@ def work_that_an_object_has_marked_as_done_is_done_again():
 
 
 @scenario
-def a_call_that_an_object_has_marked_as_done_is_warned_of():
+def work_that_the_trainer_had_an_object_do_is_there():
     decks.LOADED.load_tracks()
-    with pytest.warns(Warning, match=r"setup_calls.py:\d+: what decks.LOADED.load_tracks sets up"):
-        assert ours(lambda: decks.LOADED.is_loaded) == ["False"] * 2
+    yield lambda: (decks.LOADED.is_loaded, decks.LOADED._tracks)
 
 
 @scenario

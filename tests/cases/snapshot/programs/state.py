@@ -264,7 +264,7 @@ def what_is_read_unseen_is_right_or_an_error():
     global late_table
     names, late_table = Names(), [1]
     yield lambda: names.visit(ast.Name("a"))
-    late_table = list(range(10_000))
+    late_table = list(range(100_000))
     with pytest.raises(pickle.PicklingError, match=LINE + r"\S+late_table was not sent"):
         ours(lambda: names.visit(ast.Name("a")))
 

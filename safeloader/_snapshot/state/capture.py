@@ -1,0 +1,529 @@
+"""In the trainer: writes the user's modules into the table.
+
+Modules, classes and functions become `Owner`s, and every other value a `Record`. A part that is too
+large or cannot be pickled is cut out of its holder, and leaves a `Gap`. `choosing.py` may send it
+after all, and `holes.py` turns what is left into `Hole`s.
+"""
+
+from __future__ import annotations
+
+import abc
+import collections
+import contextlib
+import copyreg
+import enum
+import itertools
+import marshal
+import pickle
+import sys
+import types
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from safeloader._inspection.changes import Ledger
+from safeloader._inspection.graph import Edge, Node, Step, per_class, per_code, walk
+from safeloader._inspection.ownership import is_generated, is_user_class, is_users
+from safeloader._inspection.parts import (
+    CACHED_FUNCTION,
+    PLAIN,
+    attributes_of,
+    base_of,
+    edges_of,
+    globals_in,
+    seed_of,
+    written_in_python,
+)
+from safeloader._interrupts import raise_if_from_handler
+from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.pickling import identities, instances
+from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo, find
+from safeloader._snapshot.program.reach import NAMESPACES
+from safeloader._snapshot.state.records import (
+    SMALL,
+    Contents,
+    RecordPacker,
+    Shadows,
+    TooLarge,
+    has_identity,
+)
+from safeloader._snapshot.state.table import KEEP, At, Entry, Kind, Named, Owner, Record, Scope
+from safeloader._transport import forks, tokens
+from safeloader._user_code import namespace_of
+
+_CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
+_COLLATED = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks about these
+_marshalled = per_code(marshal.dumps)
+_versions = itertools.count(1)
+
+
+@dataclass(eq=False)
+class Gap:
+    """A value that has not been pickled. Its `error` is a `TooLarge` unless it cannot be."""
+
+    obj: Any
+    path: Node | None
+    error: Exception
+    section: Section
+
+
+@dataclass(eq=False)
+class Section:
+    """The nodes of one module, or of one variable of a library."""
+
+    root: object  # the module's globals, or what says how the variable was described
+    ledger: Ledger | None  # None if it cannot be kept for a later epoch
+    nodes: dict[int, Any] = field(default_factory=dict)
+    objects: dict[int, Any] = field(default_factory=dict)  # this keeps their ids from being reused
+    contents: dict[int, Contents] = field(default_factory=dict)  # of the records
+    inside: dict[int, tuple[int, int]] = field(default_factory=dict)  # as in `State.inside`
+    refers: dict[int, tuple[Any, Node | None]] = field(default_factory=dict)  # with their paths
+    definitions: list[Any] = field(default_factory=list)  # the classes and functions with tokens
+    frozen: tuple[int, bytes] | None = None  # its version and its pickle, once it is complete
+
+
+# The sections of earlier epochs, by name. A forked child would have its parent's tokens in them.
+earlier: dict[str, Section] = {}
+forks.in_child(earlier.clear)
+
+
+class Capture:
+    """The table for one payload.
+
+    Args:
+        held: The objects in the dataset's pickle, by their ids.
+        arrays: The dataset's arrays. The spans of the state's arrays follow theirs.
+    """
+
+    def __init__(self, modules: ModuleIndex, held: Mapping[int, Any], arrays: Arrays) -> None:
+        self.modules = modules
+        self.sections = {"": Section(None, None)}  # the nameless one has what no module holds
+        self.nodes: dict[int, Any] = {}
+        self.objects: dict[int, Any] = {}
+        self.contents: dict[int, Contents] = {}
+        self.inside: dict[int, tuple[int, int]] = {}
+        self.gaps: dict[int, Gap] = {}
+        self.reserved: set[int] = set()  # libraries' variables, which get their nodes later
+        self.named: dict[int, Named] = {}  # libraries' objects that have no name of their own
+        self.scopes: dict[str, int] = {}  # the key of each module's globals
+        self.arrays, self.at_start = Arrays(arrays.copies_devices), list[object]()
+        self.splits_instances = False  # whether each instance becomes an `Owner`
+        self._held, self._first_span = held, len(arrays.spans)
+        self._pending: dict[int, tuple[Any, Node | None, Section]] = {}
+        self._queue: collections.deque[int] = collections.deque()
+        self._process_objects = instances.process_object_names()
+        self.packer = RecordPacker(modules, arrays.copies_devices, self._has_node)
+
+    # ---- Sections ----
+
+    def add_modules(self, modules: Iterable[ModuleInfo]) -> None:
+        """Describe these modules, or take their sections from an earlier epoch."""
+        modules = [x for x in modules if x.name not in self.scopes]
+        stale = [x for x in modules if not self.reuse(x.name, x.namespace)]
+        for module in stale:
+            self.open(module.name, module.namespace, keeps=module is not self.modules.main)
+        for module in modules:
+            self.scopes[module.name] = id(module.namespace)
+        for module in stale:
+            self.entry(module.namespace, None, self.sections[module.name])
+            self.finish()
+
+    def reuse(self, name: str, root: object) -> bool:
+        """Add the section of this name from an earlier epoch, if it is still true."""
+        section = earlier.get(name)
+        if not (section and section.ledger):
+            return False
+        is_alike = section.root is root or (type(root) is tuple and section.root == root)
+        taken = self._held.keys(), self.inside.keys(), self.nodes.keys(), self.reserved
+        if not (is_alike and all(x.isdisjoint(section.inside.keys()) for x in taken)):
+            return False
+        if not section.ledger.is_unchanged():
+            return False
+        self.sections[name] = section
+        self.nodes |= section.nodes
+        self.objects |= section.objects
+        self.contents |= section.contents
+        self.inside |= section.inside
+        return True
+
+    def open(self, name: str, root: object, keeps: bool = True) -> Section:
+        """Begin a new section."""
+        self.sections[name] = Section(root, Ledger() if keeps else None)
+        return self.sections[name]
+
+    def add_orphans(self) -> set[int]:
+        """Describe what a reused section refers to, if the section that had it has changed."""
+        found = set()
+        for section in [x for x in self.sections.values() if x.frozen]:
+            for key in section.refers.keys() - self.nodes.keys():
+                if key not in self.inside and key not in self.reserved:
+                    self.entry(*section.refers[key], self.sections[""])
+                    found.add(key)
+        self.finish()
+        return found
+
+    def close(self) -> tuple[dict[str, tuple[int, bytes]], dict[int, Any], list[object]]:
+        """Return `State.sections`, `State.inside`, and the dataset's objects that are shared."""
+        referred = set[int]().union(*(x.refers for x in self.sections.values()))
+        inside: dict[int, Any] = {key: self.inside[key] for key in referred & self.inside.keys()}
+        shared = sorted(referred.difference(self.nodes, inside))
+        inside |= {key: (None, position) for position, key in enumerate(shared)}
+        # A kept section must not keep alive what the program deletes, such as a model.
+        passing = {
+            *shared,
+            *self.gaps,
+            *(key for key, x in self.contents.items() if not x.is_steady),
+        }
+        for section in self.sections.values():
+            if not section.frozen:
+                is_kept = section.ledger and passing.isdisjoint(section.refers)
+                section.frozen = next(_versions) if is_kept else 0, pickle.dumps(section.nodes, 5)
+        earlier.clear()
+        earlier.update({name: x for name, x in self.sections.items() if x.frozen and x.frozen[0]})
+        frozen = {name: x.frozen for name, x in self.sections.items() if x.frozen}
+        return frozen, inside, [self._held[key][1] for key in shared]
+
+    # ---- Nodes ----
+
+    def entry(self, value: Any, path: Node | None = None, section: Section | None = None) -> Entry:
+        """The entry for a value. If it needs a node, `finish` will make that in this section."""
+        if _is_plain(value):
+            return value
+        key, section = id(value), section or self.sections[""]
+        section.refers.setdefault(key, (value, path))
+        if not (key in self.nodes or key in self._pending or key in self.reserved):
+            self._pending[key] = value, path, section
+            self._queue.append(key)
+        return [key]
+
+    def finish(self) -> None:
+        """Make the nodes for all entries so far."""
+        while self._queue:
+            key = self._queue.popleft()
+            obj, path, section = self._pending.pop(key)
+            if key in self.nodes:
+                continue
+            if named := self._name_in_library(obj):
+                self.put(obj, named, section)
+            elif kind := self._kind_of(obj):
+                self.add_owner(kind, obj, path, section)
+            elif not self._is_in_a_pickle(obj):
+                self.add_record(obj, path, section, SMALL)
+
+    def put(self, obj: object, node: Any, section: Section) -> None:
+        """Make this the node of an object."""
+        self.nodes[id(obj)] = section.nodes[id(obj)] = node
+        self.objects[id(obj)] = section.objects[id(obj)] = obj
+        self.gaps.pop(id(obj), None)
+        if type(node) is Gap:
+            self.gaps[id(obj)], section.ledger = node, None
+
+    def _has_node(self, obj: object) -> bool:
+        """Whether a pickle is to refer to this object, and not hold a copy of it."""
+        if kind := self._kind_of(obj):
+            is_named = kind in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE)
+            return not (is_named and self.packer.definitions.is_pickled_by_name(obj))
+        key = id(obj)
+        if key in self.nodes:
+            return has_identity(type(obj)) or type(obj) is tuple or key in identities.compared
+        return key in self.reserved or key in self.named or self._is_in_a_pickle(obj)
+
+    def _is_in_a_pickle(self, obj: object) -> bool:
+        key = id(obj)
+        is_held = key in self._held and (has_identity(type(obj)) or key in identities.compared)
+        return key in self.inside or (is_held and key not in self._process_objects)
+
+    def _name_in_library(self, obj: Any) -> Named | None:
+        if name := self._process_objects.get(id(obj)):
+            return Named(instances.__name__, f"PROCESS.{name}")
+        if self._kind_of(obj) is Kind.SCOPE:
+            module = self.modules.of_namespace(obj)
+            return Named(module.name, "__dict__") if module.library else None
+        if issubclass(type(obj), types.ModuleType):
+            module = self.modules.of_namespace(namespace_of(obj))
+            if module.library:
+                return Named(*(self.modules.library_name(obj) or (module.name, "")))
+        named = self.modules.library_name(obj)
+        return Named(*named) if named else self.named.get(id(obj))
+
+    def _kind_of(self, obj: Any) -> Kind | None:
+        cls = type(obj)
+        if cls is dict:
+            return Kind.SCOPE if "__builtins__" in obj or "__spec__" in obj else None
+        kind = _kind_of_instances(cls)
+        if kind is Kind.CLASS and (not written_in_python(obj) or cls in copyreg.dispatch_table):
+            return None
+        return kind or (Kind.INSTANCE if self.splits_instances and can_be_split(cls) else None)
+
+    # ---- Owners ----
+
+    def add_owner(self, kind: Kind, obj: Any, path: Node | None, section: Section) -> None:
+        """Describe a module, class, function, cell or instance by its shell and its names."""
+        if kind is Kind.SCOPE:
+            home = self.modules.of_namespace(obj)
+            home_name = home.name if home.listed else None
+        else:
+            path, home_name = self._home(kind, obj, section) or (path, None)
+        if home_name and (own := self.sections.get(home_name)) and not own.frozen:
+            section = own
+        if section.ledger:
+            section.ledger.add(obj)
+        is_split = kind is Kind.INSTANCE and not isinstance(obj, enum.Enum)
+        root = path if is_split and path else Node.root(_label(kind, obj, path), obj)
+
+        def entry(value: object, *steps: Any) -> Entry:
+            if _is_plain(value):
+                return value
+            node = root
+            for name in steps:
+                node = Node(value, node, Step.ATTRIBUTE if type(name) is str else Step.ITEM, name)
+            return self.entry(value, node if steps else None, section)
+
+        names = globals_in(obj) if kind is Kind.SCOPE else attributes_of(obj)
+        shell: tuple[Any, ...] = ()
+        is_definition = kind in (Kind.CLASS, Kind.FUNCTION)
+        is_found = is_definition and self.modules.is_imported(obj)
+        if kind is Kind.SCOPE:
+            machinery = {x: obj.get(x) for x in ("__file__", "__package__", "__path__")}
+            machinery = {name: x for name, x in machinery.items() if type(x) in (str, list)}
+            shell = Scope(home.name, home.listed, home.imported, machinery)
+        elif kind is Kind.MODULE:
+            shell, names = (entry(namespace_of(obj), "__dict__"),), {}
+        elif kind is Kind.CLASS:
+            body = {name: entry(vars(obj)[name]) for name in _CLASS_BODY if name in vars(obj)}
+            is_inherited = type(obj) is type(obj.__bases__[0])  # ctypes' metaclasses have no names
+            bases = [None if is_inherited else entry(type(obj), "__class__")]
+            bases += map(entry, obj.__bases__)
+            registered = [(entry(parent), entry(child)) for parent, child in _registrations(obj)]
+            shell = obj.__qualname__, bases, body, registered
+            if sys.version_info >= (3, 14) and not is_found and vars(obj).get("__annotate_func__"):
+                with contextlib.suppress(Exception):  # they are evaluated, and may name anything
+                    names["__annotations__"] = obj.__annotations__
+        elif kind is Kind.FUNCTION:
+            cells = [entry(x, "__closure__", at) for at, x in enumerate(obj.__closure__ or ())]
+            shell = _marshalled(obj.__code__), entry(obj.__globals__, "__globals__"), cells
+            with contextlib.suppress(Exception):  # since Python 3.14, this evaluates them
+                if not self.modules.finds(obj, wrapped=True) and obj.__annotations__:
+                    names["__annotations__"] = obj.__annotations__
+        elif kind is Kind.CACHE:
+            shell = entry(obj.__wrapped__, "__wrapped__"), obj.cache_parameters()
+        elif kind is Kind.INSTANCE:
+            shell = entry(type(obj)), [*map(entry, seed_of(obj, base_of(type(obj)) or object))]
+        token = None
+        if is_definition and not is_found:
+            token = tokens.issue(obj)
+            section.definitions.append(obj)
+        kept = _managed(obj, names) if kind is Kind.CLASS and self.modules.finds(obj) else ()
+        entries = {name: KEEP if name in kept else entry(x, name) for name, x in names.items()}
+        self.put(
+            obj, Owner(kind, None if is_split else at_of(path), shell, entries, token), section
+        )
+
+    def _home(self, kind: Kind, obj: Any, section: Section) -> tuple[Node, str | None] | None:
+        """The place at which a definition's own name leads to it, and the name of its module."""
+        if kind is Kind.INSTANCE and isinstance(obj, enum.Enum):
+            members = Node(None, Node.root("", type(obj)), Step.ATTRIBUTE, "_member_map_")
+            return Node(obj, members, Step.ITEM, obj._name_), type(obj).__module__
+        if kind not in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE) or not self.modules.holds(
+            obj, False
+        ):
+            return None
+        module = self.modules.of_definition(obj)
+        assert module is not None
+        outer, _, name = obj.__qualname__.rpartition(".")
+        first, _, rest = outer.partition(".")
+        holder = find(module.namespace[first], rest) if outer else module.namespace
+        self.entry(holder, None, section)
+        return Node(obj, Node.root("", holder), Step.ATTRIBUTE, name), module.name
+
+    # ---- Records ----
+
+    def add_record(self, obj: Any, path: Node | None, section: Section, limit: float) -> None:
+        """Pickle a value, with a gap for each part that will not go. Failing that, it is a gap."""
+        try:
+            record = self.pickle(obj, path, section, limit)
+        except Exception as error:
+            raise_if_from_handler(error)
+            self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
+        else:
+            self.put(obj, record, section)
+
+    def pickle(
+        self,
+        obj: Any,
+        path: Node | None,
+        section: Section,
+        limit: float,
+        shadows: Shadows = Shadows.NONE,
+    ) -> Record:
+        """Make the record of a value, or raise. `RecordPacker.pickle` explains the arguments."""
+        self.packer.substitutes = identities.substitutes
+        data, arrays, contents = self.packer.pickle(obj, limit, section.ledger, shadows)
+        self._cut(obj, path, section, contents)
+        is_machinery = path and str(path.key).startswith("__")
+        ordered = identities.ordered_sets([obj]) if contents.has_sets and not shadows else {}
+        if contents.culprits or (ordered and not is_machinery):
+            self.packer.substitutes = identities.substitutes | ordered
+            data, arrays, contents = self.packer.pickle(obj, limit, section.ledger, shadows)
+            for _, error in contents.culprits:
+                raise error
+        # A worker finds its own version of a lambda or a gap only through the holder.
+        wanted = [
+            x
+            for key, x in contents.referred.items()
+            if key in self.gaps or ((limit <= SMALL or shadows) and self._is_new_owner(x))
+        ]
+        contents.paths = _paths(obj, path, wanted, contents)
+        for key, value in contents.referred.items():
+            self.entry(value, contents.paths.get(key), section)
+        inside = {id(x): (id(obj), at) for at, x in enumerate(contents.inner) if x is not obj}
+        self.inside |= inside
+        section.inside |= inside
+        self.contents[id(obj)] = section.contents[id(obj)] = contents
+        if not contents.is_steady or arrays.spans:
+            section.ledger, contents.is_steady = None, False
+        first_span = self._first_span + len(self.arrays.spans)
+        self.arrays.extend(arrays)
+        self.at_start += self.packer.at_start
+        buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
+        return Record(at_of(path), spell(path), data, first_span, buffers, self.packer.opens)
+
+    def _is_new_owner(self, obj: object) -> bool:
+        is_new = id(obj) not in self.nodes and id(obj) not in self._pending
+        return is_new and self._kind_of(obj) is not None and not self.modules.holds(obj, False)
+
+    def _cut(self, obj: Any, path: Node | None, section: Section, contents: Contents) -> None:
+        """Make a gap of each culprit in a value. Raise the error of one that is the whole value.
+
+        Inside a library's object, that whole object becomes the gap, since a copy of it would not
+        work with the worker's own handle.
+        """
+        culprits = [x for x, _ in contents.culprits]
+        paths = _paths(obj, path or Node.root("a value", obj), culprits, contents)
+        for culprit, error in contents.culprits:
+            if (node := paths.get(id(culprit))) is None:
+                raise error
+            for holder in node.upwards():
+                if holder is not node and is_users(holder.obj):
+                    break
+                node = holder if _is_sealed(type(holder.obj)) else node
+                if holder.obj is obj:
+                    break
+            if node.obj is obj:
+                raise error
+            if id(node.obj) not in self.nodes or type(error) is TooLarge:
+                place = self._pending.get(id(node.obj), (None, None))[1] or (path and node)
+                self.put(node.obj, Gap(node.obj, place, error, section), section)
+
+
+def at_of(path: Node | None) -> At | None:
+    """Write a path in the form in which a worker follows it."""
+    if path is None:
+        return None
+    root, *steps = path.chain()
+    return id(root.obj), *((node.step, node.key) for node in steps)
+
+
+def spell(path: Node | None) -> str:
+    """Write a path for a message, as in `app.config.SESSION.locks['first']`."""
+    return path.path().replace(".cell_contents", "") if path else "a value"
+
+
+def can_be_split(cls: type) -> bool:
+    """Whether an instance is no more than its attributes, and the user's code reads those."""
+    is_users = is_user_class(cls) and base_of(cls) is object and not instances.hook_owners(cls)
+    return is_users or cls in NAMESPACES
+
+
+def _paths(
+    obj: object, path: Node | None, wanted: list[object], contents: Contents
+) -> dict[int, Node]:
+    """Find these objects inside a value, and return their paths, which go on from its `path`."""
+    missing, found = {*map(id, wanted)}, dict[int, Node]()
+    if not (missing and path):
+        return found
+    pickled = {id(obj), *map(id, contents.inner)} - {id(x) for x, _ in contents.culprits}
+
+    def edges(node: Node) -> Iterable[Edge]:
+        is_inside = id(node.obj) in pickled or type(node.obj) in (tuple, types.MethodType)
+        return edges_of(node.obj) if is_inside else ()
+
+    for node in walk({"": obj}, edges):
+        if node.parent is None:
+            node = path
+        elif node.parent.obj is obj:
+            node.parent = path
+        if id(node.obj) in missing:
+            found[id(node.obj)] = node
+            if len(found) == len(missing):
+                break
+    return found
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value is written as itself, with no node."""
+    cls = type(value)
+    if id(value) in identities.substitutes or id(value) in identities.compared:
+        return False
+    if cls is tuple:
+        return len(value) < 64 and all(type(x) is not tuple and _is_plain(x) for x in value)
+    return len(value) < SMALL if cls is str or cls is bytes else cls in PLAIN
+
+
+@per_class
+def _kind_of_instances(cls: type) -> Kind | None:
+    kinds: dict[type, Kind] = {
+        types.FunctionType: Kind.FUNCTION,
+        CACHED_FUNCTION: Kind.CACHE,
+        type: Kind.CLASS,
+    }
+    kinds |= {types.ModuleType: Kind.MODULE, types.CellType: Kind.CELL}
+    if issubclass(cls, enum.Enum) and is_user_class(cls) and base_of(cls):
+        return Kind.INSTANCE
+    return next((kind for base, kind in kinds.items() if issubclass(cls, base)), None)
+
+
+@per_class
+def _is_sealed(cls: type) -> bool:
+    """Whether this is a library's class, other than a container or a namespace."""
+    is_open = base_of(cls) not in (object, None) or issubclass(cls, NAMESPACES)
+    return not (is_open or is_user_class(cls))
+
+
+def _label(kind: Kind, obj: Any, path: Node | None) -> str:
+    """What messages call an owner. A cell has the name of its variable."""
+    if kind is Kind.CELL and path and (function := path.chain()[0]).obj is not obj:
+        names = getattr(getattr(function.obj, "__code__", None), "co_freevars", None)
+        return f"{function.key}.{names[path.key]}" if names else spell(path)
+    names = obj if kind is Kind.SCOPE else namespace_of(obj)
+    return str(getattr(obj, "__qualname__", None) or names.get("__name__") or type(obj).__name__)
+
+
+def _registrations(cls: type) -> list[tuple[type, type]]:
+    """List the pairs from `parent.register(child)` that involve this class.
+
+    The class may be the parent, or a child of `Mapping` or `Sequence`.
+    """
+    pairs: list[tuple[type, Any]] = [
+        (kind, cls) for kind in _COLLATED if kind not in cls.__mro__ and issubclass(cls, kind)
+    ]
+    if isinstance(cls, abc.ABCMeta) and (dump := getattr(abc, "_get_dump", None)):
+        pairs += [(cls, child) for reference in dump(cls)[0] if (child := reference())]
+    return pairs
+
+
+def _managed(cls: type, names: dict[str, Any]) -> list[str]:
+    """The members that a library's metaclass has built, such as pydantic's validator."""
+    package = str(type(cls).__module__).partition(".")[0]
+    if package in sys.stdlib_module_names or is_user_class(type(cls)):
+        return []
+
+    def is_built(name: str, value: Any) -> bool:
+        if type(value) is types.FunctionType:
+            return is_generated(value)
+        is_code = _kind_of_instances(type(value)) or type(value) in (staticmethod, classmethod)
+        is_special = name.startswith("__") and name.endswith("__")
+        is_librarys = str(type(value).__module__).startswith(package)
+        return not (is_code or _is_plain(value)) and (is_special or is_librarys)
+
+    return [name for name, value in names.items() if is_built(name, value)]
