@@ -23,7 +23,7 @@ import sys
 import traceback
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing import context, reduction, spawn, util
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -240,18 +240,6 @@ def finish_child() -> None:
 def warning_filters() -> list[Any]:
     """The warning filters in force. Python 3.14 may keep them in a context variable."""
     return list(getattr(warnings, "_get_filters", lambda: warnings.filters)())
-
-
-def open_descriptors() -> dict[int, os.stat_result]:
-    """Return the `stat` of each file descriptor that this process has open, by its number."""
-    numbers: Iterable[int] = range(256)
-    with contextlib.suppress(OSError):
-        numbers = [*map(int, os.listdir("/dev/fd"))]
-    found = {}
-    for number in numbers:
-        with contextlib.suppress(OSError):
-            found[number] = os.fstat(number)
-    return found
 
 
 def has_managers_lock_or_queue() -> bool:

@@ -27,7 +27,7 @@ import torch
 
 from safeloader._inspection.values import RANDOM_GENERATORS, is_dense
 from safeloader._transport.backends import bytes_at
-from safeloader._transport.memory import Mapping, SharedFile
+from safeloader._transport.memory import MemoryMap, SharedFile
 
 _T = TypeVar("_T", covariant=True)
 _State = tuple[Any, int, list[Any], dict[str, Any]]
@@ -151,7 +151,7 @@ class _Mapped:
 
 
 def _map(file: SharedFile) -> np.ndarray[Any, Any]:
-    return np.frombuffer(Mapping(file, private=True).buffer, np.uint8)
+    return np.frombuffer(MemoryMap(file, private=True).buffer, np.uint8)
 
 
 class _ItemPickler(pickle.Pickler):

@@ -43,7 +43,7 @@ import numpy as np
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._machine import cgroups
 from safeloader._transport.backends import EXHAUSTED, uses_memfd
-from safeloader._transport.memory import Mapping, SharedFile
+from safeloader._transport.memory import MemoryMap, SharedFile
 
 _T = TypeVar("_T")
 
@@ -90,7 +90,7 @@ class Table:
 
     def __init__(self, file: SharedFile) -> None:
         self.file = file
-        self._mapping = Mapping(file)
+        self._mapping = MemoryMap(file)
         self._bytes = memoryview(self._mapping.buffer).cast("B")
         self._words = self._bytes.cast("Q")
 

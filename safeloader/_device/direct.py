@@ -42,7 +42,7 @@ from safeloader._device.choice import on_device
 from safeloader._device.pinning import is_one_run, pinned_copy, run_on_threads
 from safeloader._device.walk import tensors_in
 from safeloader._interrupts import new_lock, raise_if_from_handler
-from safeloader._transport.memory import Mapping, format_bytes
+from safeloader._transport.memory import MemoryMap, format_bytes
 from safeloader._transport.slots import BLOCK, SMALL, Lease, Segment, lease_of
 
 # Why a tensor did not go directly, as `stats().transfer_reason` gives it.
@@ -230,7 +230,7 @@ class OverBudget(NotDirect):
 class _SealedSegment:
     """The second mapping of one segment, with the ranges of it that are registered."""
 
-    mapping: Mapping
+    mapping: MemoryMap
     device: torch.device  # whose context is used to register and unregister
     sizes: dict[int, int] = field(default_factory=dict)  # of each registered range, by its offset
     readers: weakref.WeakSet[Reader] = field(default_factory=weakref.WeakSet)

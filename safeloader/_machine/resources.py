@@ -8,6 +8,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from safeloader._machine import cgroups
@@ -85,3 +86,15 @@ def birth_of(pid: int) -> int | None:
     except (FileNotFoundError, ProcessLookupError):
         return None
     return int(fields[19]) if fields and fields[0] not in (b"Z", b"X") else None
+
+
+def open_descriptors() -> dict[int, os.stat_result]:
+    """Return the `stat` of each file descriptor that this process has open, by its number."""
+    numbers: Iterable[int] = range(256)
+    with contextlib.suppress(OSError):
+        numbers = [*map(int, os.listdir("/dev/fd"))]
+    found = {}
+    for number in numbers:
+        with contextlib.suppress(OSError):
+            found[number] = os.fstat(number)
+    return found

@@ -16,7 +16,7 @@ import signal
 import sys
 import traceback
 
-from safeloader._transport.memory import Mapping, SharedFile, SharedLog
+from safeloader._transport.memory import MemoryMap, SharedFile, SharedLog
 
 SIZE = 4096
 # The words that the worker writes: where it is, and how many Tasks and Drops it has come to.
@@ -65,7 +65,7 @@ class Status:
     """One process's view of a status page. The trainer's view can also read the log."""
 
     def __init__(self, page: SharedFile, log: SharedLog | None = None) -> None:
-        self.words = memoryview(Mapping(page).buffer).cast("B").cast("q")
+        self.words = memoryview(MemoryMap(page).buffer).cast("B").cast("q")
         self._log = log
 
     def new_text(self) -> str:

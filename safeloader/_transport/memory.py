@@ -1,6 +1,6 @@
 """Memory that several processes share: making, sending and mapping it, and running out of it.
 
-A `SharedFile` is a piece of shared memory, and a `Mapping` makes it readable in this process. They
+A `SharedFile` is a piece of shared memory, and a `MemoryMap` shows it in this process. They
 hold the workers' batches, the dataset's arrays and each worker's status page. A `SharedLog` is a
 shared file that grows. The system calls behind all three are in `posix.py` and `windows.py`.
 
@@ -238,7 +238,7 @@ class SharedFile:
         return _find, (self._key, self.size, name)
 
 
-class Mapping:
+class MemoryMap:
     """A shared file as this process sees it: `size` bytes at `address`, wrapped in `buffer`.
 
     The memory stays mapped for as long as anything refers to `buffer`, such as an array made from
@@ -247,7 +247,7 @@ class Mapping:
 
     def __init__(self, file: SharedFile, *, private: bool = False) -> None:
         self.size = file.size
-        self._sealed: Mapping | None = None
+        self._sealed: MemoryMap | None = None
         with explaining_shortage(self.size):
             self.buffer = system.view(file.handle, self.size, private)
         self.address = ctypes.addressof(self.buffer)
@@ -273,7 +273,7 @@ class Mapping:
         if sys.platform == "linux":
             libc().madvise(self.address + offset, size, _MADV_POPULATE_READ)
 
-    def sealed(self) -> Mapping:
+    def sealed(self) -> MemoryMap:
         """Keep every process from discarding this memory's pages, and return a second mapping.
 
         Memory must be sealed before it is registered with CUDA, because the GPU would go on reading
@@ -283,7 +283,7 @@ class Mapping:
         if self._sealed is None:
             if (file := self._file) is None:
                 raise OSError(errno.EBADF, "This shared memory has been released")
-            second = Mapping(file)  # this comes first, because the seal would forbid it
+            second = MemoryMap(file)  # this comes first, because the seal would forbid it
             system.seal(file.handle)
             self._sealed, self._file, second._file = second, None, None
         return self._sealed

@@ -54,7 +54,7 @@ import torch
 
 from safeloader._interrupts import new_lock
 from safeloader._transport import forks
-from safeloader._transport.memory import Mapping, SharedFile
+from safeloader._transport.memory import MemoryMap, SharedFile
 
 Array = np.ndarray[Any, Any]
 
@@ -113,7 +113,7 @@ class _ArenaSegment:
 
     number: int
     file: SharedFile
-    mapping: Mapping
+    mapping: MemoryMap
     used: int = 0  # where the last slot ends
     slots: list[Slot] = field(default_factory=list)  # emptied when the segment is retired
 
@@ -289,7 +289,7 @@ class Arena:
         """Make and map a segment, and tell the trainer of it."""
         file = SharedFile(size)
         self._count += 1
-        segment = _ArenaSegment(self._count, file, Mapping(file))
+        segment = _ArenaSegment(self._count, file, MemoryMap(file))
         self._segments.append(segment)
         self._announce(NewSegment(segment.number, file))
         return segment
@@ -313,7 +313,7 @@ def _capacity(size: int) -> int:
 class Segment:
     """One of a worker's segments, as the trainer maps it."""
 
-    def __init__(self, mapping: Mapping, inbox: Inbox) -> None:
+    def __init__(self, mapping: MemoryMap, inbox: Inbox) -> None:
         self.mapping = mapping
         self.inbox = weakref.ref(inbox)
         self.borrowed: dict[int, SlotRef] = {}  # the slots that may still be read, by number
@@ -416,7 +416,7 @@ class Inbox:
         If it was not, the error is raised later, for each batch that lies in the segment.
         """
         try:
-            self._segments[new.number] = Segment(Mapping(new.file), self)
+            self._segments[new.number] = Segment(MemoryMap(new.file), self)
         except OSError as error:
             self._segments[new.number] = copy.copy(error)  # a copy keeps no frames alive
             return False

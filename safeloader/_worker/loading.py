@@ -29,8 +29,9 @@ import torch
 from torch.utils.data import Dataset
 
 from safeloader._batches.messages import Delivery, Prepare, ScriptCode
-from safeloader._compat.processes import open_descriptors, running_frames
+from safeloader._compat.processes import running_frames
 from safeloader._errors import SafeLoaderWarning
+from safeloader._machine.resources import open_descriptors
 from safeloader._process import signals
 from safeloader._process.startup import leave_directory, return_freed_memory, worker_environment
 from safeloader._process.status import IMPORTING, LOADING, STAGE

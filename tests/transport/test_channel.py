@@ -11,7 +11,7 @@ import pytest
 
 from safeloader._transport import memory
 from safeloader._transport.channel import Channel, socket_pair
-from safeloader._transport.memory import Mapping, SharedFile, collect_files, with_files
+from safeloader._transport.memory import MemoryMap, SharedFile, collect_files, with_files
 
 BACK_ENDS = {
     "default": {},
@@ -74,7 +74,7 @@ def test_two_busy_ends_neither_block_nor_reorder(ends):
     as_another_process()
     for end in ends:
         *arrived, last = receive(end, 5)
-        assert arrived == messages and Mapping(last).buffer.raw == b"late"
+        assert arrived == messages and MemoryMap(last).buffer.raw == b"late"
 
 
 def test_the_end_of_a_conversation(ends):
@@ -92,9 +92,9 @@ def test_a_file_is_shared_and_a_private_mapping_is_not(ends):
     as_another_process()
     ((first, second),) = receive(ends[1])
     assert first is second is not file
-    Mapping(first, private=True).buffer[0] = b"x"
-    Mapping(first).buffer[1] = b"y"
-    assert Mapping(file).buffer.raw == b"aycd"
+    MemoryMap(first, private=True).buffer[0] = b"x"
+    MemoryMap(first).buffer[1] = b"y"
+    assert MemoryMap(file).buffer.raw == b"aycd"
 
 
 def test_many_files_in_one_message(ends):
@@ -102,7 +102,7 @@ def test_many_files_in_one_message(ends):
     ends[0].send(files)
     as_another_process()
     (arrived,) = receive(ends[1])
-    assert [int(Mapping(file).buffer.raw) for file in arrived] == list(range(len(files)))
+    assert [int(MemoryMap(file).buffer.raw) for file in arrived] == list(range(len(files)))
 
 
 def test_a_file_inside_another_pickle(ends):
@@ -112,7 +112,7 @@ def test_a_file_inside_another_pickle(ends):
     ends[0].send(with_files(pickle.dumps, file))
     as_another_process()
     (data,) = receive(ends[1])
-    assert Mapping(pickle.loads(data)).buffer.raw == b"inner"
+    assert MemoryMap(pickle.loads(data)).buffer.raw == b"inner"
 
 
 def test_a_file_that_its_sender_has_closed(ends):
@@ -122,9 +122,9 @@ def test_a_file_that_its_sender_has_closed(ends):
     (file,) = receive(ends[1])
     if ends[0].socket.family == socket.AF_INET:
         with pytest.raises(FileNotFoundError):
-            Mapping(file)
+            MemoryMap(file)
     else:
-        assert Mapping(file).buffer.raw == b"gone" != Mapping(other).buffer.raw
+        assert MemoryMap(file).buffer.raw == b"gone" != MemoryMap(other).buffer.raw
 
 
 @with_descriptors
@@ -141,7 +141,7 @@ def test_no_room_for_a_descriptor(ends):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert (text, lost.size) == ("text", file.size)
     with pytest.raises(OSError, match="ulimit -n") as caught:
-        Mapping(lost)
+        MemoryMap(lost)
     assert caught.value.errno == errno.EMFILE
 
 
@@ -152,6 +152,6 @@ def test_nothing_stays_open_or_is_inherited(ends):
     as_another_process()
     (arrived,) = receive(ends[1])
     assert not os.get_inheritable(arrived.handle) and not os.get_inheritable(file.handle)
-    buffer = Mapping(arrived).buffer
+    buffer = MemoryMap(arrived).buffer
     del file, arrived
     assert len(os.listdir("/dev/fd")) == before and buffer.raw == b"a"

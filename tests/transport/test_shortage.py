@@ -10,7 +10,7 @@ from loopback import Loopback
 
 from safeloader._machine import cgroups
 from safeloader._transport import backends, slots
-from safeloader._transport.memory import Mapping, SharedFile, explaining_shortage
+from safeloader._transport.memory import MemoryMap, SharedFile, explaining_shortage
 
 MIB = 1 << 20
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="control groups are Linux's")
@@ -76,7 +76,7 @@ def test_pages_are_claimed_where_the_system_has_no_call_for_it(monkeypatch):
     file.write(3 * MIB + 5, memoryview(b"kept"))
     file.reserve(MIB, 2 * MIB + 5)
     assert os.fstat(file.handle).st_blocks * 512 >= 2 * MIB
-    assert Mapping(file).buffer[3 * MIB + 5 : 3 * MIB + 9] == b"kept"
+    assert MemoryMap(file).buffer[3 * MIB + 5 : 3 * MIB + 9] == b"kept"
 
 
 @pytest.mark.parametrize("size", [0, 5 * MIB])

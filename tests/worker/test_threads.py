@@ -107,7 +107,7 @@ def test_no_threads_is_an_error():
 @posix
 def test_ctrl_c_ends_the_program_while_a_read_is_stuck(tmp_path):
     source = """
-        import signal, threading
+        import signal, threading, time
         import safeloader
 
         class Stuck:
@@ -115,10 +115,16 @@ def test_ctrl_c_ends_the_program_while_a_read_is_stuck(tmp_path):
                 return 1
 
             def __getitem__(self, index):
-                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-                threading.Event().wait()
+                # Python misses a signal that comes just as a wait begins, so it is repeated.
+                while True:
+                    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                    time.sleep(0.1)
 
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def interrupt_once(*_):
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGINT, interrupt_once)
         try:
             list(safeloader.DataLoader(Stuck(), fetch_threads=2))
         except KeyboardInterrupt:

@@ -40,6 +40,7 @@ from safeloader._check.comparing import outline
 from safeloader._compat import loading, processes
 from safeloader._containers.shared_cache import keep_writes_private
 from safeloader._interrupts import with_setting, without_warnings
+from safeloader._machine.resources import open_descriptors
 from safeloader._process import startup
 from safeloader._process.status import private_words
 from safeloader._snapshot.program.file_guard import unchanged_files
@@ -192,7 +193,7 @@ class _Fork:
         logging.disable()
         warnings.simplefilter("ignore")
         keep_writes_private()
-        descriptors = processes.open_descriptors()
+        descriptors = open_descriptors()
         del descriptors[self._end.fileno()]
         _make_memory_private(libc, descriptors)
         _detach(descriptors)

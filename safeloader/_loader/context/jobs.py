@@ -29,7 +29,7 @@ from safeloader._process.status import private_words
 from safeloader._snapshot.handles.spawning import AtStart, given_at_start, is_spawn_only
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.program.script import note_loader_use
-from safeloader._transport.memory import Mapping, SharedFile, collect_files
+from safeloader._transport.memory import MemoryMap, SharedFile, collect_files
 from safeloader._worker.loading import DatasetLoader
 
 _SCRIPT_FAILED = (
@@ -57,7 +57,7 @@ def receive(files: list[SharedFile], given: bytes) -> Job:
 
     The first file holds the `Header`, which refers to the other files.
     """
-    delivery, part = pickle.loads(Mapping(files[0], private=True).buffer)
+    delivery, part = pickle.loads(MemoryMap(files[0], private=True).buffer)
     loader = DatasetLoader(given, private_words())
     if part is not None:
         return _worker_job(loader, delivery, part)

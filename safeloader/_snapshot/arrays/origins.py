@@ -26,7 +26,7 @@ import torch
 
 from safeloader._snapshot.handles.spawning import is_shared_ctypes
 from safeloader._transport.backends import PREFIX, descriptor_path
-from safeloader._transport.memory import Mapping, SharedFile
+from safeloader._transport.memory import MemoryMap, SharedFile
 
 # Matches the shared and the read-only mappings in /proc/self/maps. A private, writable mapping may
 # hold the trainer's edits, so it is copied.
@@ -77,7 +77,9 @@ def _map_again(path: str, inode: int, writable: bool) -> mmap.mmap:
 
 
 def _map_sent(file: SharedFile, writable: bool) -> Any:
-    return Mapping(file).buffer if writable else mmap.mmap(file.handle, 0, access=mmap.ACCESS_READ)
+    return (
+        MemoryMap(file).buffer if writable else mmap.mmap(file.handle, 0, access=mmap.ACCESS_READ)
+    )
 
 
 class _Range(NamedTuple):

@@ -23,7 +23,7 @@ from multiprocessing import reduction
 from types import CodeType
 from typing import Any
 
-from safeloader._compat.processes import open_descriptors
+from safeloader._machine.resources import open_descriptors
 
 _SURE_NAMES = frozenset({"pread", "preadv", "pwrite", "readv", "lseek", "fdopen"})
 # These names have other uses, and so count only straight after their module's name.

@@ -21,7 +21,7 @@ from safeloader._snapshot.arrays.buffers import Span
 from safeloader._snapshot.pickling.pickler import Payload
 from safeloader._snapshot.pickling.unpacking import PayloadRef
 from safeloader._transport.backends import bytes_at, libc, uses_proc
-from safeloader._transport.memory import Mapping, SharedFile, merge_overlaps
+from safeloader._transport.memory import MemoryMap, SharedFile, merge_overlaps
 
 # Smaller spans go with the pickle, so that a changed counter does not cost a copy of a big array.
 _LARGE = 1 << 20
@@ -39,7 +39,7 @@ class Block:
 
     def __init__(self, pieces: Sequence[_Piece]) -> None:
         self.file = SharedFile(_extent(pieces))
-        self._mapping: Mapping | None = None
+        self._mapping: MemoryMap | None = None
         for _, group in itertools.groupby(pieces, lambda piece: _batch_of(*piece)):
             self._write(list(group))
 
@@ -57,7 +57,7 @@ class Block:
         """Whether this block's bytes equal the current bytes of these pieces."""
         if _extent(pieces) != self.file.size:
             return False
-        self._mapping = self._mapping or Mapping(self.file)
+        self._mapping = self._mapping or MemoryMap(self.file)
         start, compare = self._mapping.address, libc().memcmp
 
         def equal(piece: _Piece) -> bool:

@@ -43,7 +43,7 @@ from safeloader._snapshot.state.overlay import Overlay
 from safeloader._snapshot.state.sections import Later
 from safeloader._snapshot.state.table import Record, State
 from safeloader._transport import tokens
-from safeloader._transport.memory import Mapping, SharedFile
+from safeloader._transport.memory import MemoryMap, SharedFile
 from safeloader._user_code import is_user_module, namespace_of
 
 
@@ -76,7 +76,7 @@ class _Memory:
 
     def __init__(self, ref: PayloadRef) -> None:
         self._attached = ref.attached
-        self._buffers = [Mapping(file, private=True).buffer for file in ref.files]
+        self._buffers = [MemoryMap(file, private=True).buffer for file in ref.files]
         offset, count = ref.places
         self._places = np.ndarray((count, 2), np.int64, self._buffers[0], offset).tolist()
         self.dataset = _view(self._buffers[0], *ref.pickle)
@@ -124,7 +124,7 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
     memory, is_first = _Memory(ref), not _overlays
     state: State
     state, record, references = pickle.loads(
-        memoryview(Mapping(ref.state[0], private=True).buffer).cast("B")[ref.state[1] :]
+        memoryview(MemoryMap(ref.state[0], private=True).buffer).cast("B")[ref.state[1] :]
     )
     _overlays.append(overlay := _overlay if is_first else Overlay(only_adds=True))
     if is_first:

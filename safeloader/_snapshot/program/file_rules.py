@@ -31,7 +31,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from safeloader._compat.processes import open_descriptors
+from safeloader._machine.resources import open_descriptors
 from safeloader._snapshot.program.loguru_relay import is_relayed
 from safeloader._user_code import Line, user_frame, user_line
 

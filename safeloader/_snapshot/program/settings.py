@@ -361,11 +361,6 @@ def _group_answers() -> dict[str, object]:
     }
 
 
-def rank_and_world_size() -> tuple[Any, Any]:
-    answers = _group_answers()
-    return answers.get("get_rank", 0), answers.get("get_world_size", 1)
-
-
 def answer_for_process_group() -> None:
     """Patch `torch.distributed` in a worker, so that `get_rank()` gives the trainer's rank.
 
