@@ -117,6 +117,15 @@ def mapping(access=mmap.ACCESS_READ):
     return mapped
 
 
+@pytest.fixture(autouse=True)
+def released():
+    """Some tests unpack a payload in this process, which must not keep a worker's state."""
+    yield
+    if unpacking._overlays:
+        with unpacking.released():
+            unpacking._overlay.drop()
+
+
 def reopened(handle):
     """What a worker would get for this handle, but in this process."""
     stored = PayloadCache().store(pack(handle))

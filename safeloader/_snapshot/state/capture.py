@@ -12,11 +12,13 @@ import collections
 import contextlib
 import copyreg
 import enum
+import functools
 import itertools
 import marshal
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,12 +42,14 @@ from safeloader._snapshot.pickling import identities, instances
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo, find
 from safeloader._snapshot.program.reach import NAMESPACES
 from safeloader._snapshot.state.records import (
+    MANY_OBJECTS,
     SMALL,
     Contents,
     RecordPacker,
     Shadows,
     TooLarge,
     has_identity,
+    refused,
 )
 from safeloader._snapshot.state.table import KEEP, At, Entry, Kind, Named, Owner, Record, Scope
 from safeloader._transport import forks, tokens
@@ -409,6 +413,11 @@ class Capture:
                 node = holder if _is_sealed(type(holder.obj)) else node
                 if holder.obj is obj:
                     break
+            is_slow = len(contents.inner) > MANY_OBJECTS and node.obj is not culprit
+            if is_slow and type(error) is not TooLarge:
+                with contextlib.suppress(TypeError):  # not every object has weak references
+                    forget = functools.partial(refused.pop, id(node.obj))
+                    refused[id(node.obj)] = weakref.ref(node.obj, forget), error
             if node.obj is obj:
                 raise error
             if id(node.obj) not in self.nodes or type(error) is TooLarge:

@@ -46,9 +46,7 @@ from safeloader._snapshot.program.modules import ModuleIndex
 SMALL = 1 << 20  # bytes. A value up to this size is always sent
 MODERATE = 16 << 20  # bytes. The limit for a value that worker code may or may not read
 _BYTES_FOR_AN_OBJECT = 64
-_MOST_MERGED = (
-    5000  # objects. A client such as boto3's has twenty times as many, nearly all private
-)
+MANY_OBJECTS = 5000  # a client such as boto3's has twenty times as many, nearly all private
 _CONSTANTS = (
     *(re.Pattern, pathlib.PurePath, logging.Logger, enum.Enum, range, slice, type(...)),
     *(datetime.date, datetime.timedelta, decimal.Decimal, np.dtype, np.generic, np.ufunc),
@@ -56,6 +54,8 @@ _CONSTANTS = (
     *(types.WrapperDescriptorType, types.MethodDescriptorType, *DEFINITIONS),
 )
 _BY_PARTS = contextvars.ContextVar, threading.local, types.MappingProxyType
+# Large objects of libraries that have failed, with their errors. Finding that out again is slow.
+refused: dict[int, tuple[weakref.ref[Any], Exception]] = {}
 
 
 class TooLarge(Exception):
@@ -175,7 +175,7 @@ class RecordPacker(Packer):
             if obj is not self._root and self._has_node(obj):
                 self._contents.referred[key] = obj
                 return key
-            is_many = self._shadows is Shadows.HANDLES_AND_CODE and len(self._met) > _MOST_MERGED
+            is_many = self._shadows is Shadows.HANDLES_AND_CODE and len(self._met) > MANY_OBJECTS
             if self._file.room < 0 or is_many:
                 raise TooLarge
             if cls in CONTAINERS and len(obj) * _BYTES_FOR_AN_OBJECT > self._limit:
@@ -212,6 +212,8 @@ class RecordPacker(Packer):
             return super().reducer_override(obj)
         is_limited, count = self._limit < math.inf, len(self.at_start)
         try:
+            if id(obj) in refused and not self._shadows:
+                raise refused[id(obj)][1]
             is_shadow = self._shadows and (_has_finalizer(cls) or self._is_shadowed_code(cls))
             if is_shadow or (is_limited and _is_costly(obj)):
                 raise TooLarge
