@@ -89,6 +89,8 @@ class Section:
 # The sections of earlier epochs, by name. A forked child would have its parent's tokens in them.
 earlier: dict[str, Section] = {}
 forks.in_child(earlier.clear)
+# The length of each list or dict that was too large last time, by its id. Weighing it is slow.
+_large: dict[int, int] = {}
 
 
 class Capture:
@@ -113,6 +115,7 @@ class Capture:
         self.arrays, self.at_start = Arrays(arrays.copies_devices), list[object]()
         self.splits_instances = False  # whether each instance becomes an `Owner`
         self._held, self._first_span = held, len(arrays.spans)
+        self._large: dict[int, int] = {}
         self._pending: dict[int, tuple[Any, Node | None, Section]] = {}
         self._queue: collections.deque[int] = collections.deque()
         self._process_objects = instances.process_object_names()
@@ -159,7 +162,7 @@ class Capture:
         """Describe what a reused section refers to, if the section that had it has changed."""
         found = set()
         for section in [x for x in self.sections.values() if x.frozen]:
-            for key in section.refers.keys() - self.nodes.keys():
+            for key in [*itertools.filterfalse(self.nodes.__contains__, section.refers)]:
                 if key not in self.inside and key not in self.reserved:
                     self.entry(*section.refers[key], self.sections[""])
                     found.add(key)
@@ -182,6 +185,8 @@ class Capture:
             if not section.frozen:
                 is_kept = section.ledger and passing.isdisjoint(section.refers)
                 section.frozen = next(_versions) if is_kept else 0, pickle.dumps(section.nodes, 5)
+        _large.clear()
+        _large.update(self._large)
         earlier.clear()
         earlier.update({name: x for name, x in self.sections.items() if x.frozen and x.frozen[0]})
         frozen = {name: x.frozen for name, x in self.sections.items() if x.frozen}
@@ -345,9 +350,13 @@ class Capture:
     def add_record(self, obj: Any, path: Node | None, section: Section, limit: float) -> None:
         """Pickle a value, with a gap for each part that will not go. Failing that, it is a gap."""
         try:
+            if limit == SMALL and type(obj) in (list, dict) and _large.get(id(obj)) == len(obj):
+                raise TooLarge
             record = self.pickle(obj, path, section, limit)
         except Exception as error:
             raise_if_from_handler(error)
+            if type(error) is TooLarge and type(obj) in (list, dict):
+                self._large[id(obj)] = len(obj)
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:
             self.put(obj, record, section)

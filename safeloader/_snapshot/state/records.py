@@ -302,8 +302,12 @@ class _Limited(io.BytesIO):
 
 @per_class
 def _is_constant(cls: type) -> bool:
-    is_marker = cls.__module__ in ("typing", "typing_extensions") or cls.__name__ == "_FIELD_BASE"
-    return is_marker or issubclass(cls, _CONSTANTS)
+    is_marker = cls.__name__ in ("_FIELD_BASE", "_tuplegetter", "_Substitute")
+    return (
+        is_marker
+        or cls.__module__ in ("typing", "typing_extensions")
+        or issubclass(cls, _CONSTANTS)
+    )
 
 
 @per_class

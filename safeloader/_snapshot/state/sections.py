@@ -165,7 +165,7 @@ class Sections(abc.ABC):
         if not at or at[0] not in self._section_of:
             return ABSENT
         start, *steps = at
-        node, name = self._node(start), steps[0][1] if steps else None
+        node, name = self._node(start), steps[0][1] if steps else ""
         if steps and start in self._before and name not in SHELL_FIELDS:
             return follow(self._before[start].get(name, ABSENT), steps[1:])
         is_scope = type(node) is Owner and node.kind is Kind.SCOPE
