@@ -36,6 +36,6 @@ or if `main` had assigned another, using `CLIENT` would raise an error that name
 Nothing predicts what has changed: every small value is sent. Reading the user's code only decides
 about large values and holes, and a wrong guess there ends in an error that names the value.
 
-**Why a later epoch starts quickly.** The table has a *section* for each module. Both sides keep a
+**Why a later epoch starts quickly.** The table has *sections* for each module. Both sides keep a
 section from epoch to epoch, for as long as a `Ledger` shows that nothing in it has changed.
 """

@@ -51,12 +51,23 @@ from safeloader._snapshot.state.records import (
     has_identity,
     refused,
 )
-from safeloader._snapshot.state.table import KEEP, At, Entry, Kind, Named, Owner, Record, Scope
+from safeloader._snapshot.state.table import (
+    DEFINITIONS_OF,
+    KEEP,
+    At,
+    Entry,
+    Kind,
+    Named,
+    Owner,
+    Record,
+    Scope,
+)
 from safeloader._transport import forks, tokens
 from safeloader._user_code import namespace_of
 
 _CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
 _COLLATED = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks about these
+_TABLES = list, dict, collections.defaultdict, collections.OrderedDict
 _marshalled = per_code(marshal.dumps)
 _versions = itertools.count(1)
 
@@ -73,15 +84,16 @@ class Gap:
 
 @dataclass(eq=False)
 class Section:
-    """The nodes of one module, or of one variable of a library."""
+    """The nodes of one module's values or definitions, or of one variable of a library."""
 
-    root: object  # the module's globals, or what says how the variable was described
+    root: Any  # the module's globals, or what says how the variable was described
     ledger: Ledger | None  # None if it cannot be kept for a later epoch
     nodes: dict[int, Any] = field(default_factory=dict)
     objects: dict[int, Any] = field(default_factory=dict)  # this keeps their ids from being reused
     contents: dict[int, Contents] = field(default_factory=dict)  # of the records
     inside: dict[int, tuple[int, int]] = field(default_factory=dict)  # as in `State.inside`
     refers: dict[int, tuple[Any, Node | None]] = field(default_factory=dict)  # with their paths
+    homes: list[tuple[str, object]] = field(default_factory=list)  # globals that must not change
     definitions: list[Any] = field(default_factory=list)  # the classes and functions with tokens
     frozen: tuple[int, bytes] | None = None  # its version and its pickle, once it is complete
 
@@ -126,14 +138,15 @@ class Capture:
     def add_modules(self, modules: Iterable[ModuleInfo]) -> None:
         """Describe these modules, or take their sections from an earlier epoch."""
         modules = [x for x in modules if x.name not in self.scopes]
-        stale = [x for x in modules if not self.reuse(x.name, x.namespace)]
-        for module in stale:
-            self.open(module.name, module.namespace, keeps=module is not self.modules.main)
         for module in modules:
             self.scopes[module.name] = id(module.namespace)
-        for module in stale:
-            self.entry(module.namespace, None, self.sections[module.name])
-            self.finish()
+            for name in (module.name + DEFINITIONS_OF, module.name):
+                if not self.reuse(name, module.namespace):
+                    self.open(name, module.namespace, keeps=module is not self.modules.main)
+        for module in modules:
+            if not self.sections[module.name].frozen:
+                self.entry(module.namespace, None, self.sections[module.name])
+                self.finish()
 
     def reuse(self, name: str, root: object) -> bool:
         """Add the section of this name from an earlier epoch, if it is still true."""
@@ -142,9 +155,10 @@ class Capture:
             return False
         is_alike = section.root is root or (type(root) is tuple and section.root == root)
         taken = self._held.keys(), self.inside.keys(), self.nodes.keys(), self.reserved
-        if not (is_alike and all(x.isdisjoint(section.inside.keys()) for x in taken)):
-            return False
-        if not section.ledger.is_unchanged():
+        is_free = all(keys.isdisjoint(section.inside.keys()) for keys in taken)
+        is_free = is_free and self.nodes.keys().isdisjoint(section.nodes.keys())
+        at_home = is_alike and all(section.root.get(name) is x for name, x in section.homes)
+        if not (is_free and at_home and section.ledger.is_unchanged()):
             return False
         self.sections[name] = section
         self.nodes |= section.nodes
@@ -275,6 +289,8 @@ class Capture:
             path, home_name = self._home(kind, obj, section) or (path, None)
         if home_name and (own := self.sections.get(home_name)) and not own.frozen:
             section = own
+            if path and path.parent and path.parent.obj is own.root:
+                own.homes.append((path.key, obj))
         if section.ledger:
             section.ledger.add(obj)
         is_split = kind is Kind.INSTANCE and not isinstance(obj, enum.Enum)
@@ -329,10 +345,10 @@ class Capture:
         )
 
     def _home(self, kind: Kind, obj: Any, section: Section) -> tuple[Node, str | None] | None:
-        """The place at which a definition's own name leads to it, and the name of its module."""
+        """The place at which a definition's own name leads to it, and the name of its section."""
         if kind is Kind.INSTANCE and isinstance(obj, enum.Enum):
             members = Node(None, Node.root("", type(obj)), Step.ATTRIBUTE, "_member_map_")
-            return Node(obj, members, Step.ITEM, obj._name_), type(obj).__module__
+            return Node(obj, members, Step.ITEM, obj._name_), None
         if kind not in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE) or not self.modules.holds(
             obj, False
         ):
@@ -343,19 +359,19 @@ class Capture:
         first, _, rest = outer.partition(".")
         holder = find(module.namespace[first], rest) if outer else module.namespace
         self.entry(holder, None, section)
-        return Node(obj, Node.root("", holder), Step.ATTRIBUTE, name), module.name
+        return Node(obj, Node.root("", holder), Step.ATTRIBUTE, name), module.name + DEFINITIONS_OF
 
     # ---- Records ----
 
     def add_record(self, obj: Any, path: Node | None, section: Section, limit: float) -> None:
         """Pickle a value, with a gap for each part that will not go. Failing that, it is a gap."""
         try:
-            if limit == SMALL and type(obj) in (list, dict) and _large.get(id(obj)) == len(obj):
+            if limit == SMALL and type(obj) in _TABLES and _large.get(id(obj)) == len(obj):
                 raise TooLarge
             record = self.pickle(obj, path, section, limit)
         except Exception as error:
             raise_if_from_handler(error)
-            if type(error) is TooLarge and type(obj) in (list, dict):
+            if type(error) is TooLarge and type(obj) in _TABLES:
                 self._large[id(obj)] = len(obj)
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:

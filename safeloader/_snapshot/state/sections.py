@@ -24,6 +24,7 @@ from safeloader._inspection.parts import (
 from safeloader._snapshot.pickling.fingerprints import Compare
 from safeloader._snapshot.pickling.stand_ins import Refusal
 from safeloader._snapshot.state.table import (
+    DEFINITIONS_OF,
     At,
     Entry,
     Kind,
@@ -86,6 +87,8 @@ class Sections(abc.ABC):
                 self._section_of |= dict.fromkeys(section.nodes, section)
             for definition, token in self._sections[name].tokens:
                 tokens.adopt(definition, token)
+        for name in state.modules:  # a worker gets to a module's definitions through its globals
+            self._sections[name].uses.add(self._sections[name + DEFINITIONS_OF])
 
     def end(self) -> None:
         """Undo the sections that served one epoch, or in which worker code has changed anything."""

@@ -17,6 +17,9 @@ from safeloader._inspection.graph import Step
 Entry = Any
 At = tuple[Any, ...]
 KEEP: Entry = [0]  # the entry for a name that keeps the value which the worker's import gave it
+# A module has two sections, so that a changed value does not cost a new look at every function.
+# One has the module's name, and the one for its classes and functions has this after that name.
+DEFINITIONS_OF = ":definitions"
 
 
 class Named(NamedTuple):
