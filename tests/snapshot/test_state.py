@@ -36,6 +36,7 @@ test_arrays_in_files = scenario_test(PROGRAMS / "arrays.py", env={"SAFELOADER_ME
 test_top_level_objects = scenario_test(PROGRAMS / "top_level.py")
 test_library_setup = scenario_test(PROGRAMS / "setup_calls.py")
 test_library_setup_with_no_guard = scenario_test(PROGRAMS / "setup_calls.py", without_guard)
+test_copies = scenario_test(PROGRAMS / "copies.py")
 test_odd_places = scenario_test(PROGRAMS / "observed.py")
 test_odd_places_with_no_guard = scenario_test(PROGRAMS / "observed.py", without_guard)
 

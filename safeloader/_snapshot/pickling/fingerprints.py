@@ -69,6 +69,13 @@ def fingerprint(value: object, copied: Container[int] = (), whole: bool = False)
     With `whole`, the result is then empty. It is also empty if the value holds any of `copied`
     that is hashed by its identity.
     """
+    try:
+        return _fingerprint(value, copied, whole)
+    except RecursionError:  # sets that hold each other's holders have no order to go by
+        return b""
+
+
+def _fingerprint(value: object, copied: Container[int] = (), whole: bool = False) -> bytes:
     digest, pending = hashlib.sha256(), [value]
     seen: dict[int, tuple[int, object]] = {}
     while pending:
@@ -101,7 +108,10 @@ def are_equal(first: object, second: object, known: dict[tuple[int, int], Any]) 
         if one is not other and pair not in known and pair not in assumed:
             if type(one) is not type(other):
                 return False
-            (content, parts), (others, other_parts) = map(_content_and_parts, (one, other))
+            try:
+                (content, parts), (others, other_parts) = map(_content_and_parts, (one, other))
+            except RecursionError:
+                return False
             if len(parts) != len(other_parts) or memoryview(content) != memoryview(others):
                 return False
             assumed[pair] = one, other
@@ -127,15 +137,18 @@ def _content_and_parts(obj: Any) -> tuple[Any, list[Any]]:
     cls = type(obj)
     if cls in ATOMS or cls is complex:
         return marshal.dumps(obj, 2), []  # later versions also tell which objects are shared
+    if cls is types.CodeType:
+        return obj.co_code, [obj.co_names, obj.co_consts]
     if cls is types.FunctionType and "<" in obj.__qualname__:
-        return obj.__code__.co_code, [obj.__code__.co_consts, obj.__defaults__, captured(obj)]
-    if issubclass(cls, (type, types.FunctionType, types.CodeType)):
-        return getattr(obj, "__qualname__", "").encode(), []
+        return b"", [obj.__code__, obj.__defaults__, obj.__kwdefaults__, captured(obj)]
+    if issubclass(cls, (type, types.FunctionType)):
+        return f"{obj.__module__}.{obj.__qualname__}".replace("__mp_main", "__main").encode(), []
     if issubclass(cls, types.ModuleType):
         return str(namespace_of(obj).get("__name__")).strip("_").removeprefix("mp_").encode(), []
     if cls is types.GeneratorType:
         frame = obj.gi_frame
-        return obj.__qualname__.encode(), [frame.f_lasti, *frame.f_locals.values()] if frame else []
+        place = [frame.f_lasti, obj.gi_yieldfrom, *frame.f_locals.values()] if frame else []
+        return obj.__qualname__.encode(), place
     if _is_hash(obj):
         return obj.digest(*[32] * (not obj.digest_size)), []
     if cls.__module__ == "itertools":  # the text of a `count` or a `repeat` has its position
@@ -163,7 +176,7 @@ def _content_and_parts(obj: Any) -> tuple[Any, list[Any]]:
             return _OPAQUE, [public]
     parts = [*seed_of(obj, base), *items_of(obj)]
     if base in (set, frozenset):  # their order depends on the process's hash seed
-        parts = sorted(map(fingerprint, parts))
+        parts = sorted(map(_fingerprint, parts))
     attributes = attributes_of(obj)
     parts += [*attributes, *attributes.values()]
     return (marshal.dumps(parts, 2), []) if ATOMS.issuperset(map(type, parts)) else (b"", parts)

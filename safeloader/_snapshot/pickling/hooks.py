@@ -2,7 +2,7 @@
 
 A `__getstate__` is often written for checkpoints, and drops an attribute that samples depend on.
 Such an attribute travels beside the hook's state, and is set once the hook has run. An attribute
-that the class makes again by itself, such as a connection, is left to the class.
+that may be a handle, and that the class makes again by itself, is left to the class.
 """
 
 from __future__ import annotations
@@ -11,13 +11,16 @@ import copyreg
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+import torch
+
 from safeloader._inspection.graph import ATOMS, Reduction, class_attribute, per_class
 from safeloader._inspection.names import names_used_by
 from safeloader._inspection.ownership import is_user_class, user_methods
 from safeloader._inspection.parts import attributes_of, set_attribute, set_attributes
 from safeloader._inspection.source import Given, assignments_in_function
 from safeloader._snapshot.pickling.instances import hook_owners
-from safeloader._snapshot.pickling.stand_ins import Withheld
+from safeloader._snapshot.pickling.stand_ins import StandIn
 from safeloader._snapshot.program.first_use import FirstUse
 from safeloader._user_code import namespace_of
 
@@ -35,8 +38,15 @@ def dropped_attributes(obj: object, reduction: Reduction) -> dict[str, Any]:
     sent = state if type(state) is dict else {}
     if has_users_hook(cls):
         found = {x: y for x, y in attributes_of(obj).items() if sent.get(x, sent) is not y}
-        made = _made_again(cls, reduction[0] not in _MAKE_BLANK) if found else ()
-        return {name: x for name, x in found.items() if name not in made and name != "__dict__"}
+        lazy, computed = (
+            _made_again(cls)[0],
+            _made_again(cls)[1 + (reduction[0] not in _MAKE_BLANK)],
+        )
+        return {
+            name: value
+            for name, value in found.items()
+            if name not in lazy and name != "__dict__" and (name not in computed or _is_data(value))
+        }
     # A library knows what its own attributes need. The user may have added others.
     return {
         name: value
@@ -54,14 +64,16 @@ def _librarys_names(cls: type) -> frozenset[str]:
     return frozenset(x for x in names if type(class_attribute(cls, x)) is not FunctionType)
 
 
-def _made_again(cls: type, constructs: bool) -> set[str]:
-    """The attributes that the user's class computes as it is unpickled, or on first use."""
-    return _computed(cls)[constructs]
+def _is_data(value: Any) -> bool:
+    """Whether a value can be no handle, and so is better sent than computed a second time."""
+    if type(value) in (list, tuple, set, dict):
+        return ATOMS.issuperset(map(type, value.values() if type(value) is dict else value))
+    return type(value) in (str, float, np.ndarray, torch.Tensor)
 
 
 @per_class
-def _computed(cls: type) -> tuple[set[str], set[str]]:
-    """The results of `_made_again`, without the constructor and with it."""
+def _made_again(cls: type) -> tuple[set[str], set[str], set[str]]:
+    """The attributes that a class makes: on first use, in `__setstate__`, and in its constructor."""
     methods = [*user_methods(cls)]
     stored = {x.name for each in methods for x in assignments_in_function(each.__code__)}
     lazy = {x for x in {*stored, *vars(cls)} if FirstUse(methods).before_first_use(x, {}, cls)}
@@ -74,9 +86,9 @@ def _computed(cls: type) -> tuple[set[str], set[str]]:
             called |= more
         run = [each.__code__ for each in methods if each.__name__ in called]
         found = (x for code in run for x in assignments_in_function(code))
-        return lazy | {x.name for x in found if x.given is Given.RESULT and not x.fills}
+        return {x.name for x in found if x.given is Given.RESULT and not x.fills}
 
-    return made_by({"__setstate__"}), made_by({"__setstate__", "__init__", "__post_init__"})
+    return lazy, made_by({"__setstate__"}), made_by({"__setstate__", "__init__", "__post_init__"})
 
 
 def with_attributes(obj: object, reduction: Reduction, attributes: dict[str, Any]) -> Reduction:
@@ -96,5 +108,5 @@ def _set_state(obj: Any, extended: tuple[Any, dict[str, Any], Any, bool]) -> Non
                 set_attributes(obj, part or {})
     found = attributes_of(obj)
     for name, value in attributes.items():
-        if found.get(name) is None or (overwrites and type(value) is not Withheld):
+        if found.get(name) is None or (overwrites and not issubclass(type(value), StandIn)):
             set_attribute(obj, name, value)

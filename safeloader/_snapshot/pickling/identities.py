@@ -7,12 +7,12 @@ by `persistent_id`, which costs a Python call for each object, and is used only 
 from __future__ import annotations
 
 import ast
-import enum
 import functools
 import gc
 import itertools
 import linecache
 import math
+import pathlib
 import pickle
 import re
 import struct
@@ -23,10 +23,17 @@ from typing import Any
 
 import numpy as np
 
-from safeloader._inspection.graph import Reduction, captured, per_class
+from safeloader._inspection.graph import Reduction, captured
 from safeloader._inspection.names import compared_by_identity
 from safeloader._inspection.ownership import is_user_class, is_users
-from safeloader._inspection.parts import DEFINITIONS, are_same, attributes_of, base_of
+from safeloader._inspection.parts import (
+    DEFINITIONS,
+    are_same,
+    attributes_of,
+    base_of,
+    items_of,
+    seed_of,
+)
 from safeloader._snapshot.pickling.definitions import look_up
 from safeloader._user_code import namespace_of
 
@@ -61,7 +68,7 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
             value = _value_of(operand, function)
             if type(value) is str:
                 substitutes.setdefault(id(value), _Substitute(value, _interned, (value.encode(),)))
-            elif _is_value(type(value)):
+            elif type(value) in (tuple, bytes, frozenset) or isinstance(value, pathlib.PurePath):
                 compared[id(value)] = value
     for module in libraries:
         for name in _compared_in(module):
@@ -72,13 +79,6 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
 
 def _interned(text: bytes) -> str:
     return sys.intern(text.decode())
-
-
-@per_class
-def _is_value(cls: Any) -> bool:
-    """Whether instances are hashed by value, so that copies of one would pass for the same."""
-    is_other = issubclass(cls, (*DEFINITIONS, int, float, type(None), enum.Enum))
-    return cls.__hash__ not in (None, object.__hash__) and not is_other
 
 
 def _value_of(node: ast.expr, function: FunctionType) -> object:
@@ -149,6 +149,7 @@ def ordered_sets(roots: list[Any], iterated: Container[str] | None = None) -> di
                     if base is not object and not is_users_own:
                         levels[is_own] += gc.get_referents(obj)
                         continue
+                    levels[True] += [*seed_of(obj, base), *items_of(obj)]
                     attributes = attributes_of(obj).items()
                     names = iterated if is_users_own else None
                     levels[is_users_own] += [
@@ -191,6 +192,7 @@ class _OrderedSet(_Ordered, set[Any]):
     def pop(self) -> Any:
         for first in self:
             self.remove(first)
+            self._order.pop(first, None)
             return first
         return super().pop()
 

@@ -96,24 +96,21 @@ class FirstUse:
             for each in source.assignments_in_function(function.__code__, name)
         )
 
-    def hidden_setup(self, flag: str) -> Setup | None:
-        """Describe the set-up in a library that this flag records, as `_ready` does above, if any.
+    def hidden_setups(self) -> dict[str, Setup]:
+        """Find the flags that record set-up in a library, as `_ready` does above, by their names.
 
         Such a call may change state that the trainer cannot see or send, such as a C library's.
         """
-        for function, guard in self._guards(flag):
-            callees = [y for x in guard.called for y in _library_calls(x, function)]
-            if callees and flag in guard.tested and flag in self._turned_on():
-                filled = source.assignments_in_function(function.__code__)
-                assigned = guard.assigned | {
-                    x.name for x in filled if x.fills and x.line in guard.lines
-                }
-                variables = assigned.difference(function.__code__.co_varnames)
-                return Setup(variables, any(map(is_compiled, callees)))
-        return None
-
-    def _turned_on(self) -> set[str]:
-        return set[str]().union(*(_turned_on(each.__code__) for each in self._functions))
+        found = {}
+        for flag in set[str]().union(*(_turned_on(each.__code__) for each in self._functions)):
+            for function, guard in self._guards(flag):
+                callees = [y for x in guard.called for y in _library_calls(x, function)]
+                if callees and flag in guard.tested:
+                    stores = source.assignments_in_function(function.__code__)
+                    filled = {x.name for x in stores if x.fills and x.line in guard.lines}
+                    variables = (guard.assigned | filled).difference(function.__code__.co_varnames)
+                    found[flag] = Setup(variables, any(map(is_compiled, callees)))
+        return found
 
     def runs(self, filename: str, line: int) -> bool:
         """Whether this line is in a function that workers run."""
@@ -268,10 +265,13 @@ def assigned_in(code: types.CodeType) -> frozenset[str]:
 
 @per_code
 def _turned_on(code: types.CodeType) -> frozenset[str]:
-    """The names to which a function assigns anything but a false constant, such as `False`."""
+    """The names to which a function assigns `True`."""
+    if not any(constant is True for constant in code.co_consts):
+        return frozenset()
     nodes = ast.walk(source.definition_of(code) or ast.Pass())
     stores = [x for x in nodes if isinstance(x, ast.Assign | ast.AnnAssign | ast.Expr)]
-    return _stored([x for x in stores if getattr(x.value, "value", True)], code)
+    has_true = (x for x in stores if any(getattr(y, "value", 0) is True for y in ast.walk(x)))
+    return _stored([*has_true], code)
 
 
 def _names(tree: ast.AST, code: types.CodeType) -> frozenset[str]:

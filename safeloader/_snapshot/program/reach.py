@@ -54,7 +54,6 @@ class Reach:
     def __init__(self, modules: ModuleIndex, by_class: bool = False) -> None:
         self.values: list[Any] = []  # each object that is reached, in order
         self.labels: dict[str, Any] = {}  # the globals and class attributes, by their full names
-        self.flags: list[tuple[Any, str]] = []  # the owner and name of each value that is True
         self.functions: dict[FunctionType, None] = {}  # the user's, which workers may run
         self.from_libraries: list[Any] = []  # modules, classes and functions
         self.user_modules: set[str] = set()
@@ -167,8 +166,6 @@ class Reach:
     def _meet_member(self, owner: Any, name: str, value: object, cls: type | None) -> None:
         """Record that code reads this global or class attribute."""
         is_class = issubclass(type(owner), type)
-        if value is True and not self._is_wide:
-            self.flags.append((owner, name))
         start = owner.__qualname__ if is_class else namespace_of(owner).get("__name__")
         self.labels.setdefault(f"{start}.{name}".replace("__mp_main__", "__main__"), value)
         self._meet(value, cls)
@@ -221,9 +218,9 @@ class Reach:
             self.names |= names
             self._computes |= found.any_attribute
             self._constructs |= not names.isdisjoint(("__class__", "type", "replace"))
-        owner = SimpleNamespace()
-        owner.__dict__.update(__name__=scope.namespace.get("__name__"))
-        module = sys.modules.get(scope.name) if scope.listed else owner
+        module = (
+            sys.modules.get(scope.name) if scope.listed else SimpleNamespace(__name__=scope.name)
+        )
         for name in filter(scope.namespace.__contains__, found.globals):
             self._meet_member(module, name, scope.namespace.get(name), None)
         imports_by_text = not names.isdisjoint(_IMPORTERS)

@@ -101,8 +101,8 @@ class Section:
 # The sections of earlier epochs, by name. A forked child would have its parent's tokens in them.
 earlier: dict[str, Section] = {}
 forks.in_child(earlier.clear)
-# The length of each list or dict that was too large last time, by its id. Weighing it is slow.
-_large: dict[int, int] = {}
+# The `_outline` of each list or dict that was too large last time, by its id. Weighing it is slow.
+_large: dict[int, object] = {}
 
 
 class Capture:
@@ -127,7 +127,7 @@ class Capture:
         self.arrays, self.at_start = Arrays(arrays.copies_devices), list[object]()
         self.splits_instances = False  # whether each instance becomes an `Owner`
         self._held, self._first_span = held, len(arrays.spans)
-        self._large: dict[int, int] = {}
+        self._large: dict[int, object] = {}
         self._pending: dict[int, tuple[Any, Node | None, Section]] = {}
         self._queue: collections.deque[int] = collections.deque()
         self._process_objects = instances.process_object_names()
@@ -366,13 +366,13 @@ class Capture:
     def add_record(self, obj: Any, path: Node | None, section: Section, limit: float) -> None:
         """Pickle a value, with a gap for each part that will not go. Failing that, it is a gap."""
         try:
-            if limit == SMALL and type(obj) in _TABLES and _large.get(id(obj)) == len(obj):
+            if limit == SMALL and type(obj) in _TABLES and _large.get(id(obj)) == _outline(obj):
                 raise TooLarge
             record = self.pickle(obj, path, section, limit)
         except Exception as error:
             raise_if_from_handler(error)
             if type(error) is TooLarge and type(obj) in _TABLES:
-                self._large[id(obj)] = len(obj)
+                self._large[id(obj)] = _outline(obj)
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:
             self.put(obj, record, section)
@@ -389,7 +389,7 @@ class Capture:
         self.packer.substitutes = identities.substitutes
         data, arrays, contents = self.packer.pickle(obj, limit, section.ledger, shadows)
         self._cut(obj, path, section, contents)
-        is_machinery = path and str(path.key).startswith("__")
+        is_machinery = path and str(path.key).startswith("__") and "defaults" not in str(path.key)
         ordered = identities.ordered_sets([obj]) if contents.has_sets and not shadows else {}
         if contents.culprits or (ordered and not is_machinery):
             self.packer.substitutes = identities.substitutes | ordered
@@ -492,6 +492,11 @@ def _paths(
             if len(found) == len(missing):
                 break
     return found
+
+
+def _outline(table: Any) -> object:
+    """The length of a list or dict and the id of its first value, which change if it is refilled."""
+    return len(table), id(next(iter(table if type(table) is list else table.values()), None))
 
 
 def _is_plain(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from typing import Any
 
@@ -29,16 +30,16 @@ class Choice:
         ] = []  # the name and bytes of each large value that is sent
         self._table, self._reach = table, reach
         self._limit, self._done, self._splits = math.inf, 0, 0
-        self._waiting: list[tuple[type, str, object]] = []  # attributes that no code names yet
+        # The values of the attributes that no code names yet, by their holders' class and name.
+        self._waiting: dict[tuple[type, str], list[object]] = collections.defaultdict(list)
 
     def follow(self) -> None:
         """Visit all that the code so far reaches."""
         reach, table = self._reach, self._table
         while True:
             reach.follow()
-            due = [x for x in self._waiting if reach.is_read(*x[:2])]
-            self._waiting = [x for x in self._waiting if not reach.is_read(*x[:2])]
-            reach.add(value for *_, value in due)
+            for attribute in [x for x in self._waiting if reach.is_read(*x)]:
+                reach.add(self._waiting.pop(attribute))
             if self._done == len(reach.values):
                 return
             values, self._done = reach.values[self._done :], len(reach.values)
@@ -58,19 +59,11 @@ class Choice:
         table, reach, contents = self._table, self._reach, self._table.contents[key]
         reach.add_instances_of(contents.classes)
         reach.add(contents.from_libraries)
-        if self._limit == math.inf:
-            reach.flags += [
-                (obj, name)
-                for obj in contents.inner[:_MOST_SPLITS]
-                if can_be_split(type(obj))
-                for name, value in attributes_of(obj).items()
-                if value is True
-            ]
         for key, obj in contents.referred.items():
             path = contents.paths.get(key) if key in table.gaps else None
             holder = type(path.parent.obj) if path and path.parent else object
             if path and path.step is Step.ATTRIBUTE and can_be_split(holder):
-                self._waiting.append((holder, path.key, obj))
+                self._waiting[holder, path.key].append(obj)
             else:
                 reach.add([obj])
 
@@ -91,8 +84,8 @@ class Choice:
             self._reach.add([table.objects[table.inside[key][0]]])
         elif type(node) is Owner and node.kind is Kind.INSTANCE:
             self._reach.add_class(type(obj))
-            self._waiting += [(type(obj), name, x) for name, x in attributes_of(obj).items()]
-            self._reach.flags += [(obj, name) for name, x in node.names.items() if x is True]
+            for name, value in attributes_of(obj).items():
+                self._waiting[type(obj), name].append(value)
         elif type(node) is Owner and node.kind in (Kind.FUNCTION, Kind.CELL, Kind.CACHE):
             entries = [*node.names.values(), *(node.shell[2] if node.kind is Kind.FUNCTION else ())]
             keys = [x[0] for x in entries if type(x) is list and x is not KEEP]

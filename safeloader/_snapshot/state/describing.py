@@ -47,7 +47,7 @@ def describe(
         held: The memo of the dataset's pickle.
         arrays: The dataset's arrays.
         references: The definitions that its pickle refers to.
-        goes_on: Whether workers are to go on without set-up that cannot be sent.
+        goes_on: Whether workers do without set-up that cannot be sent, as `pickling="quiet"` asks.
     """
     table, (main, *others) = Capture(modules, held, arrays), modules.all_users()
     libraries = Libraries(table, [main, *others])
@@ -69,6 +69,7 @@ def describe(
     choice.follow_possible()
     holes = Holes(table, choice, reach, goes_on)
     holes.decide()
+    holes.reset_flags()
     calls = [
         (call.name, table.entry(call.apply), [*map(table.entry, call.arguments)], not goes_on)
         for call in (*libraries.calls, *holes.calls)

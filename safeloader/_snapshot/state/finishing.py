@@ -21,7 +21,7 @@ from safeloader._snapshot.program.file_guard import wrapped_spec
 from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.state.overlay import Overlay, set_name
 from safeloader._snapshot.state.sections import Later
-from safeloader._snapshot.state.table import KEEP, Named, Variable
+from safeloader._snapshot.state.table import DELETE, KEEP, Named, Variable
 
 
 def set_variables(overlay: Overlay) -> None:
@@ -61,18 +61,22 @@ def _set_variable(overlay: Overlay, variable: Variable) -> None:
 
 def reset_names(overlay: Overlay) -> None:
     """Put the names that worker code sets on first use back to how they were before that use."""
-    for key, step, name, _ in reversed(overlay.state.resets):  # so that positions stay right
-        holder = overlay.get([key])
+    for key, step, name, _, at in reversed(overlay.state.resets):  # so that positions stay right
         if step is Step.ITEM:
-            with contextlib.suppress(LookupError):
-                del holder[name]
-    for key, step, name, entry in overlay.state.resets:
+            holder = overlay.get([key])
+            is_slot = type(holder) is list and name < len(holder) - 1
+            if is_slot or overlay.own(at) is None:
+                holder[name] = None
+            else:
+                with contextlib.suppress(LookupError):
+                    del holder[name]
+    for key, step, name, entry, _ in overlay.state.resets:
         if step is Step.ATTRIBUTE:
             holder = overlay.get([key])
             before = (holder if type(holder) is dict else attributes_of(holder)).get(name, ABSENT)
             if type(before) is bool:  # a flag may be in a section that stays for the next epoch
                 at_epochs_end(set_name, holder, name, before)
-            set_name(holder, name, ABSENT if entry == KEEP else overlay.get(entry))
+            set_name(holder, name, ABSENT if entry == DELETE else overlay.get(entry))
 
 
 def repeat_calls(overlay: Overlay) -> None:

@@ -18,7 +18,7 @@ import types
 from typing import Any
 
 from safeloader._inspection.graph import ATOMS, Node, Step
-from safeloader._inspection.ownership import is_user_class
+from safeloader._inspection.ownership import is_user_class, is_users
 from safeloader._inspection.parts import ENTRIES, attributes_of, base_of
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.pickling.fingerprints import Unsent, shows_its_state
@@ -28,7 +28,7 @@ from safeloader._snapshot.program.reach import Reach
 from safeloader._snapshot.state.capture import Capture, Gap, at_of, spell
 from safeloader._snapshot.state.choosing import Choice
 from safeloader._snapshot.state.records import MODERATE, Shadows, TooLarge
-from safeloader._snapshot.state.table import KEEP, Hole, Use
+from safeloader._snapshot.state.table import DELETE, At, Hole, Reset, Use
 
 _NOT_READ = (
     "it is large or belongs to training, no code that workers were seen to run reads it, and the "
@@ -40,7 +40,8 @@ _UNPICKLABLE = (
 )
 # These methods of a compiled object pass data on or end its use, and so set nothing up.
 _NO_SETUP = re.compile(
-    r"(?i)close|shutdown|release|acquire|join|stop|terminate|flush|wait|write|send|log|save|dump"
+    r"(close|shutdown|release|acquire|join|stop|terminate|flush|wait|write|send|log|save|dump)"
+    r"(all|lines|_.*|[A-Z].*)?$"
 )
 
 
@@ -51,7 +52,7 @@ class Holes:
     """
 
     def __init__(self, table: Capture, choice: Choice, reach: Reach, goes_on: bool) -> None:
-        self.resets: list[tuple[int, Step, Any, Any]] = []
+        self.resets: list[Reset] = []
         self.calls: list[adapters.Registration] = []
         self.unsent = Unsent()
         # Each unsent object that workers read, and whether they have no replacement for it.
@@ -60,14 +61,32 @@ class Holes:
         self._making = FirstUse(reach.functions)
 
     def decide(self) -> None:
-        """Give each gap its node, and reset the flags that stand for what is not sent."""
+        """Give each gap its node."""
         table = self._table
         while gaps := [x for key, x in table.gaps.items() if table.nodes[key] is x]:
             for gap in gaps:
                 table.nodes[id(gap.obj)] = gap.section.nodes[id(gap.obj)] = self._hole(gap)
             table.finish()
-        while self._reach.flags:
-            self._reset_flag(*self._reach.flags.pop())
+
+    def reset_flags(self) -> None:
+        """Give workers each flag as False that records set-up in a library, so that they repeat it.
+
+        If the same lines also compute values, repeating them could give other values. The flag then
+        stays, unless the set-up is in compiled code, where nothing else would carry it.
+        """
+        if not (setups := self._making.hidden_setups()):
+            return
+        table, read = self._table, self._choice.read
+        objects = [table.objects[key] for key in read if key in table.objects]
+        objects += [x for key in read if key in table.contents for x in table.contents[key].inner]
+        objects += [function.__globals__ for function in self._reach.functions]
+        for obj in {id(x): x for x in objects}.values():
+            scope = vars(obj) if issubclass(type(obj), types.ModuleType) else obj
+            is_scope = type(scope) is dict and id(scope) in table.scopes.values()
+            names = scope if is_scope else attributes_of(obj) if is_users(obj) else {}
+            for name in setups.keys() & names.keys():
+                if names[name] is True:
+                    self._reset_flag(scope, name, setups[name])
 
     def _hole(self, gap: Gap) -> Hole:
         obj, path, key = gap.obj, gap.path, id(gap.obj)
@@ -99,7 +118,7 @@ class Holes:
         if is_large or not is_reached or shows_its_state(obj):
             self.unsent.add(obj)
             return hole._replace(use=Use.OWN_IF_EQUAL)
-        hole = hole._replace(use=Use.OWN, companions=_companions(path))
+        hole = hole._replace(use=Use.OWN, prunes=True, companions=_companions(path))
         if base_of(type(obj)) is None:
             return self._for_compiled(obj, path, hole)
         limit = math.inf if is_read else MODERATE
@@ -189,28 +208,22 @@ class Holes:
             elif node.step is Step.ITEM and type(holder) in (dict, collections.OrderedDict, list):
                 is_entry = node.parent.key == ENTRIES and node.parent.parent
                 if is_entry or name.endswith("defaults__") or self._making.is_filled(name):
-                    self._reset(holder, Step.ITEM, node.key, UNSET)
+                    self._reset(holder, Step.ITEM, node.key, UNSET, at_of(node))
                     if is_entry and node.parent.parent:
                         self._reset(node.parent.parent.obj, Step.ATTRIBUTE, ENTRIES, holder)
                     return True
         return False
 
-    def _reset(self, holder: Any, step: Step, key: Any, value: object) -> None:
+    def _reset(
+        self, holder: Any, step: Step, key: Any, value: object, at: At | None = None
+    ) -> None:
         if id(holder) in self._table.nodes or id(holder) in self._table.inside:
-            entry = KEEP if value is UNSET else self._table.entry(value)
+            entry = DELETE if value is UNSET else self._table.entry(value)
             self._table.entry(holder)
-            self.resets.append((id(holder), step, key, entry))
+            self.resets.append(Reset(id(holder), step, key, entry, at))
 
-    def _reset_flag(self, owner: Any, name: str) -> None:
-        """Give workers a flag as False if it records set-up in a library, so that they repeat it.
-
-        If the same lines also compute values, repeating them could give other values. The flag then
-        stays, unless the set-up is in compiled code, where nothing else would carry it.
-        """
-        if (setup := self._making.hidden_setup(name)) is None:
-            return
-        holder = vars(owner) if issubclass(type(owner), types.ModuleType) else owner
-        remade = {key for *_, key, _ in self.resets}
+    def _reset_flag(self, holder: Any, name: str, setup: first_use.Setup) -> None:
+        remade = {reset.name for reset in self.resets}
         if setup.assigned <= {name, *remade}:
             self._reset(holder, Step.ATTRIBUTE, name, False)
         elif setup.is_compiled and not self._goes_on:

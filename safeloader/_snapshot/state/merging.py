@@ -35,6 +35,7 @@ from safeloader._snapshot.pickling.fingerprints import are_equal
 from safeloader._snapshot.pickling.stand_ins import StandIn
 from safeloader._snapshot.program.first_use import is_done_flag
 from safeloader._snapshot.state.records import Shadow
+from safeloader._snapshot.state.table import ITEMS
 
 UNMATCHED: Any = object()  # the result where the trainer has a handle that the worker lacks
 _ADDRESSES = range(1 << 44, 1 << 48)  # where 64-bit systems put memory
@@ -159,16 +160,26 @@ class Merge:
             if id(key) not in self._incomplete:
                 mine = left.pop(key, ABSENT)
                 value = self._merge(mine, value)
-                value = mine if value is UNMATCHED else value
+                if value is UNMATCHED:
+                    value = mine
+                    self.withheld.add(ITEMS)
                 found += [] if value is ABSENT else [key, value]
         # An entry that only the worker has may come from a plug-in that only it has imported.
-        return found if self._prunes else [*found, *(x for pair in left.items() for x in pair)]
+        # A key that is an address or an instance differs between processes, and tells nothing.
+        pruned = (str, bytes, tuple, *DEFINITIONS) if self._prunes else ()
+        return [
+            *found,
+            *(x for pair in left.items() if not isinstance(pair[0], pruned) for x in pair),
+        ]
 
     def _members(self, saved: Saved, new: list[Any]) -> list[Any]:
         """The items that a list, a deque or a set is to have."""
         mine = [] if isinstance(saved.obj, set) else saved.items
         found = [self._merge(mine[at] if at < len(mine) else ABSENT, x) for at, x in enumerate(new)]
-        return saved.items if any(x is UNMATCHED for x in found) else found
+        if any(x is UNMATCHED for x in found):
+            self.withheld.add(ITEMS)
+            return saved.items
+        return found
 
     def _restore(self, saved: Saved, cls: Any, module_count: int) -> None:
         """Undo an update. A new entry stays if an import has made it, since none would again."""

@@ -92,7 +92,7 @@ class Contents:
     inner: list[object] = field(default_factory=list)  # the objects whose identity matters
     referred: dict[int, object] = field(default_factory=dict)  # the objects that have nodes
     paths: dict[int, Node] = field(default_factory=dict)  # to some of those objects
-    # The objects that were left out, each with its error. With any, the pickle is useless.
+    # The parts that were too large or failed, with their errors. With any, the pickle is useless.
     culprits: list[tuple[object, Exception]] = field(default_factory=list)
     classes: set[type] = field(default_factory=set)  # of the instances
     from_libraries: list[object] = field(default_factory=list)  # classes and functions, by name

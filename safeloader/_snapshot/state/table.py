@@ -17,6 +17,8 @@ from safeloader._inspection.graph import Step
 Entry = Any
 At = tuple[Any, ...]
 KEEP: Entry = [0]  # the entry for a name that keeps the value which the worker's import gave it
+ITEMS = "[]"  # in `Hole.needs`: stands for the items of any container in the object
+DELETE: Entry = [-1]  # in a `Reset`: the attribute or item is to be deleted
 # A module has two sections, so that a changed value does not cost a new look at every function.
 # One has the module's name, and the one for its classes and functions has this after that name.
 DEFINITIONS_OF = ":definitions"
@@ -30,7 +32,7 @@ class Named(NamedTuple):
 
 
 class Kind(enum.Enum):
-    """The kinds of `Owner`. Each comment says what the owner's `shell` holds."""
+    """The kinds of `Owner`. Each comment says what its *shell* holds, from which it is made."""
 
     SCOPE = enum.auto()  # the globals of a module: a `Scope`
     MODULE = enum.auto()  # its globals
@@ -109,6 +111,16 @@ class Variable(NamedTuple):
     error: str
 
 
+class Reset(NamedTuple):
+    """An attribute or an item that goes back to how it was before worker code first made it."""
+
+    holder: int  # a key
+    step: Step
+    name: Any
+    entry: Entry  # the value, or `DELETE`
+    at: At | None = None  # for an item: it stays as None if the worker's import has None there
+
+
 class State(NamedTuple):
     """All that a worker needs to take on the trainer's state."""
 
@@ -122,7 +134,6 @@ class State(NamedTuple):
     variables: list[Variable]
     # Set-up to repeat: a name, a function, its arguments, and whether a failure is an error.
     calls: list[tuple[str, Entry, list[Entry], bool]]
-    # What worker code is to make on first use: a holder, a step, and a value, or `KEEP` to delete.
-    resets: list[tuple[int, Step, Any, Entry]]
+    resets: list[Reset]
     # The fingerprints of the records for which a worker's own equal object is better than a copy.
     digests: dict[int, bytes]

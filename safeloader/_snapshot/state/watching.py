@@ -43,7 +43,7 @@ from safeloader._snapshot.state.places import (
     variables_behind,
 )
 from safeloader._snapshot.state.records import MODERATE, SMALL, Shadows, has_identity
-from safeloader._snapshot.state.table import KEEP, Hole, Named, Use, Variable
+from safeloader._snapshot.state.table import ITEMS, KEEP, Hole, Named, Use, Variable
 
 
 class _Mentions(NamedTuple):
@@ -200,7 +200,12 @@ class Libraries:
             parts = None
         why = "it cannot be pickled. Fix: set it in worker_init_fn."
         hole = Hole(at_of(path), name, why, type(value).__name__, Use.VARIABLE, parts)
-        table.put(value, hole._replace(is_rebound=_is_rebound(place), prunes=prunes), section)
+        is_filled = parts and table.contents[id(value)].has_shadows
+        is_filled = is_filled and any(line.is_later for line in lines.that_assign(place.name, None))
+        needs = {ITEMS: why} if is_filled else {}
+        table.put(
+            value, hole._replace(is_rebound=_is_rebound(place), prunes=prunes, needs=needs), section
+        )
 
     def _error(self, place: Place) -> str:
         """The error for using a variable whose value a worker lacks, or "" if it can make that."""
