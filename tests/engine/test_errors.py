@@ -132,7 +132,7 @@ def test_a_batch_that_cannot_be_unpickled_is_an_error(box):
 
 
 def test_a_dataset_that_cannot_be_unpickled_is_an_error(box):
-    with pytest.raises(ValueError, match="loading the dataset"):
+    with pytest.raises(safeloader.PicklabilityError, match=r"dataset\.part .* ValueError"):
         list(toys.loader(box.fill(part=Unloadable())))
 
 

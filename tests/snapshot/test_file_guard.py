@@ -185,7 +185,8 @@ def test_each_way_to_a_module(run, way):
     context["multiprocessing_context"] = safeloader.get_context()
     options = {"late": {}, "shared": {"share_imports": True}, "context": context}[way]
     dataset = Late(module.__name__) if way == "late" else module.Rows()
-    assert load(run, dataset, **options) == ([True], [])
+    is_imported = way != "late"  # in mid-epoch, a module is built from the trainer's values
+    assert load(run, dataset, **options) == ([is_imported], [])
 
 
 def test_a_handler_of_a_late_import_logs_each_record_once(run):

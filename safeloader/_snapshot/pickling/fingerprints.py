@@ -37,9 +37,10 @@ class Unsent:
     """In the trainer: the objects with which workers may ask to compare their own."""
 
     def __init__(self) -> None:
-        # The objects that workers get as copies, each with the key of its record. A worker's own
-        # object holds originals in their place, which a dict with the copies as keys would miss.
-        self.copied: dict[int, tuple[int, int]] = {}
+        # The objects that workers get as copies, as `Capture` lists them. A worker's own object
+        # holds originals in their place, which a dict with the copies as keys would not find.
+        self.records: set[int] = set()
+        self.inside: dict[int, tuple[int, int]] = {}
         self._objects: dict[int, Callable[[], Any]] = {}
         self._digests: dict[int, bytes] = {}
 
@@ -52,26 +53,23 @@ class Unsent:
 
     def matches(self, key: int, digest: bytes) -> bool:
         """Whether a worker's object with this fingerprint can stand for the one with this key."""
-        if key not in self._digests:
-            self._digests[key] = b""
-            try:
-                others = {x for x, (record, _) in self.copied.items() if record != key}
-                self._digests[key] = fingerprint(self._objects[key](), others)
-            except Exception as error:  # another thread may be changing it
-                raise_if_from_handler(error)
-        return self._digests[key] == digest
+        if key in self._objects and key not in self._digests:
+            others = {x for x, (record, _) in self.inside.items() if record != key}
+            self._digests[key] = fingerprint(self._objects[key](), others.union(self.records))
+        return self._digests.get(key) == digest
 
 
 def fingerprint(value: object, copied: Container[int] = (), whole: bool = False) -> bytes:
     """Hash all that a value holds. The result is the same in any process that has an equal value.
 
     If an object can be neither taken apart nor pickled, as with a file, only its class is hashed.
-    With `whole`, the result is then empty. It is also empty if the value holds any of `copied`
-    that is hashed by its identity.
+    With `whole`, the result is then empty. It is also empty if the value cannot be read, or holds
+    any of `copied` that is hashed by its identity.
     """
     try:
         return _fingerprint(value, copied, whole)
-    except RecursionError:  # sets that hold each other's holders have no order to go by
+    except Exception as error:  # such as sets that hold each other, or another thread's change
+        raise_if_from_handler(error)
         return b""
 
 
@@ -110,7 +108,7 @@ def are_equal(first: object, second: object, known: dict[tuple[int, int], Any]) 
                 return False
             try:
                 (content, parts), (others, other_parts) = map(_content_and_parts, (one, other))
-            except RecursionError:
+            except Exception:
                 return False
             if len(parts) != len(other_parts) or memoryview(content) != memoryview(others):
                 return False
@@ -155,7 +153,11 @@ def _content_and_parts(obj: Any) -> tuple[Any, list[Any]]:
         return repr(obj).partition(" object at ")[0].encode(), gc.get_referents(obj)
     if cls is CACHED_FUNCTION:
         return b"", [obj.__wrapped__, *cache_entries(obj)]
-    if issubclass(cls, torch.Tensor) and obj.layout is torch.strided and not obj.is_meta:
+    if (
+        issubclass(cls, torch.Tensor)
+        and obj.layout is torch.strided
+        and not (obj.is_meta or obj.is_nested)
+    ):
         flat = obj.detach().as_subclass(torch.Tensor).cpu().contiguous().reshape(-1)
         facts = [str(obj.dtype), tuple(obj.shape), obj.requires_grad, namespace_of(obj)]
         return flat.view(torch.uint8).numpy(), facts

@@ -73,7 +73,7 @@ def _is_data(value: Any) -> bool:
 
 @per_class
 def _made_again(cls: type) -> tuple[set[str], set[str], set[str]]:
-    """The attributes that a class makes: on first use, in `__setstate__`, and in its constructor."""
+    """The attributes that a class makes on first use, in `__setstate__`, and with `__init__`."""
     methods = [*user_methods(cls)]
     stored = {x.name for each in methods for x in assignments_in_function(each.__code__)}
     lazy = {x for x in {*stored, *vars(cls)} if FirstUse(methods).before_first_use(x, {}, cls)}

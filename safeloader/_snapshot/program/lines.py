@@ -158,14 +158,14 @@ def _calls_on(variable: str, files: tuple[str, ...]) -> list[Call]:
 
 
 def attributes_set_on(variable: str) -> list[Line]:
-    """Find the lines such as `variable.name = value` that a worker's import does not run."""
+    """Find the lines that set `variable.name` or `variable["name"]` after a worker's import."""
     return _attributes_set_on(variable, tuple(_user_files(True)))
 
 
 @functools.lru_cache(maxsize=4096)
 def _attributes_set_on(variable: str, files: tuple[str, ...]) -> list[Line]:
-    names_in = re.compile(rf"\b{re.escape(variable)}\.(\w+) *[-+*]?=[^=]").findall
-    named = [(x, y) for x in files if f"{variable}." in text_of(x) for y in {*names_in(text_of(x))}]
+    names_in = re.compile(rf"\b{re.escape(variable)}(?:\.|\[.)(\w+)(?:.\])? *[-+*]?=[^=]").findall
+    named = [(x, y) for x in files if variable in text_of(x) for y in {*names_in(text_of(x))}]
     found = [line for file, name in sorted(named) for line in _lines_in(file, name)]
     return [x for x in found if x.is_later and x.assignment.owner[-1:] == (variable,)]
 

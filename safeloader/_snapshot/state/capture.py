@@ -495,7 +495,7 @@ def _paths(
 
 
 def _outline(table: Any) -> object:
-    """The length of a list or dict and the id of its first value, which change if it is refilled."""
+    """The length of a list or dict and the id of its first value, which a refill changes."""
     return len(table), id(next(iter(table if type(table) is list else table.values()), None))
 
 

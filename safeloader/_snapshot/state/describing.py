@@ -80,7 +80,7 @@ def describe(
     records = [key for key in choice.reached if type(table.nodes.get(key)) is Record]
     for key in records:  # in case unpickling fails
         holes.unsent.add(table.objects[key])
-    holes.unsent.copied = {key: (key, 0) for key in table.contents} | table.inside
+    holes.unsent.records, holes.unsent.inside = {*table.contents}, table.inside
     users = [x for x in sorted(reach.user_modules) if (info := modules.named(x)) and info.imported]
     state = State(
         sections=sections,

@@ -200,8 +200,7 @@ class Libraries:
             parts = None
         why = "it cannot be pickled. Fix: set it in worker_init_fn."
         hole = Hole(at_of(path), name, why, type(value).__name__, Use.VARIABLE, parts)
-        is_filled = parts and table.contents[id(value)].has_shadows
-        is_filled = is_filled and any(line.is_later for line in lines.that_assign(place.name, None))
+        is_filled = parts and table.contents[id(value)].has_shadows and _later_lines(place)
         needs = {ITEMS: why} if is_filled else {}
         table.put(
             value, hole._replace(is_rebound=_is_rebound(place), prunes=prunes, needs=needs), section
@@ -213,7 +212,7 @@ class Libraries:
             if place.name in first_use.set_up_by(*callee):
                 for call in (x for file in files for x in lines.calls_of(callee.name, file)):
                     return call.lost()
-        later = [f"{line}: " for line in lines.that_assign(place.name, None) if line.is_later]
+        later = [f"{line}: " for line in _later_lines(place)]
         return (
             f"{''.join(later[:1])}its value cannot be pickled. Fix: set it in worker_init_fn, or "
             'pass pickling="quiet" to go on without it.'
@@ -252,6 +251,12 @@ def _mentions_in(module: ModuleInfo, changed: set[int]) -> _Mentions:
             found.callees.setdefault("", []).append(place)
     _by_module[module.name] = found
     return found
+
+
+def _later_lines(place: Place) -> list[lines.Line]:
+    """The user's lines that assign or fill a variable, and that a worker's import does not run."""
+    found = [line for line in lines.that_assign(place.name, None) if line.is_later]
+    return found + lines.attributes_set_on(place.name)
 
 
 def _is_librarys(place: Place) -> bool:

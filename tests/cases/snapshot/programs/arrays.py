@@ -142,8 +142,8 @@ def shared_memory_stays_shared():
 @scenario
 def sharing_that_cannot_be_kept_is_reported():
     array = np.frombuffer(mmap.mmap(-1, 4096), np.uint8)
-    with pytest.warns(safeloader.SafeLoaderWarning, match="Workers get a copy"):
-        assert ours(lambda: int(array[0])) == ["0", "0"]
+    with pytest.raises(safeloader.PicklabilityError, match="mmap"):
+        ours(lambda: int(array[0]), pickling="warn")
 
 
 if __name__ == "__main__":
