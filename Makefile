@@ -7,31 +7,32 @@ INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Hundreds of processes import the package, which is slow if Python may not write bytecode.
 COMPILE = $(BIN)/python -m compileall -q safeloader
 PYTEST = $(COMPILE) && $(BIN)/python -m pytest -q -n 2
-# Nearly every test in these files runs a whole program, and so starts several interpreters.
-WHOLE_PROGRAMS = tests/snapshot/test_state.py tests/engine/test_share_imports.py \
-	tests/tools/test_benchmark.py tests/tools/test_cli_bench.py
-# The tests in these files kill, stall or interrupt processes, and so keep starting new workers.
-FAULTS = tests/engine/test_faults.py tests/engine/test_interrupts.py tests/engine/test_lifetime.py \
-	tests/engine/test_soak.py
-NOT_CORE = tests/ecosystem tests/test_cases.py $(WHOLE_PROGRAMS) $(FAULTS)
+# The tests of other libraries import them, so they are left out by their folder.
+CORE = --ignore=tests/ecosystem
 
-.PHONY: demo test test-all test-faults test-programs test-shared test-libraries test-windows
+.PHONY: demo test test-all test-slow test-cuda test-shared test-libraries test-windows
 .PHONY: lint bench versions
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/train.py
 
 test: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile $(addprefix --ignore=,$(NOT_CORE))
+	$(PYTEST) --dist loadfile $(CORE) -m "not slow and not cuda"
 
-test-all: test test-faults test-programs test-shared test-libraries
+test-all: test test-slow test-cuda test-shared test-libraries
 
-test-faults: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile $(FAULTS)
+# The user programs share nothing, so they need not stay together on one core.
+test-slow: $(VENV)/.has-test
+	$(PYTEST) --dist loadfile $(CORE) --ignore=tests/test_cases.py -m "slow and not cuda"
+	$(PYTEST) tests/test_cases.py -m slow
 
-test-programs: $(VENV)/.has-test
-	$(PYTEST) --dist loadfile $(WHOLE_PROGRAMS)
-	$(PYTEST) tests/test_cases.py
+test-cuda: export CUDA_VISIBLE_DEVICES = 0,1
+test-cuda: $(VENV)/.has-test
+	$(COMPILE)
+	reason=$$(PYTHONPATH=tests $(BIN)/python -c "import cudasim; print(cudasim.obstacle() or '')") && \
+	if [ "$$reason" ]; then echo "Skipped: $$reason"; else \
+		tests/cudasim/run $(BIN)/python -m pytest -q -rs -n 2 --dist loadfile $(CORE) -m cuda; \
+	fi
 
 test-shared: export SAFELOADER_SHARE_IMPORTS = 1
 test-shared: $(VENV)/.has-test

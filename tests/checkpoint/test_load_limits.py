@@ -14,7 +14,9 @@ HERE = Path(__file__).parent
 
 
 def test_hostile_and_mutated_files(tmp_path):
-    search_path = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    search_path = os.pathsep.join(
+        filter(None, [str(HERE.parent / "support"), os.environ.get("PYTHONPATH")])
+    )
     assert_ok(python(HERE / "hostile.py", cwd=tmp_path, env={"PYTHONPATH": search_path}))
 
 

@@ -16,7 +16,7 @@ SIMULATED = "libcudasim" in os.environ.get("LD_PRELOAD", "")
 
 needs_gpu = pytest.mark.skipif(
     not SIMULATED and not torch.cuda.device_count(),
-    reason="no GPU: test_cuda_simulated.py runs this on the simulator",
+    reason="no GPU: `make test-cuda` runs this on the simulator",
 )
 needs_simulator = pytest.mark.skipif(not SIMULATED, reason="only the simulator shows this")
 

@@ -230,7 +230,8 @@ def test_the_device_is_the_callers_and_no_other_is_touched(tmp_path):
         assert os.wait()[1] == 0
         print("OK")  # the transfer is left open: the process must still end
     """
-    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    tests = Path(__file__).parents[1]
+    paths = [str(tests), str(tests / "support"), *filter(None, [os.environ.get("PYTHONPATH")])]
     run_script(tmp_path, program, env={"PYTHONPATH": os.pathsep.join(paths)})
 
 

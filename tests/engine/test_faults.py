@@ -48,6 +48,7 @@ def epochs(loader, count=1, between=lambda: None):
 
 @pytest.mark.parametrize("how", HOWS)
 @pytest.mark.parametrize("stage", DOING)
+@pytest.mark.slow
 def test_a_fault_inside_an_epoch(box, tmp_path, stage, how):
     fault = Fault(tmp_path / "flag", stage, how)
     expected, _ = epochs(build(box, fault))
@@ -64,6 +65,7 @@ def test_a_fault_inside_an_epoch(box, tmp_path, stage, how):
 
 
 @pytest.mark.parametrize("how", HOWS)
+@pytest.mark.slow
 def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
     write(tmp_path / "sitecustomize.py", faults.SITE)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
@@ -82,6 +84,7 @@ def test_a_fault_while_starting(cold, tmp_path, monkeypatch, how):
 @posix
 @pytest.mark.parametrize("how", HOWS)
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_fault_between_epochs(box, tmp_path, persistent, how):
     def init(worker):
         (tmp_path / str(worker)).write_text(str(os.getpid()))
@@ -135,6 +138,7 @@ def test_with_no_restarts_the_first_death_is_an_error_and_the_next_epoch_is_whol
 
 @pytest.mark.parametrize("kind", [toys.Stream, toys.StatefulStream])
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.slow
 def test_a_stream_is_put_back(kind, persistent, tmp_path):
     fault, stream = Fault(tmp_path / "flag", "fetching", "exit", index=15), kind()
     expected, _ = epochs(build(stream, fault, 20, persistent_workers=persistent), 2)

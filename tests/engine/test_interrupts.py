@@ -67,6 +67,7 @@ def rest_from(state, loader):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_state_taken_at_any_line(kind, workers):
     loader, seen, states = make(kind, workers), [], {}
 
@@ -87,6 +88,7 @@ def test_a_state_taken_at_any_line(kind, workers):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_an_interrupt_at_any_line(kind, monkeypatch):
     # With this module loaded, the search for its streams would add a thousand lines.
     monkeypatch.delitem(sys.modules, "datasets.iterable_dataset", raising=False)
@@ -114,6 +116,7 @@ def test_an_interrupt_at_any_line(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_an_epoch_with_workers_goes_on_after_ctrl_c_at_a_sample_of_lines(kind):
     loader = make(kind, 1, persistent_workers=True)
     expected = toys.outcomes(loader)
@@ -239,6 +242,7 @@ def press_ctrl_c_at(line, call):
 @pytest.mark.parametrize(
     ("workers", "seeding", "tries"), [(0, "batch", 150), (1, "worker", 12), (1, "batch", 6)]
 )
+@pytest.mark.slow
 def test_the_next_epoch_works_after_ctrl_c_at_a_sample_of_lines(workers, seeding, tries):
     loader = make(toys.Map, workers, shuffle=True, seeding=seeding)
     list(loader)
@@ -251,6 +255,7 @@ def test_the_next_epoch_works_after_ctrl_c_at_a_sample_of_lines(workers, seeding
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("step", ["building", "iter", "close"])
+@pytest.mark.slow
 def test_close_leaves_no_process_after_ctrl_c_at_a_sample_of_lines(cold, step):
     """No worker gets as far as importing torch, so many lines can be tried."""
     others, before, loaders = set(multiprocessing.active_children()), process_state(), []

@@ -17,6 +17,8 @@ import safeloader
 from safeloader._engine import limits, start_costs
 from safeloader._importer import shared_imports
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import os, sys, time, signal, warnings
 sys.path.insert(0, os.path.abspath("site-packages"))

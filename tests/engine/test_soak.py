@@ -18,7 +18,7 @@ PROGRAM = Path(__file__).with_name("soak.py")
 EPOCHS, BATCHES, KILLS = map(int, os.environ.get("SOAK", "20,30,3").split(","))
 SECONDS = 240 + EPOCHS * BATCHES // 50 + 10 * KILLS
 
-pytestmark = [linux, pytest.mark.timeout(SECONDS + 10)]
+pytestmark = [pytest.mark.slow, linux, pytest.mark.timeout(SECONDS + 10)]
 
 
 @pytest.fixture(params=["0", "1"], ids=["own imports", "shared imports"])

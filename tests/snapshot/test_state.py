@@ -23,25 +23,28 @@ def as_test(path):
     return ["-m", "pytest", "test_it.py"]
 
 
+def slow(*arguments, **options):
+    return pytest.mark.slow(scenario_test(*arguments, **options))
+
+
 test_script_run_by_path = scenario_test(PROGRAMS / "state.py")
-test_module_of_a_package = scenario_test(PROGRAMS / "state.py", as_module)
-test_command = scenario_test(PROGRAMS / "state.py", as_command)
-test_under_pytest = scenario_test(
-    PROGRAMS / "state.py", as_test, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-)
+test_module_of_a_package = slow(PROGRAMS / "state.py", as_module)
+test_command = slow(PROGRAMS / "state.py", as_command)
+test_under_pytest = slow(PROGRAMS / "state.py", as_test, {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
 test_definitions_that_workers_import = scenario_test(PROGRAMS / "definitions.py")
-test_definitions_sent_by_value = scenario_test(PROGRAMS / "definitions.py", without_guard)
+test_definitions_sent_by_value = slow(PROGRAMS / "definitions.py", without_guard)
 test_arrays = scenario_test(PROGRAMS / "arrays.py", env={"SAFELOADER_MEMORY": "default"})
-test_arrays_in_files = scenario_test(PROGRAMS / "arrays.py", env={"SAFELOADER_MEMORY": "files"})
-test_top_level_objects = scenario_test(PROGRAMS / "top_level.py")
-test_library_setup = scenario_test(PROGRAMS / "setup_calls.py")
-test_library_setup_with_no_guard = scenario_test(PROGRAMS / "setup_calls.py", without_guard)
+test_arrays_in_files = slow(PROGRAMS / "arrays.py", env={"SAFELOADER_MEMORY": "files"})
+test_top_level_objects = slow(PROGRAMS / "top_level.py")
+test_library_setup = slow(PROGRAMS / "setup_calls.py")
+test_library_setup_with_no_guard = slow(PROGRAMS / "setup_calls.py", without_guard)
 test_copies = scenario_test(PROGRAMS / "copies.py")
-test_odd_places = scenario_test(PROGRAMS / "observed.py")
-test_odd_places_with_no_guard = scenario_test(PROGRAMS / "observed.py", without_guard)
+test_odd_places = slow(PROGRAMS / "observed.py")
+test_odd_places_with_no_guard = slow(PROGRAMS / "observed.py", without_guard)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="compares with forked workers")
+@pytest.mark.slow
 def test_generated_programs_give_the_batches_of_fork(tmp_path):
     done = python(Path(__file__).with_name("fidelity.py"), 0, 40, cwd=tmp_path)
     assert done.returncode == 0 and "all (40): 40 same" in done.stdout, done.stdout + done.stderr

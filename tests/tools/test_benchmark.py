@@ -17,6 +17,8 @@ from torch.utils import data
 import safeloader
 from safeloader._bench import benchmark, measuring
 
+pytestmark = pytest.mark.slow
+
 
 def quick(subject, **options):
     return safeloader.benchmark(subject, **{"workers": [0], "seconds": 0.05, **options})

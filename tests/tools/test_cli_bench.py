@@ -8,6 +8,8 @@ from programs import write
 
 from safeloader._cli.cli import main
 
+pytestmark = pytest.mark.slow
+
 QUICK = "--workers", "0", "--seconds", "0.05"
 PROJECT = """
 import os, threading

@@ -94,6 +94,7 @@ WRITES = {
 
 @posix
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.slow
 def test_a_writer_that_dies_at_any_line_has_done_everything_or_nothing(name):
     write, after = WRITES[name]
     for count in itertools.count():
@@ -113,6 +114,7 @@ def test_a_writer_that_dies_at_any_line_has_done_everything_or_nothing(name):
 
 
 @posix
+@pytest.mark.slow
 def test_an_interrupt_at_any_call_frees_the_lock():
     for count in itertools.count():
         shared, events = Table.create(NAME, 1 << 16), itertools.count()

@@ -12,7 +12,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 RECORD_UNCAUGHT = """
 import os, sys
 
