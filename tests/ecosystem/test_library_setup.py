@@ -25,7 +25,7 @@ def test_an_ordinary_script_gets_no_warning(tmp_path):
 
 
 @pytest.mark.parametrize("program", sorted(PROGRAMS.glob("fidelity/*.py")), ids=lambda x: x.stem)
-def test_a_librarys_state_is_sent_or_warned_of(program, tmp_path):
+def test_a_librarys_state_is_sent_or_refused(program, tmp_path):
     for name in re.findall(r"^(?:import|from) (\w+)", program.read_text("utf-8"), re.MULTILINE):
         if importlib.util.find_spec(name) is None:
             pytest.skip(f"needs {name}")

@@ -162,6 +162,18 @@ def test_a_log_that_the_import_opens_is_appended_to(run):
     assert Path("log").read_text() == "started sample\n"
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="descriptors are not inherited")
+@pytest.mark.parametrize(("mode", "shared"), [("w", False), ("w+", False), ("w", True)])
+def test_the_trainer_does_not_write_over_a_workers_lines(run, mode, shared):
+    module = imported(run, f"LOG = open('log', {mode!r}, buffering=1)")
+    options = {"batch_size": None, "num_workers": 1, "pickling": "quiet", "share_imports": shared}
+    with module.LOG:
+        for _ in range(2):
+            module.LOG.write("trainer\n")
+            list(DataLoader([0], collate_fn=lambda _: module.LOG.write("worker\n"), **options))
+    assert Path("log").read_text().split() == ["trainer", "worker"] * 2
+
+
 class Late:
     """Imports a module under a name that no search of its code can find."""
 

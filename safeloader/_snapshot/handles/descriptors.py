@@ -7,13 +7,19 @@ trainer has open, under the same numbers, just as forked workers do.
 
 A running process cannot be given a number that it already uses, so this takes new workers whenever
 the trainer has opened another file. That is why it is not done for every dataset.
+
+Workers also inherit each log that a top level opens with mode "w". A worker's import opens that log
+again, and the trainer would write over the worker's lines unless the two shared one position.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
+import io
 import itertools
+import os
 import pickle
 import stat
 import sys
@@ -76,6 +82,29 @@ def files_to_inherit(worker_code: Iterable[CodeType]) -> list[Inherited]:
         # A file with no name is left out, since shared memory is such a file, and comes and goes.
         if number > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink
     ]
+
+
+def logs_among(objects: Iterable[Any]) -> list[Inherited]:
+    """List the descriptors of those objects that are files, opened with the mode "w" or "x"."""
+    found = []
+    for obj in objects if sys.platform != "win32" else ():
+        with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or in memory
+            if issubclass(type(obj), io.IOBase) and {"w", "x"} & {*str(obj.mode)}:
+                status = os.fstat(number := obj.fileno())
+                if number > 2 and stat.S_ISREG(status.st_mode):
+                    found.append(inherited(number, status.st_dev, status.st_ino))
+    return found
+
+
+def share_position(trainers: int) -> None:
+    """In a worker: give its own descriptors that append to this log the trainer's position."""
+    if sys.platform != "win32":
+        import fcntl
+
+        for number, status in open_descriptors().items():
+            is_log = number > 2 and os.path.samestat(status, os.fstat(trainers))
+            if is_log and number != trainers and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_APPEND:
+                os.dup2(trainers, number, inheritable=False)
 
 
 def needs_spawning(at_start: Iterable[object]) -> bool:

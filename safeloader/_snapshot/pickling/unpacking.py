@@ -20,12 +20,14 @@ import itertools
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from safeloader._snapshot.arrays.buffers import locate_span
 from safeloader._snapshot.handles import files
+from safeloader._snapshot.handles.descriptors import share_position
+from safeloader._snapshot.handles.spawning import given_at_start
 from safeloader._snapshot.pickling import making
 from safeloader._snapshot.pickling.definitions import find_reference
 from safeloader._snapshot.pickling.fingerprints import Compare, fingerprint
@@ -129,6 +131,8 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
     _overlays.append(overlay := _overlay if is_first else Overlay(only_adds=True))
     if is_first:
         _import_ahead(state, importing)
+        for key in state.logs:
+            share_position(cast(int, given_at_start(key)))
     overlay.begin(state, memory.load, compare)
     if is_first:
         hook: Any = ImportHook(overlay)

@@ -341,7 +341,8 @@ def _allow_writing(connection: Any) -> None:
 def _point_at_real_file(handle: _Handle) -> None:
     """Make a descriptor refer to its real file. If there is no such file, writing raises."""
     flags = handle.flags & ~(os.O_CREAT | os.O_EXCL | os.O_TRUNC)
-    flags |= 0 if flags & os.O_RDWR else os.O_APPEND  # so that it overwrites nothing
+    if handle.flags & os.O_TRUNC or not flags & os.O_RDWR:
+        flags |= os.O_APPEND  # so that it overwrites nothing
     try:
         real = os.open(handle.path, flags)
     except OSError:

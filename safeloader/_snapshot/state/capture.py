@@ -15,11 +15,12 @@ import enum
 import functools
 import itertools
 import marshal
+import math
 import pickle
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,6 +131,7 @@ class Capture:
         self._large: dict[int, object] = {}
         self._pending: dict[int, tuple[Any, Node | None, Section]] = {}
         self._queue: collections.deque[int] = collections.deque()
+        self._places: dict[int, tuple[Node | None, Section]] = {}  # of this epoch's records
         self._process_objects = instances.process_object_names()
         self.packer = RecordPacker(modules, arrays.copies_devices, self._has_node)
 
@@ -199,6 +201,7 @@ class Capture:
             if not section.frozen:
                 is_kept = section.ledger and passing.isdisjoint(section.refers)
                 section.frozen = next(_versions) if is_kept else 0, pickle.dumps(section.nodes, 5)
+        del self.packer  # it refers to this table, which would keep the dataset until a collection
         _large.clear()
         _large.update(self._large)
         earlier.clear()
@@ -376,6 +379,35 @@ class Capture:
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:
             self.put(obj, record, section)
+            self._places[id(obj)] = path, section
+
+    def untangle(self, key: int) -> None:
+        """Pickle anew any records that lead from this one back to it.
+
+        A worker can only load a record after those that it refers to. A circle comes about when a
+        gap is filled, as by a model whose hook refers to the model's owner. Without their nodes,
+        the members go inside the first pickle that meets them.
+        """
+        holders: dict[int, set[int]] = collections.defaultdict(set)
+
+        def parts(holder: int) -> set[int]:
+            found = {self.inside.get(x, (x,))[0] for x in self.contents[holder].referred}
+            for part in (found := found & self._places.keys()):
+                holders[part].add(holder)
+            return found
+
+        _reachable(key, parts)
+        circle = [x for x in _reachable(key, holders.__getitem__) if holders[key]]
+        members = [(self.objects[x], *self._places.pop(x)) for x in circle]
+        for obj, _, section in members:
+            section.ledger = None
+            for table in (self, section):
+                for part in table.contents.pop(id(obj)).inner:
+                    table.inside.pop(id(part), None)
+                del table.nodes[id(obj)], table.objects[id(obj)]
+        for obj, path, section in members:
+            if id(obj) not in self.inside:
+                self.add_record(obj, path, section, math.inf)
 
     def pickle(
         self,
@@ -491,6 +523,15 @@ def _paths(
             found[id(node.obj)] = node
             if len(found) == len(missing):
                 break
+    return found
+
+
+def _reachable(start: int, neighbours: Callable[[int], set[int]]) -> list[int]:
+    """List `start` and then each key that it leads to."""
+    found, seen = [start], {start}
+    for key in found:
+        found += (new := neighbours(key) - seen)
+        seen |= new
     return found
 
 

@@ -106,6 +106,8 @@ class Choice:
                 table.finish()
                 table.splits_instances = False
             if id(obj) not in table.gaps:
+                table.untangle(id(obj))
+            if id(obj) not in table.gaps:
                 record = table.nodes[id(obj)]
                 self.sizes.append((record.where, len(record.data)))
         table.finish()

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from safeloader._inspection.ownership import is_users
+from safeloader._inspection.parts import attributes_of
 from safeloader._snapshot.arrays.buffers import Arrays
+from safeloader._snapshot.handles.descriptors import logs_among
 from safeloader._snapshot.pickling.fingerprints import Unsent, fingerprint
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.reach import Reach
@@ -82,6 +86,9 @@ def describe(
         holes.unsent.add(table.objects[key])
     holes.unsent.records, holes.unsent.inside = {*table.contents}, table.inside
     users = [x for x in sorted(reach.user_modules) if (info := modules.named(x)) and info.imported]
+    streams = [x for x in (sys.stdout, sys.stderr) if is_users(x)]  # such as a `Tee`
+    logs = logs_among([*holes.imported, *(x for y in streams for x in attributes_of(y).values())])
+    table.at_start += logs
     state = State(
         sections=sections,
         inside=inside,
@@ -91,6 +98,7 @@ def describe(
         variables=variables,
         calls=calls,
         resets=holes.resets,
+        logs=[*map(id, logs)],
         digests=_digests(table, records, {record for record, _ in inside.values()}),
     )
     definitions = [x for section in table.sections.values() for x in section.definitions]

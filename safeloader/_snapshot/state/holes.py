@@ -41,7 +41,7 @@ _UNPICKLABLE = (
 # These methods of a compiled object pass data on or end its use, and so set nothing up.
 _NO_SETUP = re.compile(
     r"(close|shutdown|release|acquire|join|stop|terminate|flush|wait|write|send|log|save|dump)"
-    r"(all|lines|_.*|[A-Z].*)?$"
+    r"(all|lines|rows?|_.*|[A-Z].*)?$"
 )
 
 
@@ -55,6 +55,7 @@ class Holes:
         self.resets: list[Reset] = []
         self.calls: list[adapters.Registration] = []
         self.unsent = Unsent()
+        self.imported: list[object] = []  # the objects of which a worker's import makes its own
         # Each unsent object that workers read, and whether they have no replacement for it.
         self.lacking: list[tuple[object, bool]] = []
         self._table, self._choice, self._reach, self._goes_on = table, choice, reach, goes_on
@@ -115,6 +116,7 @@ class Holes:
             self.lacking.append((obj, is_replaced or not self._is_imported(path)))
         if path is None or is_replaced:
             return hole
+        self.imported += [obj] * self._is_imported(path)
         if is_large or not is_reached or shows_its_state(obj):
             self.unsent.add(obj)
             return hole._replace(use=Use.OWN_IF_EQUAL)

@@ -56,6 +56,14 @@ from safeloader._user_code import namespace_of
 
 _DEEPEST = 20  # instances that are nested more deeply get their attributes afterwards
 _NO_STAND_INS = {"__defaults__", "__kwdefaults__", "__annotations__", ENTRIES}
+_TOO_EARLY = (
+    "it is used while the dataset is being loaded, and holds a part of the dataset. Fix: use it in "
+    "__getitem__, and not in __setstate__."
+)
+_CIRCULAR = (
+    "it holds an object that cannot be pickled, which in turn refers to its holder. Fix: make it "
+    "on first use, or in worker_init_fn."
+)
 
 
 class Overlay(Sections):
@@ -189,7 +197,7 @@ class Overlay(Sections):
             try:
                 found = self.get(entry, True, section)
             except Later:
-                refuse(making.name_of(obj, name), "it is used while the dataset is being loaded.")
+                refuse(making.name_of(obj, name), _TOO_EARLY if self._held is None else _CIRCULAR)
             found = value_of(found) if issubclass(type(found), StandIn) else found
             if _names_of(obj).get(name) is value:
                 set_name(obj, name, found)

@@ -270,7 +270,8 @@ class RecordPacker(Packer):
             self._contents.culprits.append((obj, error))
             return int, ()
         self._contents.has_shadows = True
-        is_large = type(error) is TooLarge and _is_costly(obj) and not _has_finalizer(cls)
+        is_costly = self._limit < math.inf and _is_costly(obj)
+        is_large = type(error) is TooLarge and is_costly and not _has_finalizer(cls)
         if is_large and self._shadows is not Shadows.HANDLES:
             raise error
         if base_of(cls) is None or not can_change(obj) or handles.is_process_bound(cls) or is_large:

@@ -135,5 +135,6 @@ class State(NamedTuple):
     # Set-up to repeat: a name, a function, its arguments, and whether a failure is an error.
     calls: list[tuple[str, Entry, list[Entry], bool]]
     resets: list[Reset]
+    logs: list[int]  # the keys of the descriptors from `logs_among`, as a worker was given them
     # The fingerprints of the records for which a worker's own equal object is better than a copy.
     digests: dict[int, bytes]

@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 from app import unsendable
 from app.forked import ours, run_scenarios, scenario
 
@@ -24,6 +25,7 @@ LABELS = Labels({*WORDS})
 SLOTS, BY_SPLIT = [None, None, None], {"train": None}
 EFFECT = mixer.Effect(lambda x: np.sin(x))
 LINE = mixer.Line()
+NORMED = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 1))
 
 
 def counting():
@@ -173,11 +175,36 @@ def a_long_chain_and_a_weak_reference():
 @scenario
 def two_globals_that_view_one_tensor():
     global BUFFER, HEAD
-    import torch
-
     BUFFER = torch.zeros(4)
     HEAD = BUFFER[:2]
     yield lambda: (BUFFER.add_(1), HEAD)
+
+
+class Extractor:
+    def __init__(self):
+        self.net = torch.nn.Linear(2, 2)
+        self.handle = self.net.register_forward_hook(self.keep)
+
+    def keep(self, module, given, made):
+        self.features = made.tolist()
+
+
+@scenario
+def large_values_that_refer_to_each_other():
+    global EXTRACTOR, ROWS, VIEW
+    EXTRACTOR, index = Extractor(), {}
+    ROWS = [index, *range(100_000)]
+    VIEW = {"index": index, "rows": ROWS, "order": [*range(100_000)]}
+    yield lambda: (EXTRACTOR.net(torch.ones(2)).tolist(), EXTRACTOR.features)
+    yield lambda: (VIEW["rows"][0] is VIEW["index"], len(VIEW["order"]))
+    ROWS.append(VIEW)
+    yield lambda: ROWS[-1]["rows"] is ROWS
+
+
+@scenario
+def a_model_that_torch_refuses_to_pickle_gets_its_weights():
+    NORMED.load_state_dict({name: torch.ones_like(x) for name, x in NORMED.state_dict().items()})
+    yield lambda: NORMED(torch.ones(2)).tolist()
 
 
 if __name__ == "__main__":

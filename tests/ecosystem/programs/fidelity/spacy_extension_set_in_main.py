@@ -1,11 +1,9 @@
-"""Must work, or warn at the line: main() registers a spaCy extension that __getitem__ reads."""
-
-import warnings
+"""Must work, or stop at the line: main() registers a spaCy extension that __getitem__ reads."""
 
 import spacy
 from spacy.tokens import Doc
 
-from safeloader import DataLoader, SafeLoaderWarning
+from safeloader import DataLoader, PicklabilityError
 
 
 class Captions:
@@ -22,9 +20,10 @@ class Captions:
 
 if __name__ == "__main__":
     Doc.set_extension("weight", default=10)
-    with warnings.catch_warnings(record=True) as seen:
-        warnings.simplefilter("always")
+    try:
         got = next(iter(DataLoader(Captions(), batch_size=2, num_workers=1))).tolist()
-    told = any(w.category is SafeLoaderWarning and "set_extension" in str(w.message) for w in seen)
-    assert got == [20, 40] or told, f"no warning, and got {got}; fork gives [20, 40]"
+    except PicklabilityError as error:
+        assert "set_extension" in str(error), error
+    else:
+        assert got == [20, 40], got
     print("OK")
