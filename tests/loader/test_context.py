@@ -180,14 +180,13 @@ def test_an_unguarded_script(tmp_path):
             warnings.simplefilter("always", safeloader.SafeLoaderWarning)
             first = epoch(loader)
             gc.collect()
-            descriptors, pickled[:] = count_descriptors(), []
+            descriptors = count_descriptors()
             SCALE = 10
             torch.set_default_dtype(torch.float64)
             keys[2:2] = [Key(-1), Key(-2), Key(-3)]
             batches = iter(loader)
         ours = [str(w.message) for w in caught if w.category is safeloader.SafeLoaderWarning]
         assert len(ours) == 1 and "dataset.transform: a lambda" in ours[0], ours
-        assert pickled == [1]
         assert [type(batch) for batch in first] == [Sample] * 4
         assert [batch.value for batch in first] == [0, 1, 2, 3]
 
@@ -205,6 +204,10 @@ def test_an_unguarded_script(tmp_path):
         gc.collect()
         assert multiprocessing.active_children() == []
         assert count_descriptors() <= descriptors
+
+        pickled.clear()
+        list(DataLoader(dataset, sampler=[], num_workers=2, multiprocessing_context=context))
+        assert pickled == [1]  # once, for both workers
 
         torch.set_default_dtype(torch.float32)
         SCALE, keys[2:5] = 1, []
