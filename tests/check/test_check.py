@@ -351,7 +351,7 @@ def test_a_datapipe_is_seen_through_its_wrapper():
 @pytest.mark.parametrize("offender", [None, threading.Lock()])
 def test_a_check_copies_and_changes_nothing(pickler, offender):
     tensor = torch.nn.Parameter(torch.zeros(1000))
-    array = np.zeros(5_000_000)
+    array = np.zeros(20_000_000)  # far larger than the globals of all the test modules
     dataset = Holder(a=array, b=array[::2], c=np.ma.array(array), t=tensor, x=offender)
     loader = data.DataLoader(dataset, shuffle=True)
     findings(loader, pickler)
