@@ -7,6 +7,8 @@ by `persistent_id`, which costs a Python call for each object, and is used only 
 from __future__ import annotations
 
 import ast
+import datetime
+import decimal
 import functools
 import gc
 import itertools
@@ -37,6 +39,11 @@ from safeloader._inspection.parts import (
 from safeloader._snapshot.pickling.definitions import look_up
 from safeloader._user_code import namespace_of
 
+# These are copied wherever they are met, unless some code tests them with `is`.
+IMMUTABLE = (
+    *(pathlib.PurePath, range, slice, np.generic),
+    *(datetime.date, datetime.timedelta, decimal.Decimal),
+)
 _COMPARED = re.compile(r"\bis (?:not )?(\w+)")
 _NOT_EMPTY_SET = pickle.EMPTY_SET + pickle.MEMOIZE + pickle.MARK
 _FROZENSET = pickle.FROZENSET + pickle.MEMOIZE
@@ -68,7 +75,7 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
             value = _value_of(operand, function)
             if type(value) is str:
                 substitutes.setdefault(id(value), _Substitute(value, _interned, (value.encode(),)))
-            elif type(value) in (tuple, bytes, frozenset) or isinstance(value, pathlib.PurePath):
+            elif type(value) in (tuple, bytes, frozenset) or issubclass(type(value), IMMUTABLE):
                 compared[id(value)] = value
     for module in libraries:
         for name in _compared_in(module):

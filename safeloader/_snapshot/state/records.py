@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextvars
-import datetime
-import decimal
 import enum
 import io
 import logging
 import math
-import pathlib
 import pickle
 import re
 import threading
@@ -37,6 +34,7 @@ from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.handles import reducers as handles
 from safeloader._snapshot.pickling import instances
+from safeloader._snapshot.pickling.identities import IMMUTABLE
 from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.pickling.training import training_kind
 from safeloader._snapshot.program import adapters
@@ -48,8 +46,7 @@ MODERATE = 16 << 20  # bytes. The limit for a value that worker code may or may 
 _BYTES_FOR_AN_OBJECT = 64
 MANY_OBJECTS = 5000  # a client such as boto3's has twenty times as many, nearly all private
 _CONSTANTS = (
-    *(re.Pattern, pathlib.PurePath, logging.Logger, enum.Enum, range, slice, type(...)),
-    *(datetime.date, datetime.timedelta, decimal.Decimal, np.dtype, np.generic, np.ufunc),
+    *(*IMMUTABLE, re.Pattern, logging.Logger, enum.Enum, type(...), np.dtype, np.ufunc),
     *(torch.dtype, torch.device, types.GenericAlias, types.UnionType, types.CodeType),
     *(types.WrapperDescriptorType, types.MethodDescriptorType, *DEFINITIONS),
 )
