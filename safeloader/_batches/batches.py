@@ -202,7 +202,7 @@ class BatchMaker:
             self._threads = None
 
     def snapshot(self) -> Snapshot:
-        """Where the dataset stands, in the form that `start` takes."""
+        """Save how far the dataset has been read, so that `start` can go on from there."""
         saved = Snapshot(ended=self.ended, drawn=self.drawn)
         if is_stateful(self.dataset):
             saved["dataset"] = self.dataset.state_dict()

@@ -176,7 +176,7 @@ class Timeline:
 
     @property
     def seconds(self) -> float:
-        """The time since start-up ended."""
+        """The seconds from the end of start-up to the latest moment that was recorded."""
         return max(0.0, self.latest - self.ready)
 
     def note_ready(self, clock_time: float) -> None:

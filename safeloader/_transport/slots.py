@@ -341,7 +341,7 @@ class Segment:
 
 
 class Lease(weakref.ref[Array]):
-    """The trainer's hold on a slot. It is a weak reference to the array, and ends with it."""
+    """A weak reference to a batch's array. Its slot is not reused until that array is freed."""
 
     __slots__ = ("forks", "ref", "segment")
     forks: int  # `forks.count` when the lease began. Any later child has inherited the array.

@@ -397,7 +397,9 @@ class Capture:
             return found
 
         _reachable(key, parts)
-        circle = [x for x in _reachable(key, holders.__getitem__) if holders[key]]
+        if not holders[key]:
+            return
+        circle = _reachable(key, holders.__getitem__)
         members = [(self.objects[x], *self._places.pop(x)) for x in circle]
         for obj, _, section in members:
             section.ledger = None

@@ -116,7 +116,8 @@ class Holes:
             self.lacking.append((obj, is_replaced or not self._is_imported(path)))
         if path is None or is_replaced:
             return hole
-        self.imported += [obj] * self._is_imported(path)
+        if self._is_imported(path):
+            self.imported.append(obj)
         if is_large or not is_reached or shows_its_state(obj):
             self.unsent.add(obj)
             return hole._replace(use=Use.OWN_IF_EQUAL)
