@@ -46,7 +46,10 @@ from safeloader._bench.results import (
     require,
     workers_text,
 )
-from safeloader._compat.loading import unwrapped
+from safeloader._check.causes import plain_causes
+from safeloader._check.findings import report_of
+from safeloader._check.picklers import Survey
+from safeloader._compat.loading import roots, unwrapped
 from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
 from safeloader._engine.options import AutoWorkers, own_options
@@ -54,7 +57,7 @@ from safeloader._engine.pool import shared_pool
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._importer import shared_imports
 from safeloader._interrupts import raise_if_from_handler
-from safeloader._lint import check_picklable, unchanged
+from safeloader._lint import unchanged
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
 from safeloader._loader.dataloader import DataLoader
@@ -464,7 +467,7 @@ def obstacle(method: str, dataset: Any, arguments: dict[str, Any], timeout: floa
         return f"{sys.platform} has no {method}"
     if method == "fork":
         return None
-    parts = [dataset, arguments.get("collate_fn"), arguments.get("worker_init_fn")]
+    parts = roots(dataset, arguments.get("collate_fn"), arguments.get("worker_init_fn"))
     problem = _script_problem(arguments.get("import_script")) or _pickling_problem(parts)
     return problem or _loading_problem(parts, timeout)
 
@@ -515,16 +518,18 @@ def _script_problem(import_script: bool | None) -> str | None:
     return f"its workers would run {main['__file__']} again: {why}"
 
 
-def _pickling_problem(parts: list[Any]) -> str | None:
-    """Describe the first object in the parts that plain pickle cannot send, or return None."""
-    for part in parts:
-        for finding in check_picklable(part, raise_exception=False).findings:
-            place = f", {finding.filename}:{finding.lineno}" if finding.filename else ""
-            return f"it cannot pickle {finding.path} ({finding.kind}{place})"
+def _pickling_problem(parts: dict[str, Any]) -> str | None:
+    """Describe the first object in the parts that plain pickle cannot send, or return None.
+
+    `check_picklable` would not do, since a comment in the user's code can silence its findings.
+    """
+    for finding in report_of(plain_causes(Survey(parts))[:1], ()).findings:
+        place = f", {finding.filename}:{finding.lineno}" if finding.filename else ""
+        return f"it cannot pickle {finding.path} ({finding.kind}{place})"
     return None
 
 
-def _loading_problem(parts: list[Any], timeout: float) -> str | None:
+def _loading_problem(parts: dict[str, Any], timeout: float) -> str | None:
     """Try to unpickle the parts in a spawned process. Return what went wrong, or None.
 
     torch's own loader cannot be left to find out. Its worker unpickles while it reads from a pipe.

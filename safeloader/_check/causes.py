@@ -97,6 +97,16 @@ class Cause:
         """The names of the roots that hold the reported object or any of the listed repeats."""
         return {str(node.chain()[0].key) for node in (self.named, *self.others)}
 
+    @property
+    def is_in_sampler(self) -> bool:
+        """Whether only the sampler holds the object, so that no loader sends it to a worker."""
+        return self.roots <= {"sampler", "batch_sampler"}
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether this holds the overflow past `_MOST_CAUSES`, which no single edit would fix."""
+        return self.key == self.kind.name
+
 
 def find_causes(
     roots: Mapping[str, object], rules: Rules, skipped: Iterable[object] = ()

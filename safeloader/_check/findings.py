@@ -7,7 +7,8 @@ was made, so that line is a guess from the source. These are tried in order:
 2. The line that assigns the attribute or the variable that holds the object. Then the line that
    assigns its holder, and so on up to the root. Of several assignments, one that stores the result
    of a call beats `self.file = None`.
-3. For a part of a sample, the line of `__getitem__` or `collate_fn` that puts it there.
+3. For a part of a sample, the line of `__getitem__` or `collate_fn` that puts it there. For any
+   other generator, the line at which its code starts.
 
 The first candidate in the user's own code wins. Failing that, the first in a library is shown, or
 else the line that asked for the check.
@@ -19,11 +20,13 @@ candidate, and nor does a function that a library has generated.
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import math
 import pickle
 import re
+import tokenize
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
@@ -33,7 +36,7 @@ from safeloader import _user_code
 from safeloader._check import kinds
 from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
-from safeloader._check.report import Finding, Report
+from safeloader._check.report import MOST_SHOWN, Finding, Report, place_text
 from safeloader._inspection import source
 from safeloader._inspection.graph import Edge, Node, Step, Variable, class_attribute, walk
 from safeloader._inspection.ownership import (
@@ -48,6 +51,11 @@ from safeloader._inspection.source import Assignment, Given
 from safeloader._snapshot.program.first_use import UNSET, FirstUse
 from safeloader._user_code import frames, is_user_file, is_user_frame, namespace_of, unwrapped
 
+WHEN_SAMPLERS_MATTER = (
+    "No loader sends its sampler to workers, so this matters only if the loader itself is pickled, "
+    "as when it is an argument of torch.multiprocessing.spawn."
+)
+
 _LONGEST_LINE = 200
 _DEEPEST_DATASET = 8
 _MOST_DATASETS = 20  # in one `ConcatDataset`
@@ -56,6 +64,7 @@ _SAMPLE_METHODS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 # The usual fixes are written for a dataset's attributes. Only the fixes of these kinds also suit
 # an object in a sample.
 _FIX_SUITS_SAMPLES = (kinds.MATCH, kinds.DICT_VIEW, kinds.TOO_DEEP, *kinds.DEFINITIONS)
+_IGNORE = re.compile(r"#\s*safeloader:\s*ignore\b")
 _SAMPLE_FIX = "return plain data, such as a tensor, an array, a string or a list, in its place."
 
 
@@ -76,21 +85,35 @@ def report_of(causes: Sequence[Cause], checked: Iterable[str], title: str | None
     return Report(tuple(_describe(cause, _fix(cause)) for cause in causes), (), fine, title)
 
 
-def carried_text(causes: Sequence[Cause], title: str) -> str:
-    """Write the warning about objects that safeloader can send and torch's spawn loader cannot.
+def brief_text(causes: Sequence[Cause], title: str) -> str:
+    """Write a warning that needs no action. Under its title, each cause gets a single line."""
+    lines = [title]
+    for cause, finding in zip(causes, report_of(causes[:MOST_SHOWN], ()).findings, strict=False):
+        place = f" ({place_text(finding)})" if finding.filename else ""
+        how = ", as a copy on the host" if cause.kind is kinds.CUDA_TENSOR else ""
+        repeats = f", and {cause.count - 1:,} more like it" if cause.count > 1 else ""
+        lines.append(f"{finding.path}: {finding._headline}{place}{how}{repeats}")
+    if len(causes) > MOST_SHOWN:
+        lines.append(f"And {len(causes) - MOST_SHOWN:,} more.")
+    return "\n  ".join(lines)
 
-    The objects need no fix, so each fix is worded as advice for torch's loader. A library's object
-    that holds the library's own lambdas gets one line, and no advice.
-    """
-    own = [cause for cause in causes if not cause.is_in_library]
-    paragraphs = [title, *report_of(own, ())._findings_text("To suit torch's spawn loader too")]
-    lines = [
-        f"{cause.named.path()}: {_headline(cause)}"
-        + (f", and {cause.count - 1:,} more like it" if cause.count > 1 else "")
-        for cause in causes
-        if cause.is_in_library
-    ]
-    return "\n\n".join(filter(None, [*paragraphs, "\n".join(lines)]))
+
+def is_ignored(cause: Cause) -> bool:
+    """Whether the line that would be shown for a cause has the comment `# safeloader: ignore`."""
+    place = None if cause.is_mixed else _locate(cause, None)
+    return place is not None and has_ignore_comment(place.filename, place.lineno)
+
+
+def has_ignore_comment(filename: str | None, lineno: int | None) -> bool:
+    """Whether a line has `# safeloader: ignore` in its comment, and not merely in a string."""
+    lines = source.lines_of(filename) if filename else []
+    if not lineno or not _IGNORE.search("".join(lines[lineno - 1 : lineno])):
+        return False
+    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the file has since been edited
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            if token.type == tokenize.COMMENT and token.start[0] == lineno:
+                return bool(_IGNORE.search(token.string))
+    return False
 
 
 def _fix(cause: Cause) -> str:
@@ -131,9 +154,10 @@ def _shortened(place: Place) -> Place:
 
 def _describe(cause: Cause, fix: str, producer: object = None) -> Finding:
     """Make the finding for a cause: fill in the texts of its kind, and find the line to show."""
+    on_sampler = f"\n{WHEN_SAMPLERS_MATTER}" if cause.is_in_sampler else ""
     kind = cause.kind._replace(
         headline=_headline(cause) + _in_which_variable(cause.named),
-        reason=_reason(cause) + _bound_method_remark(cause.named),
+        reason=_reason(cause) + _bound_method_remark(cause.named) + on_sampler,
         fix=fix,
     )
     others = tuple(node.path() for node in cause.others)
@@ -297,6 +321,8 @@ def _candidates(cause: Cause, producer: object) -> Iterator[Place | None]:
     if producer is not None:
         keys = (node.key for node in cause.named.upwards() if node.step is Step.ITEM)
         yield place_of_sample(producer, next((key for key in keys if type(key) is str), None))
+    elif type(generator := cause.offender.obj) is types.GeneratorType:
+        yield place_at(generator.gi_code.co_filename, generator.gi_code.co_firstlineno)
     elif not _running_lines():  # there will be no caller's line to fall back on
         yield from (_place_of_class(type(x.obj)) for x in cause.named.upwards() if is_users(x.obj))
 

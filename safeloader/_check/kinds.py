@@ -7,6 +7,8 @@ objects. A kind only words a failure. Whether an object is refused is up to the 
 
 from __future__ import annotations
 
+import inspect
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -48,8 +50,13 @@ WRONG_NAME = Kind(
     "wrong-name",
     "{}, which its name does not lead to",
     _BY_NAME.format("functions and classes") + "this name is missing or now means something else.",
-    "define it at module level, under the name that it is used by. If it was redefined, build "
-    "the object again.",
+    "define it at module level, under the name that it is used by.",
+)
+REDEFINED = WRONG_NAME._replace(
+    headline="{}, which has since been defined again",
+    reason=_BY_NAME.format("functions and classes") + "this name now means the newer definition.",
+    fix="build the object again, so that it has the newer definition. If both definitions are "
+    "needed, give them different names.",
 )
 GENERATOR = Kind(
     "generator",
@@ -163,7 +170,7 @@ OTHER = Kind(
     "create it on first use in the worker, or leave it out in __getstate__.",
 )
 
-# Only a probe finds the next three kinds.
+# Only a probe finds the following kinds.
 WORKER_ERROR = Kind(
     "worker-error",
     "it can be pickled, but fails in a worker",
@@ -177,6 +184,10 @@ SAMPLE_ERROR = Kind(
     "The worker reported {}",
     "correct the dataset; the same error comes with num_workers=0.",
 )
+CUDA_IN_WORKER = WORKER_ERROR._replace(
+    fix="work on the CPU in workers. Move the batches in the training loop, or pass "
+    'device="cuda" to safeloader.DataLoader.'
+)
 DIFFERENT_SAMPLE = Kind(
     "different-sample",
     "the worker's sample differs from the main process's",
@@ -185,7 +196,7 @@ DIFFERENT_SAMPLE = Kind(
     "string), and store it on the dataset or set it in worker_init_fn.",
 )
 
-DEFINITIONS = (LAMBDA, LOCAL_FUNCTION, LOCAL_CLASS, WRONG_NAME)
+DEFINITIONS = (LAMBDA, LOCAL_FUNCTION, LOCAL_CLASS, WRONG_NAME, REDEFINED)
 HANDLES = (OPEN_FILE, H5PY, LMDB, SQLITE, ARCHIVE, MMAP, LOCK)  # safeloader carries most of these
 # The kinds whose fix is to make the object on first use.
 MADE_ON_FIRST_USE = (*HANDLES, SOCKET, THREAD, OTHER)
@@ -242,9 +253,9 @@ def of_offender(obj: Any, error: Refusal) -> Kind:
     if type(obj) is types.FunctionType:
         if obj.__code__.co_name == "<lambda>":
             return LAMBDA
-        return LOCAL_FUNCTION if "<locals>" in obj.__qualname__ else WRONG_NAME
+        return LOCAL_FUNCTION if "<locals>" in obj.__qualname__ else _misnamed(obj)
     if issubclass(cls, type):
-        return LOCAL_CLASS if "<locals>" in definition_name(obj) else WRONG_NAME
+        return LOCAL_CLASS if "<locals>" in definition_name(obj) else _misnamed(obj)
     if cls is types.MethodType:
         return WRONG_NAME
     if issubclass(cls, torch.Tensor):
@@ -256,8 +267,21 @@ def of_offender(obj: Any, error: Refusal) -> Kind:
     if error.cls is LookupFailsOnLoad:
         return GETATTR
     if class_attribute(cls, "cache_info") is not None:  # an lru_cache, pickled by name
-        return LOCAL_FUNCTION if "<" in definition_name(obj) else WRONG_NAME
+        return LOCAL_FUNCTION if "<" in definition_name(obj) else _misnamed(obj)
     return OTHER
+
+
+def _misnamed(definition: Any) -> Kind:
+    """The kind of a function or class that its name does not lead to.
+
+    It is `REDEFINED` if the name leads to a namesake, as after a reload or a cell's second run.
+    """
+    name, found = definition_name(definition), sys.modules.get(definition.__module__)
+    for part in name.split("."):
+        found = inspect.getattr_static(found, part, None)
+    is_namesake = type(found) is type(definition) and definition_name(found) == name
+    # A decorator's wrapper has the name too, but there is no newer definition to change to.
+    return REDEFINED if is_namesake and not hasattr(found, "__wrapped__") else WRONG_NAME
 
 
 def definition_name(definition: object) -> str:

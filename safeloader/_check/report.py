@@ -7,6 +7,7 @@ built-in types. This file does not import torch.
 from __future__ import annotations
 
 import os
+import threading
 import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
@@ -14,7 +15,15 @@ from typing import Any
 
 JSON_VERSION = 1
 PICKLERS = ("pickle", "safeloader")  # the choices for `pickler=` and `--pickler`
-_MOST_SHOWN = 20
+MOST_SHOWN = 20
+ALL_CARRIED = (
+    "safeloader's DataLoader carries all of these. To check for that loader, pass "
+    '--pickler safeloader, or in Python pickler="safeloader".'
+)
+
+# This is set while the command `safeloader check` loads its targets. Their loaders then do not warn
+# of what they carry, since the command reports the same objects.
+command_is_checking = threading.Event()
 
 
 class Layout:
@@ -64,13 +73,13 @@ class Finding:
             own.update({f"_{name}": value for name, value in vars(layout).items()})
 
     def __str__(self) -> str:
-        return "\n  ".join(self._lines("Fix"))
+        return "\n  ".join(self._lines())
 
-    def _lines(self, fix_label: str) -> Iterator[str]:
+    def _lines(self) -> Iterator[str]:
         yield f"{self.path}: {self._headline}"
         if self.filename is not None:
             scope = f", in {self._scope}" if self._scope else ""
-            yield f"{_short(self.filename)}:{self.lineno}{scope}"
+            yield f"{place_text(self)}{scope}"
         if self.source:
             yield f"  {self.source}"
             if self._columns:
@@ -81,10 +90,10 @@ class Finding:
             rest = ", ..." if self.count - 1 > len(self._other_paths) else ""
             yield f"And {self.count - 1:,} more like it: {', '.join(self._other_paths)}{rest}"
         yield from self.reason.splitlines()
-        yield f"{fix_label}: {self.fix}"
+        yield f"Fix: {self.fix}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     """What a check found. It is true when there are no findings.
 
@@ -103,9 +112,11 @@ class Report:
 
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
-    # These appear only in the printed text: the roots that have no finding, and the first line.
+    # These appear only in the printed text: the roots that have no finding, the first line, and
+    # whether the check would have passed with `pickler="safeloader"`.
     _fine: tuple[str, ...] = field(default=(), repr=False, compare=False)
     _title: str | None = field(default=None, repr=False, compare=False)
+    _is_carried: bool = field(default=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -127,21 +138,28 @@ class Report:
     def __str__(self) -> str:
         return "\n\n".join(self._paragraphs())
 
+    def __repr__(self) -> str:
+        """List the findings tersely, since a failed `assert` in pytest shows one short line."""
+        found = (f"{place_text(x)} {x.kind} {x.path}".lstrip() for x in self.findings)
+        return f"<Report: {'; '.join(found) or 'ok'}>"
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Show the whole text in IPython and in notebooks."""
+        printer.text(str(self))
+
     def _paragraphs(self) -> Iterator[str]:
         if self.findings:
             yield self._title or f"{count_objects(self.findings)} cannot be pickled"
-        yield from self._findings_text("Fix")
+        yield from map(str, self.findings[:MOST_SHOWN])
+        if hidden := self.findings[MOST_SHOWN:]:
+            yield f"Not shown: {count_objects(hidden)}. A `Report` lists them all in `findings`."
         yield from (f"Note: {note}" for note in self.notes)
+        if self._is_carried:
+            yield ALL_CARRIED
         if self._fine:
             yield f"Checked and fine: {', '.join(self._fine)}"
         elif self.ok:
             yield "Checked and fine"
-
-    def _findings_text(self, fix_label: str) -> Iterator[str]:
-        """A paragraph for each of the first findings, with this label in front of its fix."""
-        yield from ("\n  ".join(each._lines(fix_label)) for each in self.findings[:_MOST_SHOWN])
-        if hidden := self.findings[_MOST_SHOWN:]:
-            yield f"Not shown: {count_objects(hidden)}. A `Report` lists them all in `findings`."
 
 
 def count_objects(findings: tuple[Finding, ...]) -> str:
@@ -150,7 +168,12 @@ def count_objects(findings: tuple[Finding, ...]) -> str:
     return "1 object" if count == 1 else f"{count:,} objects"
 
 
-def _short(filename: str) -> str:
+def place_text(finding: Finding) -> str:
+    """Return a finding's line as in "data.py:12", or "" if it has none."""
+    return f"{short_path(finding.filename)}:{finding.lineno}" if finding.filename else ""
+
+
+def short_path(filename: str) -> str:
     """Shorten the path of a file under the working directory to a relative path."""
     try:
         return filename.removeprefix(os.getcwd() + os.sep)

@@ -7,6 +7,7 @@ The loader has to pack its dataset anyway, so the check starts from that. There 
 - Packing carried something that torch's spawn loader could not, such as a lambda, or it left an
   attribute behind. That is a warning under "warn", an error under "strict", and nothing under
   "quiet". The same goes for a sampler that cannot be pickled, although samplers are never sent.
+  A line with `# safeloader: ignore` is passed over, unless its object was left behind.
 - Packing met nothing unusual. Then the dataset is not pickled a second time.
 
 An `Inspector` remembers what it has checked. A later epoch therefore pays only for packing, unless
@@ -24,6 +25,7 @@ from torch.utils import data
 
 from safeloader._check.packing import Packed, Packing, Payload, device_causes, present
 from safeloader._check.picklers import Survey
+from safeloader._check.report import command_is_checking
 from safeloader._errors import PicklabilityError, warn
 from safeloader._interrupts import without_collector
 from safeloader._snapshot.pickling.training import MADE_AGAIN
@@ -32,8 +34,8 @@ if TYPE_CHECKING:
     from safeloader._check.causes import Cause
 
 _CARRIED = (
-    "torch's spawn loader could not pickle the following, which safeloader sends to its workers. "
-    'pickling="quiet" or --pickling quiet hides this warning.'
+    "torch's spawn loader could not pickle the following, but safeloader has carried it. "
+    "To hide this, put `# safeloader: ignore` on its line."
 )
 _LEFT_BEHIND = (
     "No code that workers run reads the following, so it stays in the main process, and using it "
@@ -114,7 +116,7 @@ class Inspector:
             if pickling != "strict":
                 raise _error(result, sent)
             roots = {**sent, **kept}
-            raise _error(_merged(result, _plain_causes(roots, [])), roots)
+            raise _error(merged(result, _unignored(_plain_causes(roots, []))), roots)
         if pickling != "quiet":
             if differences := result.payload.differences:
                 raise PicklabilityError("\n".join(dict.fromkeys(differences)))
@@ -144,13 +146,14 @@ class Inspector:
         else:
             causes = _carried_causes(packed, {**sent, **new}, strict)
             if packed.has_device_tensors:
-                causes = _merged(causes, device_causes(sent, import_script))
-        if causes and strict:
-            raise _error(causes, {**sent, **kept})
-        if unheard := [cause for cause in causes if hash(cause.key) not in _warned_causes]:
-            from safeloader._check.findings import carried_text
-
-            warn(carried_text(unheard, _CARRIED))
+                causes = merged(causes, device_causes(sent, import_script))
+        if strict:
+            left = {id(each.value) for each in packed.left_behind}
+            unsent = [x for x in causes if any(id(node.obj) in left for node in x.named.upwards())]
+            if refused := merged(_unignored(causes), unsent):
+                raise _error(refused, {**sent, **kept})
+        elif not command_is_checking.is_set():
+            _warn_of(_unignored([x for x in causes if hash(x.key) not in _warned_causes]))
         # This comes last, so that whatever raised above, even a warning, raises again next time.
         _warned_causes.update(hash(cause.key) for cause in causes)
         self._checked_marks |= marks
@@ -197,7 +200,28 @@ def _plain_causes(roots: dict[str, object], skipped: list[object]) -> list[Cause
     return plain_causes(survey)
 
 
-def _merged(first: list[Cause], second: list[Cause]) -> list[Cause]:
+def _unignored(causes: list[Cause]) -> list[Cause]:
+    """Drop the causes whose line has `# safeloader: ignore`."""
+    if not causes:
+        return []  # before the import, as in `_plain_causes`
+    from safeloader._check.findings import is_ignored
+
+    return [cause for cause in causes if not is_ignored(cause)]
+
+
+def _warn_of(causes: list[Cause]) -> None:
+    """Give one warning for the objects that were carried, and another for those in the sampler."""
+    if not causes:
+        return
+    from safeloader._check.findings import WHEN_SAMPLERS_MATTER, brief_text
+
+    if carried := [cause for cause in causes if not cause.is_in_sampler]:
+        warn(brief_text(carried, _CARRIED))
+    if kept := [cause for cause in causes if cause.is_in_sampler]:
+        warn(brief_text(kept, f"The sampler cannot be pickled. {WHEN_SAMPLERS_MATTER}"))
+
+
+def merged(first: list[Cause], second: list[Cause]) -> list[Cause]:
     """Join the causes that two picklers found. A cause that is in both is taken from `first`."""
     known = {cause.key for cause in first}
     return [*first, *(cause for cause in second if cause.key not in known)]

@@ -1,7 +1,8 @@
 """The `safeloader` command: `safeloader run`, `safeloader check` and `safeloader bench`.
 
     cli.py                  parses the command line, and holds every option. Start here.
-    subcommands.py          what each of the three commands does
+    subcommands.py          what `run` and `bench` do
+    checking.py             what `check` does, and its formats
     target.py               loads the dataset or loader that `check` or `bench` is pointed at
     launcher.py             starts the user's script, for `run`, `check --` and `bench --`
     boot/sitecustomize.py   in the script's processes: waits for torch's first loader

@@ -2,7 +2,7 @@
 
 There are three ways through `main`:
 
-    safeloader check data.py:train           `subcommands.check` or `.bench` runs in this process
+    safeloader check data.py:train           `checking.check` runs in this process, as `bench` does
     safeloader check -- train.py --lr 0.1    the same function runs inside the script's process
     safeloader run train.py --lr 0.1         `subcommands.run` makes this process the script
 
@@ -11,7 +11,7 @@ them for ours.
 
 `safeloader check` looks up the stack for the user's lines, and stops at a frame of this module:
 above that there is only the console script. Under `check --` the user's script is above the
-command on the stack, and its lines must be seen. That is why the commands are in `subcommands.py`.
+command on the stack, and its lines must be seen. That is why the commands are in other files.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from safeloader._check.report import PICKLERS
-from safeloader._cli import launcher, subcommands
+from safeloader._cli import checking, launcher, subcommands
 from safeloader._cli.target import BadCall, exit_status, is_target
 from safeloader._engine.arguments import ARGUMENTS
 from safeloader._version import __version__
@@ -71,11 +71,11 @@ def _dispatch(arguments: list[str]) -> int:
     if "--" in arguments:
         at = arguments.index("--")
         own, words = arguments[:at], arguments[at + 1 :]
-        # What follows is a script, unless it is a lone TARGET, as in `check -- data.py:train`.
-        if len(words) != 1 or os.path.exists(words[0]) or not is_target(words[0]):
-            # argparse requires a TARGET. The placeholder is left over if the user gave one too.
+        # What follows is a script, unless it is all TARGETs, as in `check -- data.py:train`.
+        if not words or os.path.exists(words[0]) or not all(map(is_target, words)):
+            # argparse requires a TARGET. A placeholder stands in for the script.
             options, rest = parser.parse_known_args([*own, "SCRIPT"])
-            if rest == ["SCRIPT"]:
+            if options.target not in ("SCRIPT", ["SCRIPT"]):
                 parser.error("give a TARGET or a script after --, not both")
             if rest:
                 parser.error(f"unrecognized arguments: {' '.join(rest)}")
@@ -133,7 +133,7 @@ def split_run_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]
 def _add_check(subparsers: Any) -> None:
     summary = "find what cannot be sent to a spawned worker"
     parser = subparsers.add_parser("check", help=summary, description=summary.capitalize())
-    parser.add_argument("target", metavar="TARGET", help=_TARGET_HELP)
+    parser.add_argument("target", metavar="TARGET", nargs="+", help=_TARGET_HELP)
     parser.add_argument(
         "--pickler",
         choices=PICKLERS,
@@ -147,8 +147,16 @@ def _add_check(subparsers: Any) -> None:
         metavar="N",
         help="also load the dataset in a real worker, and compare N samples",
     )
-    parser.add_argument("--json", action="store_true", help="print the report as JSON")
-    parser.set_defaults(run=subcommands.check)
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument(
+        "--format",
+        choices=("full", *checking.ONE_LINE_FORMATS),
+        default="full",
+        help="full: with source and fixes (default); concise: file:line:column: kind message; "
+        "github: annotations for GitHub Actions",
+    )
+    output.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.set_defaults(run=checking.check)
 
 
 def _add_bench(subparsers: Any) -> None:

@@ -27,8 +27,9 @@ from typing import Any, NoReturn
 
 from torch.utils import data
 
+from safeloader._check.report import command_is_checking
 from safeloader._cli import launcher
-from safeloader._cli.target import Captured, exit_status, ignore_pickling_warning
+from safeloader._cli.target import Captured, exit_status
 from safeloader._compat import processes
 from safeloader._engine.loader_state import LoaderState, state_of
 from safeloader._errors import PicklabilityError
@@ -45,7 +46,7 @@ def start(settings: str) -> None:
     """Install safeloader, or start capturing loaders. `settings` is the JSON from the launcher."""
     given = json.loads(settings)
     if "folder" in given:
-        ignore_pickling_warning()
+        command_is_checking.set()
         interception.add(_Capture(Path(given["folder"])))
     else:
         install_for_command(given["options"], given["summary"])

@@ -1,9 +1,9 @@
-"""What `safeloader run`, `check` and `bench` do, once `cli.py` has parsed their options.
+"""What `safeloader run` and `bench` do, once `cli.py` has parsed their options.
 
-Each takes the parsed options and returns an exit status. `check` and `bench` run either in the
-command's own process, where `options.target` is a string such as "data.py:train", or inside the
-user's script, where it is a `Captured`. Both keep standard output for their result alone, so that
-`--json` can be piped: whatever the user's code prints goes to standard error.
+Each takes the parsed options and returns an exit status. `bench` runs either in the command's own
+process, where `options.target` is a string such as "data.py:train", or inside the user's script,
+where it is a `Captured`. It keeps standard output for its result alone, so that `--json` can be
+piped: whatever the user's code prints goes to standard error.
 
 Whatever needs torch is imported inside a function, so that `run` and `--help` start at once.
 """
@@ -18,12 +18,9 @@ import os
 import signal
 import subprocess
 import sys
-import warnings
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from safeloader._check import Report
 from safeloader._cli import launcher, target
 from safeloader._cli.target import BadCall
 from safeloader._errors import PicklabilityError
@@ -64,79 +61,6 @@ def _check_ahead(check: Callable[..., object], *arguments: object) -> None:
         check(*arguments)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         raise BadCall(str(error)) from error
-
-
-# ---- safeloader check ----
-
-
-_FOR_TORCH = (
-    "\n\nThat is for torch's spawn loader. safeloader's carries more, such as lambdas and "
-    "read-only files: check for it with --pickler safeloader."
-)
-
-
-def check(options: argparse.Namespace) -> int:
-    """Print what cannot be sent to a spawned worker. Returns 1 if anything was found."""
-    with target.output_aside():
-        reports = _reports(options)
-    is_clean = all(report for _, report in reports)
-    if options.json:
-        text = json.dumps(_to_dict(reports), indent=2)
-    else:
-        text = "\n\n".join(_with_headings(reports))
-        if options.pickler == "pickle" and not is_clean:
-            text += _FOR_TORCH
-    target.print_result(text)
-    return 0 if is_clean else 1
-
-
-def _reports(options: argparse.Namespace) -> list[tuple[str | None, Report]]:
-    """Check the TARGET, or every loader that a script has built.
-
-    Each report is paired with the line that built its loader, or with None for a TARGET. A report
-    is true if it found nothing.
-    """
-    if isinstance(options.target, target.Captured):
-        built, refusal = options.target.built, options.target.refusal
-        reports: list[tuple[str | None, Report]] = [(at, _check_one(x, options)) for at, x in built]
-        # The error that ended the script is shown only if no loader's own report explains it.
-        if refusal and all(report for _, report in reports):
-            reports.append((None, refusal.report))
-        return reports
-    try:
-        with warnings.catch_warnings():
-            target.ignore_pickling_warning()
-            obj = target.load_target(options.target)
-    except PicklabilityError as error:  # the target built a loader, which made its own check
-        return [(None, error.report)]
-    return [(None, _check_one(obj, options))]
-
-
-def _check_one(obj: object, options: argparse.Namespace) -> Report:
-    from safeloader._lint import check_picklable
-
-    with target.blaming("the check"):
-        return check_picklable(
-            obj, pickler=options.pickler, probe=options.probe, raise_exception=False
-        )
-
-
-def _with_headings(reports: list[tuple[str | None, Report]]) -> Iterator[str]:
-    """Yield each report's text, under a heading that names the line that built its loader."""
-    seen: Counter[str | None] = Counter()
-    for at, report in reports:
-        seen[at] += 1
-        number = f" (number {seen[at]} from that line)" if seen[at] > 1 else ""
-        yield f"The loader of {at}{number}:\n{report}" if at else str(report)
-
-
-def _to_dict(reports: list[tuple[str | None, Report]]) -> dict[str, Any]:
-    """Merge the reports into one, for JSON. For a script, "loaders" also has each loader's own."""
-    findings = dict.fromkeys(finding for _, report in reports for finding in report.findings)
-    notes = dict.fromkeys(note for _, report in reports for note in report.notes)
-    whole = Report(tuple(findings), tuple(notes)).to_dict()
-    loaders = [{"built_at": at, **report.to_dict()} for at, report in reports if at]
-    return {**whole, "loaders": loaders} if loaders else whole
 
 
 # ---- safeloader bench ----

@@ -17,14 +17,14 @@ import importlib.util
 import inspect
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from safeloader._errors import PicklabilityError
-from safeloader._user_code import user_line
+from safeloader._user_code import user_line, user_module_names
 
 _NOT_TARGETS = (type(None), bool, int, float, str, bytes, ModuleType)
 
@@ -83,8 +83,7 @@ def load_target(target: str | Captured) -> object:
         )
     location, _, name = target.rpartition(":")
     sys.argv = [location]  # a script that parses its arguments must not see ours
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    _search_first(os.getcwd())
     with blaming(f"importing {location}"):
         is_file = location.endswith(".py") or Path(location).name != location
         module = _import_file(Path(location)) if is_file else importlib.import_module(location)
@@ -129,15 +128,30 @@ def output_aside() -> Iterator[None]:
         os.close(saved)
 
 
-def ignore_pickling_warning() -> None:
-    """Silence a loader's warning about what torch could not pickle. `check` reports the same."""
-    warnings.filterwarnings("ignore", "torch's spawn loader could not")
-
-
 def print_result(text: str) -> None:
     """Print the text, with an escape for each character that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+def _search_first(folder: str) -> None:
+    """Put a folder first on `sys.path`, and forget the user's modules that its own files hide.
+
+    So if two targets in different folders both import `utils`, each gets the one beside it.
+    """
+    sys.path.insert(0, folder)
+    importlib.invalidate_caches()
+    names = [name for name in user_module_names() if name in sys.modules and name != "__main__"]
+    hidden = {
+        name
+        for name in names
+        if "." not in name
+        and (spec := PathFinder.find_spec(name, [folder]))
+        and spec.origin not in (None, getattr(sys.modules[name], "__file__", None))
+    }
+    for name in names:
+        if name.partition(".")[0] in hidden:
+            del sys.modules[name]
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -152,10 +166,9 @@ def _import_file(path: Path) -> ModuleType:
     root, names = path.parent, [] if path.stem == "__init__" else [path.stem]
     while (root / "__init__.py").is_file() and root != root.parent:  # climb out of its packages
         root, names = root.parent, [root.name, *names]
-    sys.path.insert(0, str(root))
+    _search_first(str(root))
     if root != path.parent:
         sys.path.append(str(path.parent))  # run as a script, it would see its neighbours
-    importlib.invalidate_caches()
     name = ".".join(names)
     if _leads_to(name, path):
         return importlib.import_module(name)

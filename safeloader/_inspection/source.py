@@ -74,13 +74,6 @@ def assignments_in_file(filename: str, name: str | None = None) -> list[Assignme
     return _only(name, _parsed(filename).assignments.found)
 
 
-def assignments_in_class(filename: str, lineno: int, name: str | None = None) -> list[Assignment]:
-    """The assignments in the body and methods of the class whose `class` line is `lineno`."""
-    file = _parsed(filename)
-    node = next((x for x in file.nodes if isinstance(x, ast.ClassDef) and x.lineno == lineno), None)
-    return _only(name, file.assignments.inside(node)) if node else []
-
-
 def assignments_in_function(code: CodeType, name: str | None = None) -> list[Assignment]:
     """The assignments in a function and in whatever is nested in it, or only those to `name`.
 

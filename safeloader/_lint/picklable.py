@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from torch.utils import data
 
 from safeloader._check import causes, findings, kinds, packing, sizes, startup
+from safeloader._check.causes import Cause
 from safeloader._check.picklers import Survey
 from safeloader._check.report import PICKLERS, Report
 from safeloader._compat import loading
@@ -18,6 +19,7 @@ from safeloader._transport.memory import format_bytes
 from safeloader._user_code import namespace_of
 
 _BYTES_WORTH_A_NOTE = 100_000
+_USES = ("__getitem__", "__iter__", "__call__")  # how a loader uses a dataset, sampler or transform
 
 
 def check_picklable(
@@ -28,6 +30,9 @@ def check_picklable(
     raise_exception: bool = True,
 ) -> Report:
     """Find everything in `obj` that cannot be sent to a spawned worker.
+
+    The comment `# safeloader: ignore` on a finding's line silences it, if safeloader's own loader
+    can carry the object.
 
     Args:
         obj: A dataset, sampler, transform or any other object, or a whole DataLoader.
@@ -40,7 +45,8 @@ def check_picklable(
 
     Raises:
         PicklabilityError: There are findings, and `raise_exception` is true.
-        TypeError: `probe` was given for something that is neither a dataset nor a loader.
+        TypeError: `obj` is the class of a dataset, sampler or transform, and not an instance. Or
+            `probe` was given for something that is neither a dataset nor a loader.
         ValueError: `pickler` or `probe` has no such value.
 
     Example:
@@ -48,6 +54,12 @@ def check_picklable(
         for finding in report.findings:
             print(finding.path, finding.fix)
     """
+    __tracebackhide__ = True  # so that pytest shows the caller's line, and not this function
+    if issubclass(type(obj), type) and any(class_attribute(cast(type, obj), x) for x in _USES):
+        raise TypeError(
+            f"{kinds.definition_name(obj)} is a class, and what workers get is an instance. Fix: "
+            "check an instance. To check the class itself, pass it in a list."
+        )
     if pickler not in PICKLERS:
         raise ValueError(f'pickler must be "pickle" or "safeloader", not {pickler!r}')
     if not isinstance(probe, int) or probe < 0:
@@ -70,13 +82,25 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
 
     # The notes are made before the sampler is added, since they are about what workers get.
     survey = Survey(sent)
-    notes = (*_size_note(survey, pickler), *_generator_notes(survey), *_script_note(survey))
-    if pickler == "pickle":
-        survey.add(kept)
-        found = causes.plain_causes(survey)
-    else:
+    notes = [*_size_note(survey, pickler), *_generator_notes(survey), *_script_note(survey)]
+    if issubclass(type(obj), type):
+        notes.append(f"{obj.__name__} is a class, so nothing that an instance holds was checked.")
+
+    def causes_for(pickler: str) -> list[Cause]:
+        if pickler == "pickle":
+            survey.add(kept)
+            return _without_ignored(causes.plain_causes(survey), sent, import_script)
         found = packing.packing_causes({**sent, **kept}, import_script)
-    report = replace(findings.report_of(found, [*sent, *kept]), notes=notes)
+        return _without_ignored(found, sent, import_script)
+
+    found = causes_for(pickler)
+    notes += [
+        f"`# safeloader: ignore` does not silence {cause.named.path()}: no worker can be given it."
+        for cause in filter(findings.is_ignored, found)
+    ]
+    is_carried = pickler == "pickle" and bool(found) and not causes_for("safeloader")
+    report = findings.report_of(found, [*sent, *kept])
+    report = replace(report, notes=tuple(notes), _is_carried=is_carried)
     if not probe:
         return report
 
@@ -90,6 +114,22 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
         )
     has_device = "import_script" in options and options.get("device") is not None
     return Probe(sent, kept, probe, import_script, has_device).add_to(report, pickler)
+
+
+def _without_ignored(
+    found: list[Cause], sent: dict[str, object], import_script: bool | None
+) -> list[Cause]:
+    """Drop the causes whose line has `# safeloader: ignore`, but keep what no worker can be given.
+
+    An ignored object may hold another that plain pickle never came to, as when a lambda has
+    captured a socket. So all that safeloader's own pickler refuses is added.
+    """
+    ignored = {cause.key for cause in found if findings.is_ignored(cause)}
+    if not ignored:
+        return found
+    unsendable = packing.packing_causes(sent, import_script)
+    ignored -= {cause.key for cause in unsendable}
+    return startup.merged([cause for cause in found if cause.key not in ignored], unsendable)
 
 
 def _is_dataset(cls: type) -> bool:

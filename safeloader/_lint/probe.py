@@ -81,6 +81,7 @@ class Probe:
         self._is_stream = issubclass(type(self._dataset), data.IterableDataset)
         self._tag = functools.partial(probing.tagged, self.sent.get("collate_fn"))
         self._findings: list[Finding] = []
+        self._in_samples: list[Finding] = []  # what only safeloader can send back from a worker
         self._notes: list[str] = []
 
     def add_to(self, report: Report, pickler: str) -> Report:
@@ -89,11 +90,12 @@ class Probe:
             self._notes.append("No worker was tried: fix the above first.")
         else:
             self._run(pickler)
-        found = *report.findings, *self._findings
-        if self._findings:
+        found = *report.findings, *self._findings, *self._in_samples
+        if self._findings or self._in_samples:
             title = f"{len(found)} problem{'s' * (len(found) > 1)} found"
             fine = tuple(name for name in report._fine if name != self._name)
-            report = replace(report, _title=title, _fine=fine)
+            is_carried = not self._findings and (report._is_carried or report.ok)
+            report = replace(report, _title=title, _fine=fine, _is_carried=is_carried)
         return replace(report, findings=found, notes=(*report.notes, *self._notes))
 
     def _run(self, pickler: str) -> None:
@@ -103,8 +105,8 @@ class Probe:
         self._compare(theirs)
         if pickler == "pickle":  # torch's loader would send the samples back with plain pickle
             samples = Survey({self._path(n): sample for n, sample in enumerate(theirs.samples)})
-            for cause in plain_causes(samples):
-                self._findings.append(findings.describe_in_sample(cause, self._dataset))
+            found = (findings.describe_in_sample(x, self._dataset) for x in plain_causes(samples))
+            self._in_samples += itertools.filterfalse(_is_ignored, found)
         if self._is_stream and theirs.error is None and self._workers_repeat_each_other():
             self._notes.append(
                 f"Two workers gave the same samples: each one repeats the whole of {self._name}. "
@@ -133,7 +135,7 @@ class Probe:
                     f"{found.path} changes from one reading to the next, even under one seed. "
                     "It may depend on the clock, or on a generator that is made without a seed."
                 )
-            else:
+            elif not _is_ignored(found):
                 self._findings.append(found)
 
     def _workers_repeat_each_other(self) -> bool:
@@ -212,15 +214,19 @@ class Probe:
             )
             return
         kind = kinds.SAMPLE_ERROR if here_too else kinds.WORKER_ERROR
+        if isinstance(error, WorkerCudaError):
+            kind = kinds.CUDA_IN_WORKER
         text = f"{type(error).__name__}: {error}".strip()
-        reason, _, fix = _without_traceback(text).partition("Fix: ")
-        if fix and isinstance(error, WorkerCudaError):  # other advice is about the probe's loader
-            kind = kind._replace(fix=fix)
-        kind = kind._replace(reason=kind.reason.format(reason.strip()))
+        kind = kind._replace(reason=kind.reason.format(_bare_message(text)))
         path = self._path(position) if here_too or position else self._name
         self._findings.append(findings.new_finding(path, kind, self._place(text)))
 
 
-def _without_traceback(text: str) -> str:
-    """The end of an error's text, after the indented lines of its traceback."""
-    return re.split(r"(?m)^  .*\n?", text)[-1] or text
+def _is_ignored(finding: Finding) -> bool:
+    return findings.has_ignore_comment(finding.filename, finding.lineno)
+
+
+def _bare_message(text: str) -> str:
+    """Cut an error's text to what went wrong, since a finding has a line and a fix of its own."""
+    after_traceback = re.split(r"(?m)^  .*\n?", text)[-1] or text
+    return after_traceback.partition("Fix: ")[0].strip()

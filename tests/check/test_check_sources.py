@@ -156,6 +156,9 @@ def test_the_form_of_a_report(monkeypatch):
         "                          ^^^^^^^^^^^^^^^",
         "  pickle finds functions by name, and a lambda has none.",
         "  Fix: define it with `def` at module level, or use functools.partial.",
+        "",
+        "safeloader's DataLoader carries all of these. To check for that loader, pass "
+        '--pickler safeloader, or in Python pickler="safeloader".',
     ]
 
 

@@ -107,6 +107,7 @@ def test_a_sampler_stays_in_the_trainer():
     sampler, inspector = (n for n in range(2)), Inspector()
     (warning,) = send(inspector, [1], sampler=sampler)
     assert "sampler: a generator" in str(warning.message)
+    assert "only if the loader itself is pickled" in str(warning.message)
     assert send(inspector, [1], sampler=sampler) == []
     assert send(Inspector(), [1], "quiet", sampler=sampler) == []
     with pytest.raises(PicklabilityError, match="sampler: a generator"):

@@ -7,8 +7,10 @@ import sys
 import threading
 
 import pytest
+import torch
 from programs import write
 from sending import Holder, check
+from torch.utils.data import DataLoader, RandomSampler
 
 from safeloader import check_picklable
 
@@ -40,15 +42,18 @@ def test_a_lambda_is_warned_of_once_in_a_process():
     assert len(check(Holder(lambda: 1))[1]) == 1
 
 
-def test_a_warning_that_needs_no_action_has_no_fix():
-    (text,) = check(Holder([lambda: 0, threading.Lock()]))[1]
-    assert "which safeloader sends" in text and "Fix" not in text and "functools.partial" in text
+def test_a_warning_that_needs_no_action_has_a_line_for_each_object():
+    (text,) = check(Holder([step := lambda: 0, threading.Lock()]))[1]
+    title, first, second = text.splitlines()
+    assert "safeloader has carried it" in title and "dataset.part[1]: a lock" in second
+    assert first.startswith("  dataset.part[0]: a lambda (")
+    assert first.endswith(f"test_wording.py:{step.__code__.co_firstlineno})")
 
 
 def test_a_librarys_lambdas_are_one_line(library):
     (text,) = check(Holder(library.Client()))[1]
-    line = "dataset.part: a keystore.Client, which holds lambdas of its own library"
-    assert text.splitlines()[1:] == ["", line]
+    _, line = text.splitlines()
+    assert "dataset.part: a keystore.Client, which holds lambdas of its own library" in line
 
 
 def test_and_one_finding_apart_from_the_users_own(library):
@@ -111,3 +116,56 @@ def test_any_other_class_is():
     obj.db.close()
     (finding,) = check_picklable(obj, raise_exception=False).findings
     assert "connect on first use" in finding.fix
+
+
+def test_a_class_that_was_defined_again_is_not_told_to_move(tmp_path, monkeypatch):
+    write(tmp_path / "reloaded.py", "class Rows: pass\ndef step(): pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("reloaded")
+    old = [module.Rows(), module.step]
+    importlib.reload(module)
+    findings = check_picklable(old, raise_exception=False).findings
+    del sys.modules["reloaded"]
+    assert [each.kind for each in findings] == ["wrong-name"] * 2
+    assert all("build the object again" in x.fix and "module level" not in x.fix for x in findings)
+
+
+def test_a_sampler_is_told_when_it_matters():
+    loader = DataLoader(Holder(lambda: 0), sampler=Holder(lambda: 1))
+    in_dataset, in_sampler = check_picklable(loader, raise_exception=False).findings
+    assert "only if the loader itself is pickled" in in_sampler.reason
+    assert "only if" not in in_dataset.reason
+
+
+@pytest.mark.parametrize(
+    ("part", "pickler", "is_said"),
+    [
+        (lambda: 0, "pickle", True),
+        ([lambda: 0, threading.Thread()], "pickle", False),
+        (lambda held=threading.Thread(): held, "pickle", False),  # noqa: B008
+        (threading.Thread(), "safeloader", False),
+        (1, "pickle", False),
+    ],
+)
+def test_a_check_says_if_safeloader_carries_all_that_it_found(part, pickler, is_said):
+    report = check_picklable(Holder(part), pickler=pickler, raise_exception=False)
+    assert ("--pickler safeloader" in str(report)) == is_said and not report.notes
+
+
+def test_a_report_in_pytest_and_in_a_notebook():
+    report = check_picklable([step := lambda: 0], raise_exception=False)
+    assert repr(report).endswith(f"test_wording.py:{step.__code__.co_firstlineno} lambda obj[0]>")
+    assert repr(check_picklable([])) == "<Report: ok>"
+    assert pytest.importorskip("IPython.lib.pretty").pretty(report) == str(report)
+
+
+@pytest.mark.parametrize("cls", [Holder, DataLoader, RandomSampler, torch.nn.Identity])
+def test_a_class_in_place_of_its_instance_is_refused(cls):
+    with pytest.raises(TypeError, match=f"{cls.__name__} is a class.*instance"):
+        check_picklable(cls, raise_exception=False)
+    assert check_picklable([cls])
+
+
+def test_any_other_class_gets_a_note():
+    (note,) = check_picklable(Eager).notes
+    assert "Eager is a class" in note

@@ -102,7 +102,6 @@ def test_a_module_a_class_and_a_method():
     in_method = ["rows._Rows__handle", "SIZES"]
     in_class = ["Rows.table", *in_method, "Rows.open"]
     assert targets(source.assignments_in_function(namespace["Rows"].open.__code__)) == in_method
-    assert targets(source.assignments_in_class(name, 3)) == in_class
     assert targets(source.assignments_in_file(name)) == ["SIZES", *in_class, "Rows"]
     found = source.assignments_in_file(name, "SIZES")
     assert [(each.line, each.in_function) for each in found] == [(1, False), (9, True)]

@@ -1,6 +1,7 @@
 """`safeloader check`. Most tests call `main` in this process, which spares an import of torch."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -115,6 +116,9 @@ def test_json(check, tmp_path):
         (["exits.py:x"], "exits.py:1"),
         (["project.py:clean", "--probe", "-1"], "number of samples"),
         (["project.py:clean", "--pickler", "dill"], "invalid choice"),
+        (["project.py:clean", "--format", "concise", "--json"], "not allowed with"),
+        (["project.py:clean", "missing.py:x"], "no file missing.py"),
+        (["project.py:clean", "--", "project.py"], "not both"),
     ],
 )
 def test_a_bad_call_is_one_line(check, tmp_path, arguments, words):
@@ -123,6 +127,57 @@ def test_a_bad_call_is_one_line(check, tmp_path, arguments, words):
     status, out, err = check(*arguments)
     (line,) = err.removeprefix("loading\n").splitlines()
     assert (status, out) == (2, "") and line.startswith("safeloader: error: ") and words in line
+
+
+def test_several_targets(check):
+    targets = "project.py:with_lambda", "project.py:clean", "project:with_lambda"
+    status, out, _ = check(*targets)
+    assert status == 1 and "project.py:clean:\nChecked and fine" in out
+    assert out.count("--pickler safeloader") == 1 and "--pickler" in out.splitlines()[-1]
+    whole = json.loads(check("--json", "--", *targets)[1])
+    assert not whole["ok"] and len(whole["findings"]) == 1
+    assert [(x["target"], x["ok"]) for x in whole["targets"]] == [
+        *zip(targets, [False, True, False], strict=True)
+    ]
+
+
+def test_each_target_gets_its_own_neighbours_and_the_first_directory(check, tmp_path):
+    for folder, steps in [("a", "[abs]"), ("b", "[lambda: 0]")]:
+        write(tmp_path / folder / "steps.py", f"STEPS = {steps}")
+        write(tmp_path / folder / "data.py", "import os\nfrom steps import STEPS\nos.chdir('a')")
+    status, out, _ = check("--format", "concise", "a/data.py:STEPS", "b/data.py:STEPS")
+    assert status == 1 and out.startswith(f"{os.path.join('b', 'steps.py')}:1:10: lambda ")
+
+
+def test_the_concise_format(check):
+    assert check("--format", "concise", "project.py:clean")[:2] == (0, "")
+    status, out, err = check("--format", "concise", "project.py:with_lambda", "project:with_lambda")
+    (line,) = out.splitlines()
+    assert status == 1 and line.startswith("project.py:20:17: lambda dataset.step: a lambda. ")
+    assert "--pickler safeloader" in err
+
+
+def test_the_github_format_escapes_the_users_text(check, tmp_path, monkeypatch):
+    source = """
+        class Refuses:
+            def __reduce__(self):
+                raise ValueError("100%\\r\\n::warning::injected")
+
+        part = [Refuses()]
+    """
+    write(tmp_path / "a,b.py", source)
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path.resolve().parent))
+    status, out, err = check("--format", "github", "a,b.py:part")
+    (line,) = out.splitlines()
+    place = f"file={tmp_path.name}/a%2Cb.py,line=3,col=9"
+    assert status == 1 and line.startswith(f"::error title=safeloader (other),{place}::obj[0]")
+    assert "100%25%0D%0A::warning::injected" in line and "--pickler" not in err
+
+
+def test_a_targets_loader_does_not_repeat_the_findings_in_a_warning(check, tmp_path, recwarn):
+    source = "import safeloader\nloader = safeloader.DataLoader([lambda: 0], num_workers=1)"
+    write(tmp_path / "built.py", source)
+    assert check("built.py:loader")[0] == 1 and not recwarn
 
 
 def test_a_file_in_a_package_keeps_its_relative_imports(check, tmp_path):
