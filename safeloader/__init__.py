@@ -35,8 +35,27 @@ __all__ = [
     "load",
     "save",
 ]
+# The other public names of `torch.utils.data` are torch's own objects, so that changing the module
+# in an import statement is enough. Type checkers need both lists written out.
+__all__ += [
+    "BatchSampler", "ChainDataset", "ConcatDataset", "DFIterDataPipe", "DataChunk", "Dataset",
+    "DistributedSampler", "IterDataPipe", "IterableDataset", "MapDataPipe", "RandomSampler",
+    "Sampler", "SequentialSampler", "StackDataset", "Subset", "SubsetRandomSampler",
+    "TensorDataset", "WeightedRandomSampler", "argument_validation", "default_collate",
+    "default_convert", "functional_datapipe", "get_worker_info", "guaranteed_datapipes_determinism",
+    "non_deterministic", "random_split", "runtime_validation", "runtime_validation_disabled",
+]  # fmt: skip
 
 if TYPE_CHECKING:
+    from torch.utils.data import (  # noqa: I001
+        BatchSampler, ChainDataset, ConcatDataset, DFIterDataPipe, DataChunk, Dataset,
+        DistributedSampler, IterDataPipe, IterableDataset, MapDataPipe, RandomSampler, Sampler,
+        SequentialSampler, StackDataset, Subset, SubsetRandomSampler, TensorDataset,
+        WeightedRandomSampler, argument_validation, default_collate, default_convert,
+        functional_datapipe, get_worker_info, guaranteed_datapipes_determinism, non_deterministic,
+        random_split, runtime_validation, runtime_validation_disabled,
+    )  # fmt: skip
+
     from safeloader._bench.benchmark import benchmark
     from safeloader._bench.results import BenchmarkResult
     from safeloader._check.report import Finding, Report
@@ -75,6 +94,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name in __all__ and name not in _MODULES:
+            return getattr(importlib.import_module("torch.utils.data"), name)
         if name not in _MODULES:
             raise AttributeError(f"module 'safeloader' has no attribute {name!r}")
         module = importlib.import_module(f".{_MODULES[name]}", __name__)

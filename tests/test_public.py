@@ -15,19 +15,28 @@ import safeloader
 from safeloader._compat import loading
 
 PACKAGE = Path(safeloader.__file__).parent
+TORCHS = {name for name in data.__all__ if not name.startswith("_")} - {"DataLoader"}
 
 
 def test_the_export_list():
     results = ["BenchmarkResult", "Finding", "Report", "Stats"]
     errors = ["CorruptFileError", "PicklabilityError", "SafeLoaderWarning", "WorkerCudaError"]
     functions = ["benchmark", "check_picklable", "get_context", "install", "load", "save"]
-    assert sorted(safeloader.__all__) == sorted(
+    own = {*safeloader.__all__} - TORCHS
+    assert sorted(own) == sorted(
         ["DataLoader", "Installation", "SharedCache", "SharedList", *results, *errors, *functions]
     )
-    assert all(inspect.getdoc(getattr(safeloader, name)) for name in safeloader.__all__)
+    assert all(inspect.getdoc(getattr(safeloader, name)) for name in own)
     for name in results:
         cls = getattr(safeloader, name)
         assert dataclasses.is_dataclass(cls) and cls.__dataclass_params__.frozen
+
+
+def test_every_other_public_name_of_torchs_module_is_torchs_own():
+    imported = {}
+    exec("from safeloader import *", imported)
+    assert all(imported[name] is getattr(data, name) for name in TORCHS)
+    assert data.Subset.__module__ == "torch.utils.data.dataset" and "Subset" in dir(safeloader)
 
 
 def private_names_of_torch(source):
@@ -132,7 +141,7 @@ def test_the_version_is_there_without_torch(tmp_path):
         import re, sys, safeloader
 
         assert re.fullmatch(r"[0-9]+[.][0-9]+[.][0-9]+", safeloader.__version__)
-        assert "torch" not in sys.modules
+        assert not hasattr(safeloader, "Loader") and "torch" not in sys.modules
         print("OK")
     """
     run_script(tmp_path, source)

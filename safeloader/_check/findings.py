@@ -36,7 +36,7 @@ from safeloader import _user_code
 from safeloader._check import kinds
 from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
-from safeloader._check.report import MOST_SHOWN, Finding, Report, place_text
+from safeloader._check.report import MOST_SHOWN, Finding, Report, place_text, repeats_text
 from safeloader._inspection import source
 from safeloader._inspection.graph import Edge, Node, Step, Variable, class_attribute, walk
 from safeloader._inspection.ownership import (
@@ -91,8 +91,7 @@ def brief_text(causes: Sequence[Cause], title: str) -> str:
     for cause, finding in zip(causes, report_of(causes[:MOST_SHOWN], ()).findings, strict=False):
         place = f" ({place_text(finding)})" if finding.filename else ""
         how = ", as a copy on the host" if cause.kind is kinds.CUDA_TENSOR else ""
-        repeats = f", and {cause.count - 1:,} more like it" if cause.count > 1 else ""
-        lines.append(f"{finding.path}: {finding._headline}{place}{how}{repeats}")
+        lines.append(f"{finding.path}: {finding._headline}{place}{how}{repeats_text(finding)}")
     if len(causes) > MOST_SHOWN:
         lines.append(f"And {len(causes) - MOST_SHOWN:,} more.")
     return "\n  ".join(lines)

@@ -173,6 +173,11 @@ def place_text(finding: Finding) -> str:
     return f"{short_path(finding.filename)}:{finding.lineno}" if finding.filename else ""
 
 
+def repeats_text(finding: Finding) -> str:
+    """Return a sentence to append to a finding's one-line text if it stands for several objects."""
+    return f". And {finding.count - 1:,} more like it" if finding.count > 1 else ""
+
+
 def short_path(filename: str) -> str:
     """Shorten the path of a file under the working directory to a relative path."""
     try:

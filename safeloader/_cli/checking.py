@@ -19,7 +19,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from safeloader._check import Finding, Report
-from safeloader._check.report import ALL_CARRIED, command_is_checking, short_path
+from safeloader._check.report import ALL_CARRIED, command_is_checking, repeats_text, short_path
 from safeloader._cli import target
 from safeloader._errors import PicklabilityError
 
@@ -142,8 +142,8 @@ ONE_LINE_FORMATS = {"concise": _concise, "github": _github}
 
 def _message(finding: Finding) -> str:
     """Say what the object is, why it cannot be sent, and what to do, on a line each."""
-    repeats = f", and {finding.count - 1:,} more like it" if finding.count > 1 else ""
-    return f"{finding.path}: {finding._headline}{repeats}.\n{finding.reason}\nFix: {finding.fix}"
+    what = f"{finding.path}: {finding._headline}{repeats_text(finding)}"
+    return f"{what}.\n{finding.reason}\nFix: {finding.fix}"
 
 
 def _column(finding: Finding) -> int:

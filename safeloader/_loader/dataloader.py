@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
     from typing_extensions import Self
 
+    from safeloader._compat.loading import BaseIterator
+
 T = TypeVar("T", covariant=True)
 
 _torchs_context: Any = data.DataLoader.multiprocessing_context
@@ -70,7 +72,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
 
     __module__ = "safeloader"
 
-    _started: Any = None  # the iterator that `state_dict` has started, for `iter()` to return
+    _started: BaseIterator | None = None  # what `state_dict` has started, for `iter()` to return
     device: torch.device | str | int | None
     pickling: Literal["warn", "strict", "quiet"]
     reuse_workers: bool
@@ -157,7 +159,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
         """Store the plain string, without any options that it carries."""
         vars(self)["pin_memory_device"] = str(text) if isinstance(text, str) else text
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> BaseIterator:
         if interception.makes_own_iterator(type(self)):
             return super().__iter__()
         started, self._started = self._started, None
