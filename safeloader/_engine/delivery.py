@@ -19,7 +19,7 @@ from safeloader._compat import loading
 from safeloader._device import resolve_device
 from safeloader._engine.options import Options
 from safeloader._engine.pool import InitFunction, Needs, shared_pool
-from safeloader._engine.stats import SendingFigures
+from safeloader._engine.stats import Resending, SendingFigures
 from safeloader._importer import import_list
 from safeloader._inspection.graph import Reduction
 from safeloader._snapshot.handles.descriptors import needs_spawning
@@ -89,6 +89,10 @@ class Shipper:
         shared_pool().keep(self.shared_copy)
         largest = self._measured.largest
         figures = SendingFigures(seconds, size, sender.shared[0].size, needs.shared, largest)
+        if options.is_tuned(loader):
+            figures.resending = Resending.TUNED
+        elif loader.persistent_workers:
+            figures.resending = Resending.NEVER
         if figures.is_slow and abs(size - self._measured.pickled_bytes) > size / 4:
             unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
             self._to_measure = unsent, payload.large_globals

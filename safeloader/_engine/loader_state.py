@@ -29,6 +29,10 @@ from safeloader._user_code import namespace_of
 
 ATTRIBUTE = "_safeloader"
 
+# The name of the class, and the largest part, of each dataset that has drawn a warning about slow
+# sending. All loaders share this, since a script or a framework may build several for one dataset.
+_slow_to_send: set[tuple[str, ...]] = set()
+
 
 class LoaderState:
     """One loader's options, its current epoch, and what its earlier epochs have found out.
@@ -68,16 +72,20 @@ class LoaderState:
         self.progress, self.figures = epoch.progress, epoch.figures
         self.epochs.add(epoch)
 
-    def warn_once(self, text: str, key: str | None = None) -> None:
-        """Give a warning, unless this loader has already given this text or this `key`."""
-        if self.announcer.is_new(key or text):
+    def warn_once(self, text: str) -> None:
+        """Give a warning, unless this loader has already given it."""
+        if self.announcer.is_new(text):
             warn(text)
 
     def warn_of_slow_sending(self) -> None:
-        """Warn once if sending the dataset was a large share of the last whole epoch."""
+        """Warn, once in a process, if sending the dataset took much of the last whole epoch."""
         whole = self.progress and (self.progress.ended or self.progress.cursor.exhausted)
         if whole and self.figures and (advice := self.figures.advice_on_sending()):
-            self.warn_once(advice, key="slow sending")
+            cls = type(namespace_of(self.owner()).get("dataset"))
+            key = cls.__qualname__, *(path for path, _ in self.figures.sending.largest[:1])
+            if key not in _slow_to_send and self.announcer.is_new("slow sending"):
+                _slow_to_send.add(key)
+                warn(advice)
 
     def stats(self) -> Stats:
         """The figures of the loader's current or last epoch."""

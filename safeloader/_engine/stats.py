@@ -24,13 +24,24 @@ _SLOW_PICKLE = 0.15  # seconds
 _LARGE_PICKLE = 1 << 20
 
 
-def _send_less(largest: tuple[tuple[str, int], ...]) -> str:
-    """The advice for a dataset that is slow to send, given its largest parts."""
+_SEND_LESS = (
+    "Small Python objects are pickled again for each epoch. Fix: keep them in a "
+    "safeloader.SharedList or in arrays"
+)
+
+
+class Resending(enum.Enum):
+    """How often a loader sends its dataset. Each value is the advice for when that is slow."""
+
+    EACH_EPOCH = f"{_SEND_LESS}, or set persistent_workers=True."
+    TUNED = f"{_SEND_LESS}."  # also for each epoch, since "auto" has no persistent workers
+    NEVER = "The workers persist, so later epochs do not send it again."
+
+
+def _send_less(largest: tuple[tuple[str, int], ...], advice: str) -> str:
+    """Put the largest parts of a dataset that is slow to send in front of the advice."""
     parts = ", ".join(f"{path} ({format_bytes(size)})" for path, size in largest)
-    return (f"The largest things sent: {parts}.\n" if parts else "") + (
-        "Small Python objects are pickled again for each epoch. Fix: keep them in a "
-        "safeloader.SharedList or in arrays, or set persistent_workers=True."
-    )
+    return f"The largest things sent: {parts}.\n{advice}" if parts else advice
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,6 +95,7 @@ class Stats:
     _pickling_seconds: float = field(default=0.0, repr=False)
     _on_starting: str = field(default="", repr=False, compare=False)  # on `share_imports`
     _largest: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # paths, with bytes
+    _on_sending: str = field(default=Resending.EACH_EPOCH.value, repr=False)
     _verification: str = field(default="", repr=False)
 
     def __repr__(self) -> str:
@@ -119,7 +131,7 @@ class Stats:
             lines.append(f"Skipped indices: {show(list(self.skipped))}")
         lines += filter(None, [self._verification, self._verdict()])
         if self._pickling_seconds > _SLOW_PICKLE:
-            advice = _send_less(self._largest)
+            advice = _send_less(self._largest, self._on_sending)
             lines.append(f"Sending the dataset took {self._pickling_seconds:.1f} s. {advice}")
         if self._on_starting:
             lines.append(self._on_starting)
@@ -245,6 +257,7 @@ class SendingFigures:
     shared_bytes: int = 0
     shares_imports: bool = False
     largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
+    resending: Resending = Resending.EACH_EPOCH
 
     @property
     def is_slow(self) -> bool:
@@ -274,14 +287,15 @@ class Figures(NamedTuple):
         """A warning if sending the dataset took over a quarter of this epoch, and otherwise None.
 
         Sending is taken to be twice the time of pickling, since unpickling takes about as long
-        again.
+        again. Persistent workers get the dataset only once, which needs no warning.
         """
         sending, rest = 2 * self.sending.seconds, self.timeline.seconds
-        if not self.sending.is_slow or rest > 3 * sending:
+        resending = self.sending.resending
+        if not self.sending.is_slow or rest > 3 * sending or resending is Resending.NEVER:
             return None
         return (
             f"Sending the dataset to the workers takes about {sending:.1f} s, of an epoch of "
-            f"{sending + rest:.1f} s. {_send_less(self.sending.largest)}"
+            f"{sending + rest:.1f} s. {_send_less(self.sending.largest, resending.value)}"
         )
 
     def advice_on_starting(self) -> str:
@@ -320,6 +334,7 @@ class Figures(NamedTuple):
             _seconds=timeline.seconds,
             _pickling_seconds=sending.seconds if sending.is_slow else 0.0,
             _largest=sending.largest,
+            _on_sending=sending.resending.value,
             _verification=verification.text,
             _on_starting=self.advice_on_starting(),
         )

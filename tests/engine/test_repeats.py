@@ -71,6 +71,17 @@ def test_slow_sending_is_told_once(box, monkeypatch):
     monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
     (text,) = warned(toys.loader(box.fill(length=2, paths=[*map(str, range(300_000))])), epochs=3)
     assert "SharedList" in text and "persistent_workers=True" in text
+    assert not warned(toys.loader(box)), "another loader of the same dataset"
+
+
+@pytest.mark.parametrize(("num_workers", "count"), [(1, 0), ("auto", 1)])
+def test_a_persistent_loader_is_not_told_to_persist(box, monkeypatch, num_workers, count):
+    monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
+    box.fill(length=2, **{f"names_{count}": [*map(str, range(300_000))]})
+    with toys.loader(box, num_workers=num_workers, persistent_workers=True) as loader:
+        texts = warned(loader, epochs=1)
+        assert len(texts) == count and "Sending the dataset took" in str(loader.stats())
+        assert "persistent_workers" not in str([texts, loader.stats()])
 
 
 @pytest.mark.parametrize(("seconds", "told"), [(1, True), (60, False)])
