@@ -105,8 +105,12 @@ def why_it_failed(error: Exception, owner: Any, name: str) -> str:
     """Say why a class or function could not be made, with the fix and, for a global, its line."""
     file = owner.get("__file__") if type(owner) is dict else None
     lines = assignments_in_file(file, name) if type(file) is str else []
-    line = next((f"\n  {file}:{each.line}" for each in reversed(lines) if not each.owner), "")
-    return (
-        f"making it here raised {error!r}. Fix: define it at the top level of a module, or of a "
-        f"script with a `__main__` guard.{line}"
-    )
+    found = next((each for each in reversed(lines) if not each.owner), None)
+    fix = "define it at the top level of a module, or of a script with a `__main__` guard"
+    if found and not found.in_function:  # it is at the top level already
+        fix = (
+            "let workers run this line. They import a script as far as its `__main__` guard, if it "
+            "has one, and any module that an `import` statement can find"
+        )
+    line = f"\n  {file}:{found.line}" if found else ""
+    return f"making it here raised {error!r}. Fix: {fix}.{line}"

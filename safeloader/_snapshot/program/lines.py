@@ -74,7 +74,12 @@ def _user_files(everywhere: bool) -> list[str]:
     """The script or the notebook's cells and, if `everywhere`, the user's other files."""
     modules = user_modules() if everywhere else [sys.modules["__main__"]]
     files = [str(namespace_of(module).get("__file__")) for module in modules]
-    return files + [file for file in [*linecache.cache] if _CELL.search(file)]
+    return [*files, *cells()]
+
+
+def cells() -> dict[str, Any]:
+    """Return `linecache`'s entry for each cell of a notebook, whose text is in no file."""
+    return {file: entry for file, entry in linecache.cache.copy().items() if _CELL.search(file)}
 
 
 @functools.lru_cache(maxsize=4096)

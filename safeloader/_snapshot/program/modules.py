@@ -14,6 +14,7 @@ from typing import Any
 from safeloader._inspection.names import names_in
 from safeloader._inspection.parts import CACHED_FUNCTION
 from safeloader._inspection.sources import Source, compile_quietly, source_of
+from safeloader._snapshot.program.reloads import is_autoreloaded
 from safeloader._snapshot.program.script import (
     Script,
     main_namespace,
@@ -107,6 +108,7 @@ class ModuleIndex:
             )
             for module in map(self.named, sorted(names))
             if module and module.source and module.source.changed()
+            if not is_autoreloaded(module.name)
         ]
 
     def all_users(self) -> list[ModuleInfo]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import sys
 from typing import Any
@@ -36,3 +37,16 @@ class Reloads:
 
     def _current_specs(self) -> list[object]:
         return [*map(dict.get, self._namespaces, itertools.repeat("__spec__"))]
+
+
+def is_autoreloaded(name: str) -> bool:
+    """Whether IPython's `%autoreload` has brought this module up to date with its file.
+
+    It often patches the module's functions in place, which leaves no other sign of a reload.
+    """
+    with contextlib.suppress(AttributeError, KeyError):  # no IPython, or no such extension
+        shell = sys.modules["IPython"].get_ipython()
+        reloader = shell.magics_manager.registry["AutoreloadMagics"]._reloader
+        file, modified = reloader.filename_and_mtime(sys.modules[name])
+        return bool(reloader.modules_mtimes[name] == modified != reloader.failed.get(file))
+    return False

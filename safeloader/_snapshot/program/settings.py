@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import linecache
 import logging
 import multiprocessing
 import operator
@@ -22,6 +23,7 @@ import torch
 from safeloader._compat.forked import set_environment
 from safeloader._compat.loading import print_options, set_deterministic
 from safeloader._compat.processes import warning_filters
+from safeloader._snapshot.program.lines import cells
 from safeloader._user_code import (
     namespace_of,
     project_record,
@@ -244,6 +246,7 @@ class Settings:
     group: dict[str, object]
     project: str | None  # see `_user_code.project_record`
     user_modules: list[str]  # those whose top levels the trainer has run
+    cells: dict[str, Any]  # the text of a notebook's cells, for tracebacks
 
     @classmethod
     def capture(cls) -> Settings:
@@ -272,6 +275,7 @@ class Settings:
             group=_group_answers(),
             project=project_record(),
             user_modules=user_module_names(),
+            cells=cells(),
         )
 
     def apply(self, environment: dict[str, str]) -> None:
@@ -282,6 +286,7 @@ class Settings:
         _enter(self.directory)
         set_project_record(self.project)
         sys.path[:], sys.argv[:] = self.path, self.argv
+        linecache.cache.update(self.cells)
         importlib.invalidate_caches()
         set_environment(environment)
         if hasattr(time, "tzset"):  # not on Windows, nor in some cross-compiled Pythons
