@@ -43,6 +43,7 @@ from safeloader._bench.results import (
     advice_on_starting,
     recommend_threads,
     recommend_workers,
+    remark_on_load,
     require,
     workers_text,
 )
@@ -126,6 +127,7 @@ def benchmark(
         rows = sweep.run(counts, auto, methods)
         found = sweep.profile() if profile else None
     recommended, reason = recommend_workers(rows, step_ms)
+    reason += remark_on_load(sweep.free_cpus, cpus)
     if settings.could_share and (advice := advice_on_starting(rows, recommended)):
         settings.notes.append(advice)
     threads, threads_reason = recommend_threads(rows, settings.fetch_threads, settings.batch_size)
@@ -150,6 +152,7 @@ class _Sweep:
     def __init__(self, settings: Settings, seconds: float, step: float, show: _Show) -> None:
         self._settings, self._seconds, self._step, self._show = settings, seconds, step, show
         self._rows: list[Row] = []
+        self.free_cpus = math.inf  # the fewest that other programs left free for any row
 
     def run(self, counts: list[int], auto: bool, methods: tuple[str, ...]) -> tuple[Row, ...]:
         """Measure every row, and return them sorted by loader and worker count.
@@ -196,9 +199,12 @@ class _Sweep:
         with contextlib.closing(kind(self._settings.dataset, **arguments)) as stream:
             _empty_pool()  # after the loader is built, since building it starts workers early
             try:
-                row = Row(
-                    name, **measure(stream, workers, prefetch, self._seconds, self._step, report)
+                fields, free_cpus = measure(
+                    stream, workers, prefetch, self._seconds, self._step, report
                 )
+                row = Row(name, **fields)
+                if kind is OurStream:  # some systems forget the CPU time of torch's ended workers
+                    self.free_cpus = min(self.free_cpus, free_cpus)
             except Exception as error:
                 if kind is OurStream:  # a failure of torch's loader only marks its row
                     raise

@@ -19,12 +19,13 @@ from __future__ import annotations
 import contextlib
 import gc
 import glob
+import os
 import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,11 +38,12 @@ from safeloader._engine.arguments import ARGUMENTS
 from safeloader._engine.options import AutoWorkers
 from safeloader._engine.scheduling.tuner import UNDECIDED
 from safeloader._loader.dataloader import DataLoader
-from safeloader._machine.resources import queued_seconds
+from safeloader._machine.resources import queued_seconds, usable_cpus
 
 _ROUNDS = 5
 _STEADY_SECONDS = 1.0  # "auto" has settled once its count has not changed for this long
 _MOST_TUNING_SECONDS = 30.0
+_CLOCK_ERROR = 0.02  # seconds. The system counts each CPU's time in ticks of about half of this.
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,13 @@ class Round:
         return self.samples / self.seconds
 
 
+class Measurement(NamedTuple):
+    """What `measure` has found."""
+
+    fields: dict[str, Any]  # of a `Row`
+    free_cpus: float  # how many CPUs other programs left free in the meantime
+
+
 def run_round(stream: Stream, seconds: float, burst: int, step: float = 0.0) -> Round:
     """Pull batches for about `seconds`, sleeping for `step` seconds after each, and time them.
 
@@ -65,6 +74,7 @@ def run_round(stream: Stream, seconds: float, burst: int, step: float = 0.0) -> 
     `burst` batches. A round in which an epoch begins has no such rhythm, and just ends on time.
     """
     waits: list[float] = []
+    late = 0.0  # a sleep overshoots, which would look like slow loading, so the next is shorter
     samples, epochs = stream.samples, stream.epochs
     began = now = time.perf_counter()
     while not waits or now - began < seconds or (len(waits) % burst and stream.epochs == epochs):
@@ -72,8 +82,9 @@ def run_round(stream: Stream, seconds: float, burst: int, step: float = 0.0) -> 
         asked, now = now, time.perf_counter()
         waits.append(now - asked)
         if step:
-            time.sleep(step)
-            now = time.perf_counter()
+            time.sleep(step - late)
+            due, now = now + step - late, time.perf_counter()
+            late = min(now - due, step)
     return Round(stream.samples - samples, now - began, waits)
 
 
@@ -84,8 +95,8 @@ def measure(
     seconds: float,
     step: float,
     report: Callable[[float], None],
-) -> dict[str, Any]:
-    """Measure a stream that has not started, and return the fields of its `Row`.
+) -> Measurement:
+    """Measure a stream that has not started.
 
     `report` is called after each round with the share of the work that is done, from 0 to 1.
     """
@@ -99,12 +110,13 @@ def measure(
     rounds: list[Round] = []
     busy_before, queued_before = stream.busy_seconds, tree.queued_seconds()
     spent, cpu_before, began = 0.0, tree.cpu_seconds(), time.perf_counter()
+    idle_before = idle_seconds()
     while len(rounds) < 2 or spent < seconds:
         rounds.append(run_round(stream, seconds / _ROUNDS, max(1, workers), step))
         spent += rounds[-1].seconds
         report(min(1.0, spent / seconds))
     cpu = max(0.0, tree.cpu_seconds() - cpu_before)
-    cores = cpu / (time.perf_counter() - began)
+    idle, elapsed = idle_seconds() - idle_before, time.perf_counter() - began
     busy, queued = stream.busy_seconds - busy_before, tree.queued_seconds() - queued_before
     workers = tuned.loader.stats().workers if tuned else workers
     memory = tree.memory_bytes()
@@ -116,7 +128,7 @@ def measure(
         time.sleep(step + workers * prefetch * statistics.fmean(waits))
         stream.new_epoch()
     cold, *later = stream.first_batch_seconds
-    return {
+    fields = {
         "workers": workers,
         "samples_per_second": sum(one.samples for one in rounds) / spent,
         "spread": statistics.stdev(one.rate for one in rounds),
@@ -126,11 +138,13 @@ def measure(
         "later_start_seconds": statistics.median(later),
         "median_wait_seconds": statistics.median(waits),
         "p99_wait_seconds": float(np.percentile(waits, 99)),
-        "cpu_cores": cores,
+        "cpu_cores": cpu / elapsed,
         "memory_bytes": memory,
         # The share of the time spent making batches that was neither on a CPU nor queued for one.
         "waiting_share": max(0.0, 1 - (cpu + max(0.0, queued)) / busy) if busy > 0 else None,
     }
+    on_offer = cpu + idle + usable_cpus() * _CLOCK_ERROR  # what the loader used, or nobody did
+    return Measurement(fields, on_offer / elapsed)
 
 
 def settle(stream: OurStream, step: float = 0.0) -> int:
@@ -392,6 +406,17 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
 
 
 # ---- CPU time and memory ----
+
+
+def idle_seconds() -> float:
+    """Return how long the CPUs that this process may run on have been idle so far, in sum."""
+    import psutil
+
+    # An affinity is no help where a container shows only its own CPUs, numbered from 0.
+    times = psutil.cpu_times(percpu=True)
+    allowed = getattr(os, "sched_getaffinity", lambda _: ())(0)
+    own = [times[at] for at in allowed] if allowed and max(allowed) < len(times) else times
+    return sum(each.idle + getattr(each, "iowait", 0.0) for each in own)
 
 
 class ProcessTree:

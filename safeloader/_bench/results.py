@@ -32,7 +32,8 @@ class BenchmarkResult:
         rows: A row for each loader and worker count, with `loader`, `workers`,
             `samples_per_second`, `memory_bytes` and the other figures of the table.
         recommended: The smallest `num_workers` whose rate is within noise of the best.
-        reason: Why that count is recommended.
+        reason: Why that count is recommended, whether training would still wait with it, and
+            whether the machine was too busy to tell.
         cpus: The number of CPUs that this process may use.
         batch_size: The batch size in every row. None with a `batch_sampler`, or without batching.
         seconds: How long each row was timed for.
@@ -86,7 +87,7 @@ class BenchmarkResult:
             ValueError, FileNotFoundError: The suffix names no format, or the folder is missing.
         """
         title = f"Recommended: num_workers={self.recommended}\n{self._conditions()}"
-        _draw(self.rows, self.recommended, title, file)
+        _draw(self.rows, self.recommended, self.step_ms, title, file)
 
     def _conditions(self) -> str:
         """Describe the run, as in "2 usable CPUs, batches of 32, no training step"."""
@@ -199,6 +200,7 @@ _LEAST_NOISE, _MOST_NOISE = 0.05, 0.2  # bounds on what counts as noise, as shar
 _KEEPING_UP = 0.9  # loading keeps up if the training step takes this share of the time
 _MOSTLY_WAITING = 0.6  # threads are advised from this `Row.waiting_share` up
 _MOST_THREADS = 32
+_QUIET = 0.75  # the machine is too busy if other programs leave less than this share of the CPUs
 _SLOW_START = 1.0  # seconds
 
 
@@ -210,7 +212,8 @@ def recommend_workers(rows: Sequence[Row], step_ms: float) -> tuple[int, str]:
     ours = sorted((row for row in rows if row.loader == OURS), key=lambda row: row.workers)
     if not ours:
         tuned = next(row for row in rows if row.loader == AUTO)
-        return tuned.workers, 'It is the count that num_workers="auto" chose.'
+        reason = 'It is the count that num_workers="auto" chose.'
+        return tuned.workers, reason + _remark_on_step(tuned, tuned, step_ms)
     best = max(ours, key=lambda row: row.samples_per_second)
     chosen = next(row for row in ours if _shortfall(row, best) <= _noise(row, best))
     rate = f"{format_rate(best.samples_per_second)} samples/s"
@@ -226,15 +229,48 @@ def recommend_workers(rows: Sequence[Row], step_ms: float) -> tuple[int, str]:
     else:
         reason = f"It is the fastest ({rate}), and the smallest count that was tried."
 
-    # The share of the time that went to the training step: batches a second, times the step.
-    stepping = chosen.samples_per_second * chosen.batches / (chosen.samples or 1) * step_ms / 1000
-    if stepping >= _KEEPING_UP:
-        reason += " Loading keeps up with the training step."
-    elif chosen is ours[-1] and len(ours) > 1:
+    reason += _remark_on_step(chosen, best, step_ms)
+    if chosen is ours[-1] and len(ours) > 1 and _share_stepping(chosen, step_ms) < _KEEPING_UP:
         reason += " No larger count was tried, and one may be faster."
     if max(chosen.spread, best.spread) > _MOST_NOISE * best.samples_per_second:
         reason += " The rates were unsteady: measure for more seconds."
     return chosen.workers, reason
+
+
+def _remark_on_step(chosen: Row, best: Row, step_ms: float) -> str:
+    """Return a sentence to append, on whether training would wait for batches, or "" if no step."""
+    if not (stepping := _share_stepping(chosen, step_ms)):
+        return ""
+    if stepping >= _KEEPING_UP:
+        return " Loading keeps up with the training step."
+    if _share_stepping(best, step_ms) >= _KEEPING_UP:
+        return f" With {workers_text(best.workers)}, loading keeps up with the training step."
+    wait = format_seconds(step_ms / 1000 * (1 / stepping - 1))
+    return (
+        f" No count keeps up: training would still wait {wait} for each batch, or "
+        f"{1 - stepping:.0%} of its time. It needs {format_rate(_needed_rate(chosen, step_ms))} "
+        "samples/s."
+    )
+
+
+def _needed_rate(row: Row, step_ms: float) -> float:
+    """Return the samples a second that training takes if it never waits for this row's batches."""
+    return row.samples / row.batches / step_ms * 1000
+
+
+def _share_stepping(row: Row, step_ms: float) -> float:
+    """Return the share of this row's time that went to the training step."""
+    return row.samples_per_second / _needed_rate(row, step_ms) if step_ms and row.samples else 0.0
+
+
+def remark_on_load(free_cpus: float, cpus: int) -> str:
+    """Return a sentence to append if other programs took much of the CPUs, and otherwise ""."""
+    if free_cpus >= _QUIET * cpus:
+        return ""
+    return (
+        " The machine was too busy for these figures to mean much: other programs took up to "
+        f"{1 - free_cpus / cpus:.0%} of the usable CPUs. Measure again when it is quiet."
+    )
 
 
 def recommend_threads(
@@ -326,7 +362,9 @@ def check_plot_file(file: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"There is no folder {path.parent}. Fix: make it first.")
 
 
-def _draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.PathLike[str]) -> None:
+def _draw(
+    rows: Sequence[Row], recommended: int, step_ms: float, title: str, file: str | os.PathLike[str]
+) -> None:
     """Save a plot with one panel for each figure, against the worker count.
 
     pyplot is not used, so the caller's own figures and back end are left alone.
@@ -350,6 +388,9 @@ def _draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.Path
                     marker=marker,
                     capsize=3,
                 )
+        if at == 0 and step_ms:
+            needed = _needed_rate(measured[0], step_ms)
+            axes.axhline(needed, color="#d55e00", ls="--", label="the rate that training needs")
         axes.axvline(counts.index(recommended), color="#009e73", ls=":", label="recommended")
         axes.set_title(heading, fontsize=11)
         axes.set_xticks(range(len(counts)), [str(count) for count in counts])
@@ -361,7 +402,7 @@ def _draw(rows: Sequence[Row], recommended: int, title: str, file: str | os.Path
         axes.yaxis.set_major_formatter("{x:,.10g}")
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.suptitle(title)
     figure.savefig(file)
 

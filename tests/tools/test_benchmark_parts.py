@@ -1,6 +1,7 @@
 """The parts of the benchmark that need no worker."""
 
 import dataclasses
+import itertools
 import json
 import mmap
 import time
@@ -51,6 +52,10 @@ def rows(rates, spread=0.0):
         (rows({0: 50, 2: 100}, spread=60), 0, 2, "unsteady"),
         (rows({0: 50, 2: 100}), 0, 2, "No larger count"),
         (rows({0: 50, 2: 98}), 10, 2, "keeps up"),
+        (rows({0: 25, 2: 40}), 10, 2, "training would still wait 15.0 ms for each batch, or 60%"),
+        (rows({0: 25, 2: 40}), 10, 2, "It needs 100 samples/s. No larger count"),
+        (rows({2: 88, 4: 91}), 10, 2, "With 4 workers, loading keeps up"),
+        ([Row("safeloader auto", 3, 100, 0, 40, 10)], 10, 3, "would still wait 30.0 ms"),
         (rows({0: 100, 2: 50}), 0, 0, "smallest count"),
         ([*rows({2: 1}), Row("torch fork", 1, 100)], 0, 2, "only count"),
         ([Row("safeloader auto", 3, 100)], 0, 3, '"auto" chose'),
@@ -120,6 +125,23 @@ def test_plot(result, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="names no image format"):
         result.plot(tmp_path / "plot.txt")
+
+
+@pytest.mark.parametrize(("step_ms", "rates"), [(5.0, [200]), (0.0, [])])
+def test_the_plot_shows_the_rate_that_training_needs(result, monkeypatch, step_ms, rates):
+    saved = []
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda figure, _: saved.append(figure))
+    dataclasses.replace(result, step_ms=step_ms).plot("plot.png")
+    lines = [line for line in saved[0].axes[0].lines if "needs" in line.get_label()]
+    assert [line.get_ydata()[0] for line in lines] == rates
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_busy_machine_is_mentioned(monkeypatch, is_busy):
+    clock = itertools.count(step=0 if is_busy else 1e9)
+    monkeypatch.setattr("safeloader._bench.measuring.idle_seconds", clock.__next__)
+    result = safeloader.benchmark(range(1000), workers=0, seconds=0.2, step_ms=20)
+    assert ("too busy" in result.reason) == is_busy
 
 
 @dataclasses.dataclass
