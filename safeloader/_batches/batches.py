@@ -2,10 +2,11 @@
 
 It runs in a worker, and with `num_workers=0` in the trainer. A batch takes four steps: seed the
 random generators if `seeding="batch"` asks for that, fetch the samples, collate them, and in a
-worker encode the result. There are four ways to fetch:
+worker encode the result. There are five ways to fetch:
 
 - one index after another, from a map-style dataset;
 - all indices at once, if the dataset has `__getitems__`;
+- all rows at once, already collated, from a `TensorDataset`;
 - on several threads, with `fetch_threads`;
 - item by item from the iterator of an iterable dataset, which this package calls a stream.
 
@@ -22,7 +23,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import Subset
+from torch.utils.data import Subset, TensorDataset
 
 from safeloader._batches import seeding
 from safeloader._batches.checksums import checksum, is_checked
@@ -30,6 +31,7 @@ from safeloader._batches.dataset_state import HuggingFaceStreams, is_stateful, l
 from safeloader._batches.failures import Failure, LocalFailure
 from safeloader._batches.fetch_threads import FetchThreads
 from safeloader._batches.messages import Batching, Done, Snapshot
+from safeloader._batches.tensor_rows import select_rows
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._process.debugging import is_from_debugger
 from safeloader._process.signals import raised_by_handler
@@ -89,9 +91,13 @@ def reads_whole_batches(dataset: Any) -> bool:
     A `Subset` always has that method. It counts only if the dataset inside has it too, since
     fetching sample by sample lets an error name its sample.
     """
+    return bool(getattr(_inside_subsets(dataset), "__getitems__", None))
+
+
+def _inside_subsets(dataset: Any) -> Any:
     while type(dataset) is Subset:
         dataset = dataset.dataset
-    return bool(getattr(dataset, "__getitems__", None))
+    return dataset
 
 
 class BatchMaker:
@@ -128,7 +134,7 @@ class BatchMaker:
         self._words = words
         self._drops = words[DROPS_DONE]  # once the trainer has sent more, the epoch is abandoned
         self._iterator: Any = None
-        self._whole_batches = False
+        self._whole_batches = self._has_tensor_rows = False
         self._threads: FetchThreads | None = None
         self._seeder: seeding.BatchSeeder | None = None
 
@@ -156,6 +162,7 @@ class BatchMaker:
         self.ended, self.drawn, self.batches = saved.get("ended", False), saved.get("drawn", 0), 0
         self._iterator = iter(self.dataset) if self.batching.iterable and not self.ended else None
         self._whole_batches = not self.batching.iterable and reads_whole_batches(self.dataset)
+        self._has_tensor_rows = type(_inside_subsets(self.dataset)) is TensorDataset
         if "iterator" in saved and self._iterator is not None:
             self._iterator.load_state_dict(saved["iterator"])
         if "random" in saved and self.drawn:  # again, since `__iter__` may have drawn from them
@@ -274,6 +281,8 @@ class BatchMaker:
                 samples = self._draw(self.batching.size) or NO_BATCH
             elif not auto:
                 samples = self._get_each([indices])
+            elif self._has_tensor_rows and (batch := self._get_rows(indices)):
+                return batch
             elif self._whole_batches:
                 samples = self._get_together(indices)
             elif threaded and self.batching.threads > 1:
@@ -308,6 +317,13 @@ class BatchMaker:
             except Exception as error:
                 self._skip(words[POSITION], error)
         return self._counted(samples)
+
+    def _get_rows(self, indices: Any) -> Any:
+        """Return a `TensorDataset`'s collated batch, or None if it must be fetched by samples."""
+        self._words[POSITION] = WHOLE_BATCH
+        if batch := select_rows(self.dataset, self.collate_fn, indices):
+            self._count = len(indices)
+        return batch
 
     def _get_on_threads(self, indices: Any) -> Any:
         words, samples = self._words, []

@@ -52,6 +52,14 @@ def added_collate_functions() -> dict[Any, Callable[..., Any]]:
     }
 
 
+def is_unpatched(function: object) -> bool:
+    """Whether this function or method was written in `torch.utils.data`, and not put there later.
+
+    Its globals tell, which `functools.wraps` does not copy.
+    """
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("torch.utils.data.")
+
+
 def set_worker_info(**fields: Any) -> None:
     """Make `get_worker_info()` answer with these fields, or with None if there are none."""
     worker._worker_info = worker.WorkerInfo(**fields) if fields else None

@@ -25,6 +25,19 @@ from safeloader._transport.slots import SMALL, Arena, Array, tensor_over
 _TORCH_DTYPES = {np.dtype(name): dtype for dtype, name in NUMPY_DTYPES.items()}
 
 
+def row_selector() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor] | None:
+    """Return a function that picks rows of a tensor, as `default_collate` would stack them here.
+
+    Returns None if the user has given tensors a collate function of their own.
+    """
+    stack = loading.collate_fn_map.get(torch.Tensor)
+    if type(collator := getattr(stack, "__self__", None)) is Collator:
+        return collator.rows
+    if stack is loading.collate_tensors and loading.is_unpatched(stack):
+        return lambda tensor, chosen: tensor.index_select(0, chosen)
+    return None
+
+
 class Collator:
     """The collate functions of one worker, which stack into the slots of its arena."""
 
@@ -75,6 +88,11 @@ class Collator:
             except OverflowError:
                 pass
         return loading.collate_ints(batch)
+
+    def rows(self, tensor: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+        """Copy the `chosen` rows of a tensor into a slot, as `tensors` would stack them."""
+        out = self._empty((len(chosen), *tensor.shape[1:]), tensor.dtype)
+        return torch.index_select(tensor, 0, chosen, out=out)
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Return an uninitialised tensor to stack into, which lies in a slot if it is large."""

@@ -149,7 +149,7 @@ class BatchPickler(TokenPickler):
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         """Reduce a tensor to a gap, or to a call on simpler tensors that come back here in turn."""
-        if _is_plain(tensor):
+        if is_plain(tensor):
             return self._gap(tensor)
         if tensor.requires_grad:  # its graph cannot be sent, so only a leaf still requires one
             return needing_grad if tensor.is_leaf else filled, (tensor.detach(),)
@@ -174,7 +174,7 @@ def _is_in_band(buffer: pickle.PickleBuffer) -> bool:
     return buffer is not _GAP
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     """Return whether this is a host tensor that its dtype, shape, strides and bytes describe."""
     return (
         type(value) is torch.Tensor
@@ -210,7 +210,7 @@ class Encoder:
         arrays = self._pickler.arrays
         try:
             # The usual batch is a list of different tensors. It needs no body: it is its gaps.
-            flat = type(batch) is list and all(map(_is_plain, batch))
+            flat = type(batch) is list and all(map(is_plain, batch))
             if flat and len({*map(id, batch)}) == len(batch):
                 self._body = b""
                 arrays += batch
