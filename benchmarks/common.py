@@ -23,6 +23,7 @@ warnings.filterwarnings("ignore", "This DataLoader will create")
 Row = dict[str, Any]  # the cells, by their column's heading
 Rows = Iterator[tuple[str, Row]]  # each with the title of its table
 QUIET_SECONDS, QUIET_CORES = 0.2, 0.06
+RUN_AHEAD = 16  # the most further batches that a worker of safeloader's holds after a slow sample
 
 
 # ---- Taking turns ----

@@ -19,10 +19,13 @@ from benchmarks.workloads import TARGET_WORKERS, WORKLOADS
 CASES = WORKLOADS
 
 
-def turn(stream: measuring.Stream, width: int, seconds: float) -> float:
-    """Return the rate of a loader that works on `width` batches side by side."""
+def turn(stream: measuring.Stream, width: int, seconds: float, ahead: int) -> float:
+    """Return the rate of a loader that works on `width` batches side by side.
+
+    Each of them may be up to `ahead` batches further than its prefetching alone would take it.
+    """
     common.wait_for_quiet()
-    for _ in range(6 * max(2, width)):  # use up what was prefetched while the others ran
+    for _ in range((6 + ahead) * max(2, width)):  # use up what was made while the others ran
         stream.pull()
     return measuring.run_round(stream, seconds, math.lcm(2, width)).rate
 
@@ -48,7 +51,8 @@ def measure(
                 continue
             # Each of SPDL's threads has a batch of its own.
             width = workers * workload.threads if loader.startswith("spdl") else workers
-            turns[loader] = functools.partial(turn, stream, width, seconds)
+            ahead = common.RUN_AHEAD if loader == OURS else 0
+            turns[loader] = functools.partial(turn, stream, width, seconds, ahead)
         return common.take_turns(turns, rounds)
 
 

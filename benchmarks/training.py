@@ -65,7 +65,7 @@ def start(feed: str, job: Job, workers: int) -> tuple[Any, Iterator[Any]]:
 def turn(batches: Iterator[Any], step: Step, seconds: float, workers: int) -> dict[str, float]:
     """Seconds per step, on the clock and of CPU time."""
     time.sleep(0.3)  # the feed before fills its buffers
-    for _ in range(2 * workers + 4):  # use up what was prefetched while the others ran
+    for _ in range((2 + common.RUN_AHEAD) * workers + 4):  # use up what was made meanwhile
         step(next(batches))
     torch.cuda.synchronize()
     count, began, cpu = 0, time.perf_counter(), time.process_time()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -40,6 +41,7 @@ class Shipment(NamedTuple):
     sender: PayloadSender
     needs: Needs
     figures: SendingFigures
+    shares_memory: bool  # whether the trainer can still change a value that workers read
 
 
 class Shipper:
@@ -96,7 +98,7 @@ class Shipper:
         if figures.is_slow and abs(size - self._measured.pickled_bytes) > size / 4:
             unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
             self._to_measure = unsent, payload.large_globals
-        return Shipment(sender, needs, figures)
+        return Shipment(sender, needs, figures, _shares_memory(payload))
 
     def measure(self, loader: DataLoader[Any], figures: SendingFigures) -> None:
         """Add the dataset's largest parts to `figures`, if it was slow to pickle.
@@ -107,6 +109,13 @@ class Shipper:
         if wanted:
             roots = present(loading.roots(loader.dataset, loader.collate_fn, loader.worker_init_fn))
             figures.largest, self._measured = largest_parts(roots, *wanted), figures
+
+
+def _shares_memory(payload: Payload) -> bool:
+    """Whether workers get a lock, a queue or a shared value, or shared memory that is writable."""
+    shared = *payload.arrays.shared_owners, *payload.state_arrays.shared_owners
+    is_writable = any(not isinstance(x, np.ndarray) or x.flags.writeable for x in shared)
+    return is_writable or bool(payload.at_start)
 
 
 def preparation(payload: Payload) -> Prepare:

@@ -46,6 +46,7 @@ _State = commands.WorkerState
 _log = logging.getLogger("safeloader")
 
 _MEASURING_SECONDS = 60.0  # the longest wait for the first worker, to see how much memory it takes
+_LATE_SECONDS = 0.01  # with no message for this long, an awaited batch is late
 _SHARED_LOCK = (
     "It is not replaced, whatever max_restarts says, since it shared a lock or a queue with other "
     "processes. It may have left the lock held, or taken samples from the queue."
@@ -126,19 +127,31 @@ class WorkerGroup:
             self.sending = dataclasses.replace(self.sending, seconds=0.0)
             timeline.note_ready(time.time())
 
-    def wait_until(self, condition: Callable[[], _T | None]) -> _T:
-        """Listen to the workers until `condition` returns something true, and return that."""
+    def wait_until(
+        self, condition: Callable[[], _T | None], when_late: Callable[[], None] | None = None
+    ) -> _T:
+        """Listen to the workers until `condition` returns something true, and return that.
+
+        `when_late` is called each time that the workers fall silent for a moment.
+        """
         scheduler, active = self.scheduler, True
         while True:
             if self.notices:
                 self._wait(self._announce)
             if outcome := condition():
                 return outcome
+            seconds = scheduler.seconds_to_wait()
             if active:
                 scheduler.on_activity(time.monotonic())
-            active = self.listen(scheduler.seconds_to_wait())
-            if not active:
+                seconds = min(seconds, _LATE_SECONDS) if when_late else seconds
+            if not (active := self.listen(seconds)):
                 self._note_silence()
+                if when_late:
+                    when_late()
+
+    def largest_batch(self) -> int:
+        """The bytes of the largest batch that has come from any of the present workers."""
+        return max((worker.inbox.largest_of_epoch for worker in self._workers.values()), default=0)
 
     def _wait(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Call `work`, which waits or warns, with signals let through. See `was_waiting`."""
@@ -215,6 +228,7 @@ class WorkerGroup:
         worker = self._workers[at] = pool.acquire(self._state, shipment.needs, to_come, check_room)
         _log.debug("Worker %d is number %d of its epoch.", worker.pid, at)
         self._waiter.selector.register(worker.channel.socket, selectors.EVENT_READ, (at, worker))
+        worker.inbox.largest_of_epoch = 0
         state = _State.LOADING if worker.has_served else _State.STARTING
         config = self.config._replace(worker_id=at, unthreaded=command.fatal_batch)
         worker.begin_epoch(messages.Load(shipment.sender.delivery, config, command.log))

@@ -23,7 +23,7 @@ from safeloader._batches.batches import BatchMaker, reads_whole_batches
 from safeloader._batches.messages import Batching, ReplayLog, WorkerConfig
 from safeloader._compat import loading
 from safeloader._device import Transfer, resolve_device
-from safeloader._engine import limits, stats
+from safeloader._engine import limits, running_ahead, stats
 from safeloader._engine.delivery import preparation, share_libraries
 from safeloader._engine.epoch import Epoch, EpochParts
 from safeloader._engine.group import WorkerGroup
@@ -33,6 +33,7 @@ from safeloader._engine.pool import shared_pool
 from safeloader._engine.resume import Delivered, Position, Progress, SamplerCursor
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._engine.scheduling import Balancing, Limits, Rotation
+from safeloader._engine.scheduling.scheduler import DEFAULT_PREFETCH
 from safeloader._engine.scheduling.tuner import Tuner, first_count
 from safeloader._engine.worker_epoch import WorkerEpoch
 from safeloader._errors import PicklabilityError
@@ -120,7 +121,7 @@ class _Start:
 
     def limits(self) -> Limits:
         loader, restarts = self.loader, self.state.options.max_restarts
-        prefetch = loader.prefetch_factor or 2
+        prefetch = loader.prefetch_factor or DEFAULT_PREFETCH
         return Limits(prefetch, loader.in_order, self.batching.iterable, loader.timeout, restarts)
 
     def parts(
@@ -223,7 +224,8 @@ def _with_workers(start: _Start, group: WorkerGroup) -> Epoch:
             verifier = Verifier(loader, state, group, is_resumed=bool(saved))
         parts = start.parts(cursor, group.scheduler.position, group)
         is_persistent = loader.persistent_workers and not tuner
-        epoch = WorkerEpoch(parts, state, group, is_persistent, tuner, verifier)
+        ahead = running_ahead.for_epoch(loader, group, resolve_device(state.options.device))
+        epoch = WorkerEpoch(parts, state, group, is_persistent, tuner, verifier, ahead)
         state.follow(epoch)
         # After loading a finished epoch, Lightning calls `iter` first and `set_epoch` second. So
         # the sampler is then not drawn from until the first `next()`.

@@ -19,6 +19,8 @@ from safeloader._importer.shared_imports import obstacle, shared_imports
 from safeloader._transport.memory import format_bytes
 
 _BOTTLENECK = 0.1  # of the epoch's time, spent waiting
+_SLOW_BATCH = 4  # times the average of the batches before it
+_SATURATED = 0.85  # of the workers' time, spent on batches
 _SLOW_START = 0.1  # of the epoch's time, spent waiting for new workers
 _SLOW_PICKLE = 0.15  # seconds
 _LARGE_PICKLE = 1 << 20
@@ -92,6 +94,7 @@ class Stats:
     cache_bytes: int = 0
     cache_full: bool = False
     _seconds: float = field(default=0.0, repr=False)  # since start-up ended
+    _on_slow_samples: str = field(default="", repr=False)
     _pickling_seconds: float = field(default=0.0, repr=False)
     _on_starting: str = field(default="", repr=False, compare=False)  # on `share_imports`
     _largest: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # paths, with bytes
@@ -145,6 +148,8 @@ class Stats:
         """Say whether loading is the bottleneck, and if so, what to change."""
         if self._waiting < _BOTTLENECK:
             return "Loading is not the bottleneck."
+        if self._on_slow_samples and self.worker_busy < _SATURATED:
+            return self._on_slow_samples
         if self.workers_reason:
             tuned = self.worker_busy >= 0.5 or not self.workers
             return f"Loading is the bottleneck{': make each sample cheaper' if tuned else ''}."
@@ -236,12 +241,17 @@ class WorkerFigures:
     made: int = 0  # batches
     busy: float = 0.0  # seconds
     cpu: float = 0.0
+    slow: float = 0.0  # the seconds of those batches that took far longer than the others
+    slowest: tuple[float, int] = 0.0, 0  # the seconds and the number of the slowest of them
     restarts: int = 0
     has_new_workers: bool = False  # whether this epoch's dataset is the first for any of them
     private_bytes: int = 0  # the memory that the largest worker has to itself
     shared_bytes: dict[int, int] = field(default_factory=dict)  # for each worker's batches
 
     def note_batch(self, worker: int, done: Done) -> None:
+        if done.busy_seconds * self.made > _SLOW_BATCH * self.busy:
+            self.slow += done.busy_seconds
+            self.slowest = max(self.slowest, (done.busy_seconds, done.number))
         self.made += 1
         self.busy += done.busy_seconds
         self.cpu += done.cpu_seconds
@@ -311,6 +321,17 @@ class Figures(NamedTuple):
             findings.append(f"Starting new workers has taken {starting:.1f} s of {whole:.1f} s.")
         return start_costs.with_fix(findings)
 
+    def advice_on_slow_samples(self) -> str:
+        """Name slow samples as the bottleneck, if they can account for half of the waiting."""
+        workers, (seconds, number) = self.workers, self.workers.slowest
+        if not workers.slow or 2 * workers.slow < self.timeline.waited:
+            return ""
+        return (
+            f"A few slow samples are the bottleneck: batch {number} took {seconds:.2g} s, and the "
+            f"average batch {workers.busy / workers.made:.2g} s. Make those samples cheaper, or "
+            "raise prefetch_factor until the prefetched batches outlast one of them."
+        )
+
     def stats(self) -> Stats:
         timeline, handed_out, choice, workers, sending, verification = self
         available = choice.count * timeline.seconds
@@ -332,6 +353,7 @@ class Figures(NamedTuple):
             cache_bytes=sum(size for size, _ in handed_out.caches.values()),
             cache_full=any(is_full for _, is_full in handed_out.caches.values()),
             _seconds=timeline.seconds,
+            _on_slow_samples=self.advice_on_slow_samples(),
             _pickling_seconds=sending.seconds if sending.is_slow else 0.0,
             _largest=sending.largest,
             _on_sending=sending.resending.value,

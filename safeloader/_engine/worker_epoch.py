@@ -21,6 +21,7 @@ from safeloader._engine.epoch import Epoch, EpochParts, Taken
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.resume import END, Refused
+from safeloader._engine.running_ahead import RunningAhead
 from safeloader._engine.scheduling import Balancing, Lost, Phase, Task
 from safeloader._engine.scheduling.tuner import Tuner, Tuning
 from safeloader._interrupts import interruptible, uninterrupted
@@ -54,10 +55,11 @@ class WorkerEpoch(Epoch):
         is_persistent: bool,
         tuner: Tuner | None,
         verifier: Verifier | None,
+        ahead: RunningAhead | None,
     ) -> None:
         super().__init__(parts)
         self._state, self._group, self._scheduler = state, group, group.scheduler
-        self._is_persistent, self._verifier = is_persistent, verifier
+        self._is_persistent, self._verifier, self._ahead = is_persistent, verifier, ahead
         position = self.progress.delivered.position
         # The batches that a saved epoch had left out come first.
         found = state.resumption.found if state.resumption else {}
@@ -120,7 +122,7 @@ class WorkerEpoch(Epoch):
         if not scheduler.queue.open:
             self._raise_if_failed()  # closing empties the queue too
             return None
-        task = self._group.wait_until(scheduler.take)
+        task = self._group.wait_until(scheduler.take, self._run_ahead if self._ahead else None)
         done, task.result = task.result, None
         if type(done) is Lost:
             raise done.error
@@ -130,11 +132,17 @@ class WorkerEpoch(Epoch):
         self._has_new_checksum = bool(done.checksum or done.exhausted)
         return Taken(scheduler.position, done, task.indices)
 
+    def _run_ahead(self) -> None:
+        """Give idle workers more tasks, since the awaited batch is late."""
+        if self._ahead:
+            self._ahead.widen()
+            self._fill()
+
     def _fill(self) -> None:
-        """Draw indices and submit them, for as long as the scheduler has room."""
+        """Draw indices and submit them, for as long as there is room."""
         scheduler, group, self._has_filled = self._scheduler, self._group, True
-        cursor = self.progress.cursor
-        while scheduler.has_room():
+        cursor, ahead = self.progress.cursor, self._ahead
+        while scheduler.has_room() or (ahead and ahead.has_room(self._next_number)):
             if self._late:
                 task = Task(*self._late.popleft())
             elif (
@@ -172,7 +180,7 @@ class WorkerEpoch(Epoch):
         self._close_cursor()
         if self._verifier:
             self._verifier.close()
-        self._verifier = self._tuning = None
+        self._verifier = self._tuning = self._ahead = None
 
     def _release(self, keep_warm: bool = True) -> None:
         try:

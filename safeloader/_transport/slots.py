@@ -408,6 +408,7 @@ class Inbox:
         self._returned: deque[int] = deque()
         self._returned_bytes = 0  # how much has come back since the last `take_returned`
         self._largest_batch = 0
+        self.largest_of_epoch = 0  # as the last, but whoever begins an epoch sets it back to 0
         self.metal = MetalReaders() if torch.mps.is_available() else None
 
     def add(self, new: NewSegment) -> bool:
@@ -449,8 +450,8 @@ class Inbox:
 
         The largest size decides when so much memory has come back that its pages are discarded.
         """
-        if size > self._largest_batch:
-            self._largest_batch = size
+        if size > self.largest_of_epoch:
+            self.largest_of_epoch, self._largest_batch = size, max(size, self._largest_batch)
 
     def bytes_in_flight(self) -> int:
         """Return how many bytes of batches the worker has in flight.

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from safeloader._batches.dataset_state import is_stateful
 from safeloader._batches.failures import summarise
 from safeloader._batches.timing import Pace
-from safeloader._compat.loading import index_sampler
+from safeloader._compat.loading import index_sampler, is_unpatched
 from safeloader._inspection.values import RANDOM_GENERATORS
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._user_code import namespace_of
@@ -30,6 +30,9 @@ _DRAW_AT_START = (
     *(data.BatchSampler, data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler),
     *(data.WeightedRandomSampler, data.DistributedSampler, list, tuple, range),
 )
+# These fix the whole order at their first index. A list or a `SubsetRandomSampler` does not: it
+# reads its indices as it goes, and the training loop may change them.
+_FIXED_AT_START = data.SequentialSampler, data.WeightedRandomSampler, data.DistributedSampler
 
 
 def nested(outermost: object) -> dict[str, Any]:
@@ -85,6 +88,20 @@ def held_generators(loaders_own: object, outermost: object) -> dict[str, Any]:
 def draws_only_at_start(outermost: object) -> bool:
     """Whether the sampler is known to leave the global generators alone after its first index."""
     return all(type(sampler) in _DRAW_AT_START for sampler in nested(outermost).values())
+
+
+def may_be_drawn_early(sampler: Any) -> bool:
+    """Whether nothing can tell when the batches between the first and the last are drawn."""
+    cls = type(sampler)
+    if not is_unpatched(getattr(cls, "__iter__", None)):
+        return cls is range
+    if cls is data.BatchSampler:
+        return may_be_drawn_early(sampler.sampler)
+    if cls is data.RandomSampler:  # unless it shuffles only once, it draws from its generator later
+        return sampler.generator is None or not (
+            sampler.replacement or sampler.num_samples > len(sampler.data_source)
+        )
+    return cls in _FIXED_AT_START
 
 
 def is_short_shuffle(sampler: Any) -> bool:

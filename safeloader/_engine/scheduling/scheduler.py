@@ -35,6 +35,7 @@ from safeloader._batches.messages import ReplayLog
 from safeloader._engine.resume.saved_state import Position
 
 NOBODY = -1  # as a task's worker
+DEFAULT_PREFETCH = 2  # torch's `prefetch_factor`
 STALL_SECONDS = 300.0
 _TICK = 1.0
 _LAST_BATCHES_SECONDS = 5.0  # for which the batches before a lost batch are still waited for
@@ -327,6 +328,11 @@ class Scheduler(abc.ABC):
             if state is not WorkerState.DEAD
             and ((tasks := self.queue.unfinished(worker)) or worker in self.rewinding)
         }
+
+    def has_idle_worker(self) -> bool:
+        """Whether all workers have loaded the dataset, and one of them has nothing to do."""
+        are_ready = all(state is WorkerState.READY for state in self.workers.values())
+        return are_ready and len(self.awaited()) < len(self.workers)
 
     # What a subclass calls.
 

@@ -253,6 +253,7 @@ class Tuning:
         each = max(usual + _OBJECTS_FOR_A_PICKLE * sent.pickled_bytes, workers.private_bytes)
         tuner.decide(limits.room_for_workers(each + max(workers.shared_bytes.values(), default=0)))
         if tuner.count != scheduler.count:
-            self._to_skip = scheduler.limits.prefetch * max(tuner.count, scheduler.count)
+            prefetched = scheduler.limits.prefetch * max(tuner.count, scheduler.count)
+            self._to_skip = max(prefetched, len(scheduler.queue.open))
             scheduler.resize(tuner.count)
         choice.count, choice.reason = scheduler.count, tuner.reason
