@@ -49,6 +49,15 @@ def set_states(states: list[Any], generators: list[Any] | None = None) -> None:
         _set(one, state)
 
 
+def copy_of(states: Any) -> Any:
+    """Copy generators' states. `deepcopy` would visit each of their thousands of integers."""
+    if type(states) is dict:
+        return {key: copy_of(value) for key, value in states.items()}
+    if type(states) is list:
+        return states.copy() if states and type(states[0]) is int else [*map(copy_of, states)]
+    return states
+
+
 def undisturbed(work: Callable[[], _T], held: Sequence[Any] = ()) -> _T:
     """Call `work`, and leave the global generators and the `held` ones as they were."""
     generators = [*global_generators(), *held]

@@ -62,6 +62,7 @@ NUMPY_DTYPES = {
     )
 }
 
+_NOT_ORDINARY = type, types.FunctionType, io.TextIOWrapper, np.ndarray  # see `BatchPickler`
 _GAP = pickle.PickleBuffer(bytearray())
 _LARGEST_MESSAGE = 1 << 16  # an encoded batch of more bytes is itself sent in a slot
 
@@ -136,15 +137,28 @@ class BatchPickler(TokenPickler):
     def __init__(self, refer: Callable[[Any], Any]) -> None:
         super().__init__(refer)
         self.arrays: list[Any] = []
+        # The classes in this batch whose instances reduce themselves. A batch may hold thousands
+        # of dataclasses, and searching for another reducer costs as much as pickling one.
+        self._ordinary: set[type] = set()
+
+    def dumps(self, obj: object) -> bytes:
+        try:
+            return super().dumps(obj)
+        finally:
+            self._ordinary.clear()
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls in self._ordinary:
+            return obj.__reduce_ex__(5)
         if cls is torch.Tensor:
             return self._tensor(obj)
         if cls is np.ndarray and obj.size and obj.itemsize and not obj.dtype.hasobject:
             return self._gap(obj)
         if issubclass(cls, torch.Tensor):
             return reduce_tensor_subclass(obj) or NotImplemented
+        if not (issubclass(cls, _NOT_ORDINARY) or cls in self.dispatch_table):
+            self._ordinary.add(cls)
         return super().reducer_override(obj)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:

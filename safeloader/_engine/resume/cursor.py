@@ -226,18 +226,21 @@ class SamplerCursor:
         self.checkpoints.holders.clear()
 
     def state(self, oldest: int) -> SavedOrder:
-        """All that is needed to draw the same indices again, from batch number `oldest` on."""
+        """All that is needed to draw the same indices again, from batch number `oldest` on.
+
+        It is a copy, which the caller may change.
+        """
         drawn, last = self._last
         mark = self.checkpoints.latest(oldest)
         order: SavedOrder = {
-            "mark": (mark.drawn, mark.states),
+            "mark": (mark.drawn, copy.deepcopy(mark.states)),
             "drawn": 0 if self._streaming else drawn,
             "exhausted": self.exhausted,
-            "epochs": self._epochs,
-            "checksums": self._checksums_up_to(drawn, last),
-            "at_start": self._at_start,
-            "at_first": self._at_first,
-            "now": self._get_random(),
+            "epochs": copy.deepcopy(self._epochs),
+            "checksums": {**self._checksums_up_to(drawn, last)},
+            "at_start": seeding.copy_of(self._at_start),
+            "at_first": seeding.copy_of(self._at_first),
+            "now": seeding.copy_of(self._get_random()),
         }
         return order if self.seed is None else {**order, "seed": self.seed}
 

@@ -17,7 +17,6 @@ Users keep saved states, so the format can only be added to.
 from __future__ import annotations
 
 import contextlib
-import copy
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -151,7 +150,7 @@ class Progress:
             "base_seed": self.base_seed,
             "shared_seed": self.shared_seed,
             "num_workers": self.workers,
-            "order": copy.deepcopy(self.cursor.state(position.oldest())),
+            "order": self.cursor.state(position.oldest()),
             "lanes": [*map(_lane_of, logs)],
         }
         return cast("SavedState", {**state, "seeding": "batch"}) if self.batching.seeded else state
