@@ -254,18 +254,8 @@ def has_managers_lock_or_queue() -> bool:
     )
 
 
-def _managers_in_use() -> list[tuple[Any, set[str]]]:
-    """For each manager, this process's connections to it, and the ids of its living proxies."""
-    proxy = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", None)
-    return [*getattr(proxy, "_address_to_local", {}).values()]
-
-
-def has_managers_proxy() -> bool:
-    """Whether this process has a proxy for any object of a manager."""
-    return any(ids for _, ids in _managers_in_use())
-
-
 def forget_connections_to_managers() -> None:
     """In a fork, have each manager's proxy connect anew, and not use its parent's connection."""
-    for connections, _ in _managers_in_use():
+    proxy = getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", None)
+    for connections, _ in getattr(proxy, "_address_to_local", {}).values():
         vars(connections).clear()

@@ -23,7 +23,7 @@ from safeloader._engine.pool import InitFunction, Needs, shared_pool
 from safeloader._engine.stats import Resending, SendingFigures
 from safeloader._importer import import_list
 from safeloader._inspection.graph import Reduction
-from safeloader._snapshot.handles.descriptors import needs_spawning
+from safeloader._snapshot.handles.descriptors import Inherited, needs_spawning
 from safeloader._snapshot.pickling import unpacking
 from safeloader._snapshot.pickling.pickler import Payload, pack
 from safeloader._snapshot.pickling.store import PayloadCache, SharedPayload
@@ -34,6 +34,8 @@ from safeloader._transport import tokens
 from safeloader._transport.encoding import TokenPickler
 from safeloader._transport.memory import with_files
 
+_SHARING = {"multiprocessing.managers", "multiprocessing.shared_memory"}
+
 
 class Shipment(NamedTuple):
     """A dataset that is ready for workers to load."""
@@ -41,7 +43,7 @@ class Shipment(NamedTuple):
     sender: PayloadSender
     needs: Needs
     figures: SendingFigures
-    shares_memory: bool  # whether the trainer can still change a value that workers read
+    shares_values: bool  # whether the trainer can still change a value that workers read
 
 
 class Shipper:
@@ -98,7 +100,7 @@ class Shipper:
         if figures.is_slow and abs(size - self._measured.pickled_bytes) > size / 4:
             unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
             self._to_measure = unsent, payload.large_globals
-        return Shipment(sender, needs, figures, _shares_memory(payload))
+        return Shipment(sender, needs, figures, _shares_values(payload))
 
     def measure(self, loader: DataLoader[Any], figures: SendingFigures) -> None:
         """Add the dataset's largest parts to `figures`, if it was slow to pickle.
@@ -111,11 +113,15 @@ class Shipper:
             figures.largest, self._measured = largest_parts(roots, *wanted), figures
 
 
-def _shares_memory(payload: Payload) -> bool:
-    """Whether workers get a lock, a queue or a shared value, or shared memory that is writable."""
-    shared = *payload.arrays.shared_owners, *payload.state_arrays.shared_owners
-    is_writable = any(not isinstance(x, np.ndarray) or x.flags.writeable for x in shared)
-    return is_writable or bool(payload.at_start)
+def _shares_values(payload: Payload) -> bool:
+    """Whether workers get a lock, a queue, a manager's object, or writable shared memory."""
+    owners = *payload.arrays.shared_owners, *payload.state_arrays.shared_owners
+    return (
+        any(isinstance(x, torch.UntypedStorage) for x in owners)
+        or any(isinstance(x, np.ndarray) and x.flags.writeable for x in owners)
+        or any(type(x) is not Inherited for x in payload.at_start)
+        or not _SHARING.isdisjoint(payload.libraries)
+    )
 
 
 def preparation(payload: Payload) -> Prepare:

@@ -18,7 +18,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from safeloader._compat.loading import index_sampler
-from safeloader._compat.processes import has_managers_proxy
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.resume.samplers import may_be_drawn_early
 from safeloader._engine.scheduling.scheduler import DEFAULT_PREFETCH
@@ -45,7 +44,7 @@ def for_epoch(
         and not limits.streaming  # after a `break`, more would be gone from a stream's source
         and not loader.persistent_workers  # after a `break`, they would have drawn more numbers
         # A worker would see the training loop's changes to shared values at another batch.
-        and not (group.shipment.shares_memory or has_managers_proxy())
+        and not group.shipment.shares_values
         and may_be_drawn_early(sampler)
     )
     budget = _MOST_PINNED_BYTES if device and device.type == "cuda" else _MOST_BYTES

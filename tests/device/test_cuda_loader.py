@@ -43,6 +43,21 @@ def test_batches_arrive_on_the_device(box, workers):
         assert workers["num_workers"] or "num_workers=0" in stats.transfer_reason
 
 
+@needs_simulator
+@pytest.mark.parametrize("size", [(1 << 20) + 4, (2 << 20) + 4, (4 << 20) + 4])
+def test_running_ahead_keeps_to_the_bound_on_pinned_memory(box, size):
+    def read(index):
+        time.sleep(0.4 * (index % 20 == 6))
+        return torch.full((size // 4,), index, dtype=torch.int32)
+
+    loader = toys.loader(box.fill(read, 60), batch_size=None, device="cuda")
+    loader.close()  # so that nothing is pinned yet
+    with logged() as lines:
+        firsts = [time.sleep(0.02) or int(batch[:1].cpu()) for batch in loader]
+    assert firsts == list(range(60)) and loader.stats().transfer == "direct"
+    assert 0 < total(lines, "register") <= 2 * (32 << 20)
+
+
 def changing(box, offset=0, crash=None):
     def read(index):
         if crash and index == 300 and not crash.exists():

@@ -396,3 +396,19 @@ def test_states_of_format_1_still_load(box, workers):
     loader.load_state_dict(safeloader.load(folder / f"v1-{workers}-workers.pt.xz"))
     expected = json.loads((folder / f"v1-{workers}-workers.json").read_text())
     assert [[batch["index"].tolist(), batch["python"].tolist()] for batch in loader] == expected
+
+
+@pytest.mark.parametrize("seeding", ["worker", "batch"])
+def test_a_state_shares_no_part_with_the_loader(box, seeding):
+    def empty(part):
+        if isinstance(part, (dict, list, tuple)):
+            for each in part.values() if isinstance(part, dict) else part:
+                empty(each)
+            getattr(part, "clear", tuple)()
+
+    loader = toys.loader(box, shuffle=True, generator=torch.Generator(), seeding=seeding)
+    batches = iter(loader)
+    next(batches)
+    expected = repr(loader.state_dict()["order"])
+    empty(loader.state_dict())
+    assert repr(loader.state_dict()["order"]) == expected

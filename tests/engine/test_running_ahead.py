@@ -2,6 +2,7 @@
 
 import multiprocessing
 import time
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import toys
 from torch.utils import data
 
+from safeloader import SharedList
 from safeloader._engine import running_ahead
 
 LENGTH = 100
@@ -65,10 +67,10 @@ def test_the_other_worker_goes_on(tmp_path, arguments):
     assert made_meanwhile(Uneven(tmp_path, wanted=12, seconds=30), **arguments) >= 10
 
 
-def test_it_goes_on_with_a_read_only_memory_map(tmp_path):
+def test_it_goes_on_with_shared_memory_that_cannot_change(tmp_path):
     np.save(tmp_path / "scans.npy", np.zeros(5000))
-    scans = np.load(tmp_path / "scans.npy", mmap_mode="r")
-    assert made_meanwhile(Uneven(tmp_path, wanted=12, seconds=30, shared=scans)) >= 10
+    shared = np.load(tmp_path / "scans.npy", mmap_mode="r"), SharedList(["path"] * 100_000)
+    assert made_meanwhile(Uneven(tmp_path, wanted=12, seconds=30, shared=shared)) >= 10
 
 
 @pytest.mark.parametrize(
@@ -102,6 +104,12 @@ def test_it_waits_if_the_loop_can_change_what_workers_read(tmp_path_factory):
     assert made_with(context.Value("i")) <= 3
     with context.Manager() as manager:
         assert made_with(manager.dict()) <= 3
+        assert made_with(manager.Queue()) <= 3
+    memory = SharedMemory(create=True, size=8)
+    try:
+        assert made_with(memory) <= 3
+    finally:
+        memory.unlink()
 
 
 def test_the_batches_stay_within_the_budget(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Batches arrive as they were made, and stay so for as long as the caller holds them."""
 
 import collections
+import copyreg
 import dataclasses
 import enum
 import gc
@@ -219,3 +220,12 @@ def test_keeping_labels_does_not_keep_images(box):
     loader = toys.loader(box.fill(lambda i: (torch.ones(1 << 18), i), 200), num_workers=1)
     assert [int(label) for label in [label for _, label in loader]] == list(range(200))
     assert loader.stats().shared_bytes < 16 << 20
+
+
+def test_each_object_of_a_class_is_reduced_as_pickle_would(through, monkeypatch):
+    records = [Record(ramp(BIG) + n, str(n)) for n in range(3)]
+    arrived = through([*records, records[0]])
+    assert [(int(x.image[0]), x.name) for x in arrived[:3]] == [(0, "0"), (1, "1"), (2, "2")]
+    assert arrived[3] is arrived[0]
+    monkeypatch.setitem(copyreg.dispatch_table, Record, lambda record: (str, (record.name,)))
+    assert through(records) == ["0", "1", "2"]
