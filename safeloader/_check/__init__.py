@@ -7,8 +7,8 @@ package turns such an error into a `Report` that names every offender. It is ent
 - `batches` explains, in a worker, why a batch cannot travel back.
 - `check_picklable`, in `_lint`, puts the same steps together on request.
 
-Beside those, `sizes` names the largest things that a loader sends, and `comparing` finds the field
-in which two samples differ.
+Beside those, `sizes` names the largest things that a loader sends, `comparing` finds the field in
+which two samples differ, and `comments` reads `# safeloader: ignore`.
 
 A check has up to four steps:
 

@@ -20,13 +20,11 @@ candidate, and nor does a function that a library has generated.
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import inspect
 import math
 import pickle
 import re
-import tokenize
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import PurePath
@@ -64,7 +62,6 @@ _SAMPLE_METHODS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 # The usual fixes are written for a dataset's attributes. Only the fixes of these kinds also suit
 # an object in a sample.
 _FIX_SUITS_SAMPLES = (kinds.MATCH, kinds.DICT_VIEW, kinds.TOO_DEEP, *kinds.DEFINITIONS)
-_IGNORE = re.compile(r"#\s*safeloader:\s*ignore\b")
 _SAMPLE_FIX = "return plain data, such as a tensor, an array, a string or a list, in its place."
 
 
@@ -95,24 +92,6 @@ def brief_text(causes: Sequence[Cause], title: str) -> str:
     if len(causes) > MOST_SHOWN:
         lines.append(f"And {len(causes) - MOST_SHOWN:,} more.")
     return "\n  ".join(lines)
-
-
-def is_ignored(cause: Cause) -> bool:
-    """Whether the line that would be shown for a cause has the comment `# safeloader: ignore`."""
-    place = None if cause.is_mixed else _locate(cause, None)
-    return place is not None and has_ignore_comment(place.filename, place.lineno)
-
-
-def has_ignore_comment(filename: str | None, lineno: int | None) -> bool:
-    """Whether a line has `# safeloader: ignore` in its comment, and not merely in a string."""
-    lines = source.lines_of(filename) if filename else []
-    if not lineno or not _IGNORE.search("".join(lines[lineno - 1 : lineno])):
-        return False
-    with contextlib.suppress(tokenize.TokenError, SyntaxError):  # the file has since been edited
-        for token in tokenize.generate_tokens(iter(lines).__next__):
-            if token.type == tokenize.COMMENT and token.start[0] == lineno:
-                return bool(_IGNORE.search(token.string))
-    return False
 
 
 def _fix(cause: Cause) -> str:
@@ -160,7 +139,7 @@ def _describe(cause: Cause, fix: str, producer: object = None) -> Finding:
         fix=fix,
     )
     others = tuple(node.path() for node in cause.others)
-    return new_finding(cause.named.path(), kind, _locate(cause, producer), cause.count, others)
+    return new_finding(cause.named.path(), kind, locate(cause, producer), cause.count, others)
 
 
 # The words
@@ -293,7 +272,7 @@ def _first(places: Iterable[Place | None]) -> Place | None:
     return next(filter(None, places), None)
 
 
-def _locate(cause: Cause, producer: object) -> Place | None:
+def locate(cause: Cause, producer: object = None) -> Place | None:
     """Choose the line to show for a cause, in the order that the top of this file gives."""
     fallback = None
     for place in filter(None, _candidates(cause, producer)):

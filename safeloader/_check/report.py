@@ -16,6 +16,7 @@ from typing import Any
 JSON_VERSION = 1
 PICKLERS = ("pickle", "safeloader")  # the choices for `pickler=` and `--pickler`
 MOST_SHOWN = 20
+_LONGEST_REPR = 230  # pytest cuts the middle out of a repr of over 240 characters
 ALL_CARRIED = (
     "safeloader's DataLoader carries all of these. To check for that loader, pass "
     '--pickler safeloader, or in Python pickler="safeloader".'
@@ -140,7 +141,9 @@ class Report:
 
     def __repr__(self) -> str:
         """List the findings tersely, since a failed `assert` in pytest shows one short line."""
-        found = (f"{place_text(x)} {x.kind} {x.path}".lstrip() for x in self.findings)
+        found = [f"{place_text(x)} {x.kind} {x.path}".lstrip() for x in self.findings]
+        if len("; ".join(found)) > _LONGEST_REPR:  # the lines matter more than the paths
+            found = [f"{place_text(x) or x.path} {x.kind}" for x in self.findings]
         return f"<Report: {'; '.join(found) or 'ok'}>"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

@@ -204,7 +204,7 @@ def _unignored(causes: list[Cause]) -> list[Cause]:
     """Drop the causes whose line has `# safeloader: ignore`."""
     if not causes:
         return []  # before the import, as in `_plain_causes`
-    from safeloader._check.findings import is_ignored
+    from safeloader._check.comments import is_ignored
 
     return [cause for cause in causes if not is_ignored(cause)]
 

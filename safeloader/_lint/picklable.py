@@ -10,6 +10,7 @@ from torch.utils import data
 
 from safeloader._check import causes, findings, kinds, packing, sizes, startup
 from safeloader._check.causes import Cause
+from safeloader._check.comments import is_ignored
 from safeloader._check.picklers import Survey
 from safeloader._check.report import PICKLERS, Report
 from safeloader._compat import loading
@@ -96,7 +97,7 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
     found = causes_for(pickler)
     notes += [
         f"`# safeloader: ignore` does not silence {cause.named.path()}: no worker can be given it."
-        for cause in filter(findings.is_ignored, found)
+        for cause in filter(is_ignored, found)
     ]
     is_carried = pickler == "pickle" and bool(found) and not causes_for("safeloader")
     report = findings.report_of(found, [*sent, *kept])
@@ -124,7 +125,7 @@ def _without_ignored(
     An ignored object may hold another that plain pickle never came to, as when a lambda has
     captured a socket. So all that safeloader's own pickler refuses is added.
     """
-    ignored = {cause.key for cause in found if findings.is_ignored(cause)}
+    ignored = {cause.key for cause in found if is_ignored(cause)}
     if not ignored:
         return found
     unsendable = packing.packing_causes(sent, import_script)

@@ -30,6 +30,7 @@ from torch.utils import data
 
 from safeloader._check import findings, kinds
 from safeloader._check.causes import plain_causes
+from safeloader._check.comments import has_ignore_comment
 from safeloader._check.comparing import first_difference, outline
 from safeloader._check.packing import packing_causes
 from safeloader._check.picklers import Survey
@@ -223,7 +224,7 @@ class Probe:
 
 
 def _is_ignored(finding: Finding) -> bool:
-    return findings.has_ignore_comment(finding.filename, finding.lineno)
+    return has_ignore_comment(finding.filename, finding.lineno)
 
 
 def _bare_message(text: str) -> str:

@@ -155,6 +155,8 @@ def test_a_check_says_if_safeloader_carries_all_that_it_found(part, pickler, is_
 def test_a_report_in_pytest_and_in_a_notebook():
     report = check_picklable([step := lambda: 0], raise_exception=False)
     assert repr(report).endswith(f"test_wording.py:{step.__code__.co_firstlineno} lambda obj[0]>")
+    deep = functools.reduce(lambda part, _: Holder(part), range(60), step)
+    assert repr(check_picklable(deep, raise_exception=False)).endswith(" lambda>")
     assert repr(check_picklable([])) == "<Report: ok>"
     assert pytest.importorskip("IPython.lib.pretty").pretty(report) == str(report)
 
