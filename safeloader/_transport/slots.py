@@ -408,7 +408,7 @@ class Inbox:
         self._returned: deque[int] = deque()
         self._returned_bytes = 0  # how much has come back since the last `take_returned`
         self._largest_batch = 0
-        self.largest_of_epoch = 0  # as the last, but whoever begins an epoch sets it back to 0
+        self.largest_of_epoch = 0  # bytes of a batch; whoever begins an epoch sets it back to 0
         self.metal = MetalReaders() if torch.mps.is_available() else None
 
     def add(self, new: NewSegment) -> bool:
