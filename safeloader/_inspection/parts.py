@@ -231,7 +231,7 @@ def attributes_of(obj: Any) -> dict[str, Any]:
         return {}
     own = _dict(obj)
     found = {"__dict__": obj} if own is obj else dict(own)  # as after `self.__dict__ = self`
-    for name, slot in _slots(cls).items():
+    for name, slot in slots_of(cls).items():
         with contextlib.suppress(AttributeError, ValueError):  # it is empty
             found[name] = slot.__get__(obj)
     return found
@@ -256,7 +256,7 @@ def set_attribute(obj: Any, name: str, value: Any) -> None:
         cls is types.FunctionType and (name in _FUNCTION_FIELDS or name == "__annotations__")
     ):
         object.__setattr__(obj, name, {} if value is ABSENT else value)
-    elif slot := _slots(cls).get(name):
+    elif slot := slots_of(cls).get(name):
         with contextlib.suppress(AttributeError):  # it is empty already
             slot.__delete__(obj) if value is ABSENT else slot.__set__(obj, value)
     elif value is ABSENT:
@@ -309,7 +309,7 @@ def _slot_places(cls: type) -> list[tuple[int, str]]:
     ]
 
 
-def _slots(cls: type) -> dict[str, Any]:
+def slots_of(cls: type) -> dict[str, Any]:
     """The descriptors of a class's slots by name. A subclass's slot hides one of the same name."""
     return {name: vars(cls.__mro__[at])[name] for at, name in reversed(_slot_places(cls))}
 

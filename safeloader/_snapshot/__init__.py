@@ -11,6 +11,7 @@ it would miss whatever the trainer has changed since. This package keeps one rul
                 part that workers read cannot be sent, the loader raises.
     state/      The values in the user's modules, and some in libraries. This is lenient: a value
                 that cannot be sent raises only where it is used. Its `__init__.py` explains it.
+    keeping/    Long lists and other plain data, which a warm worker keeps while they are unchanged.
     arrays/     Keeps the bytes of arrays and tensors out of the pickles.
     handles/    Open files, databases, locks and queues, which a worker opens again or shares.
     program/    Whether workers import the script, which code they run, the process's settings, and

@@ -36,6 +36,7 @@ from safeloader._process import signals
 from safeloader._process.startup import leave_directory, return_freed_memory, worker_environment
 from safeloader._process.status import IMPORTING, LOADING, STAGE
 from safeloader._snapshot.handles import spawning
+from safeloader._snapshot.keeping.shelf import shelf
 from safeloader._snapshot.pickling import making, unpacking
 from safeloader._snapshot.program import file_guard, loguru_relay
 from safeloader._snapshot.program.settings import Settings, answer_for_process_group
@@ -133,11 +134,18 @@ class DatasetLoader:
             self._contents = None
         imported_more = len(sys.modules) != self._modules_seen
         self._modules_seen = len(sys.modules)
-        if imported_more:
-            gc.freeze()  # or each collection would walk the libraries again
+        shelf.freeze(imported_more)  # or each collection would walk the libraries again
         return_freed_memory()
         leave_directory()
         return is_clean and has_forgotten
+
+
+def free_unused_data() -> None:
+    """Free the data that this worker has kept for datasets which are gone."""
+    if shelf.tidy():
+        gc.collect()
+        shelf.freeze(anyway=False)
+        return_freed_memory()
 
 
 def _apply(settings: Settings) -> None:

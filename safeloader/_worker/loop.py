@@ -50,6 +50,7 @@ from safeloader._process.status import (
     TASKS_REVOKED,
     Status,
 )
+from safeloader._snapshot.keeping.shelf import shelf
 from safeloader._snapshot.pickling import unpacking
 from safeloader._transport.channel import Channel, Waiter
 from safeloader._transport.collate import Collator
@@ -57,9 +58,10 @@ from safeloader._transport.encoding import Encoder, TokenPickler
 from safeloader._transport.slots import Arena
 from safeloader._transport.tokens import reduce_copy
 from safeloader._worker import cuda_guard
-from safeloader._worker.loading import CleanlinessCheck, DatasetLoader
+from safeloader._worker.loading import CleanlinessCheck, DatasetLoader, free_unused_data
 
 _REPORTING_SECONDS = 1.0  # between two `CatchingUp` messages
+_TIDYING_SECONDS = 1.0  # between two looks at whether kept data is still of use
 
 
 def serve(end: socket.socket, status: Status, given: bytes) -> None:
@@ -77,7 +79,8 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
     waiter.selector.register(end, selectors.EVENT_READ)
     while True:
         status.words[STAGE] = IDLE
-        waiter.wait(None)
+        while not waiter.wait(_TIDYING_SECONDS if loop.is_keeping_data() else None):
+            free_unused_data()
         try:
             received = channel.receive()
         except EOFError:
@@ -108,6 +111,10 @@ class _Loop:
     def _is_abandoned(self) -> bool:
         """Whether a `Drop` is on its way."""
         return self._words[DROPS_SENT] > self._words[DROPS_DONE]
+
+    def is_keeping_data(self) -> bool:
+        """Whether this worker has no dataset, but has kept some dataset's data."""
+        return self._epochs is None and not shelf.is_empty()
 
     def prepare(self, message: messages.Prepare) -> None:
         relay.forward_to(self._send)

@@ -1,7 +1,7 @@
 """Keeps two things that pickle loses: which constant a value *is*, and the order of a set.
 
 Pickle never asks a reducer about a string, a float or a set. So these are swapped for *substitutes*
-by `persistent_id`, which costs a Python call for each object, and is used only if there is a need.
+by `persistent_id`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import math
 import pathlib
 import pickle
 import re
-import struct
 import sys
 from collections.abc import Container, Iterable, Iterator
 from types import FunctionType
@@ -114,15 +113,6 @@ def _compared_in(module: str) -> list[str]:
     return sorted(names.intersection(_COMPARED.findall(text)))
 
 
-def constants_in(data: bytes) -> bool:
-    """Whether a pickle may hold any of the constants that have substitutes."""
-    values = [each.original for each in substitutes.values()]
-    texts = {
-        x.encode() if type(x) is str else pickle.BINFLOAT + struct.pack(">d", x) for x in values
-    }
-    return any(text in data for text in texts)
-
-
 # ---- The order of sets ----
 
 
@@ -131,13 +121,16 @@ def sets_in(data: bytes) -> bool:
     return _NOT_EMPTY_SET in data or _FROZENSET in data
 
 
-def ordered_sets(roots: list[Any], iterated: Container[str] | None = None) -> dict[int, Any]:
+def ordered_sets(
+    roots: list[Any], iterated: Container[str] | None = None, skipped: Iterable[int] = ()
+) -> dict[int, Any]:
     """Make a substitute for each set that the user's objects or plain containers hold, by its id.
 
     `iterated` names the attributes to look into, and None means all. A library's own sets are left
-    alone, since its compiled code may insist on the exact class.
+    alone, since its compiled code may insist on the exact class. So are the objects whose ids
+    are `skipped`.
     """
-    found, seen = {}, set[int]()
+    found, seen = {}, {*skipped}
     levels: dict[bool, list[Any]] = {True: roots, False: []}  # by whether the holder is the user's
     while any(levels.values()):
         objects, levels = levels, {True: [], False: []}

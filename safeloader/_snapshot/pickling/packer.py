@@ -90,11 +90,17 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             reducer = self._reducers[cls]
         except KeyError:
+            reducer = self.reducer_for(cls)
+        return (reducer and reducer(self, obj)) or NotImplemented
+
+    def reducer_for(self, cls: type) -> Reducer | None:
+        """Record that the pickle has instances of this class, and return their reducer."""
+        if cls not in self._reducers:
             reducer = self._choose_reducer(cls)
             if self._most_instances is not None and not issubclass(cls, (type, Binding)):
                 reducer = _bounded(reducer, self._most_instances)
             self._reducers[cls] = reducer
-        return (reducer and reducer(self, obj)) or NotImplemented
+        return self._reducers[cls]
 
     def instantiated(self) -> list[type]:
         """The classes whose instances have been pickled."""
@@ -234,13 +240,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         dropped = hooks.dropped_attributes(obj, reduction)
         restored = self.restored_attributes(obj, dropped) if dropped else {}
         return hooks.with_attributes(obj, reduction, restored) if restored else reduction
-
-
-class ExactPacker(Packer):
-    """A packer that pickles the `substitutes` in place of their originals: see `identities.py`."""
-
-    def persistent_id(self, obj: object) -> Any:
-        return self.substitutes.get(id(obj))
 
 
 def _alone(reduce: Callable[[Any], Reduction | None]) -> Reducer:

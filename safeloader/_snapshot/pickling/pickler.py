@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import io
 import pickle
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,10 @@ from safeloader._interrupts import raise_if_from_handler, without_collector
 from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.handles.descriptors import files_to_inherit
 from safeloader._snapshot.handles.spawning import as_if_spawning
+from safeloader._snapshot.keeping.keeper import DatasetPacker, Keeper, Stored
 from safeloader._snapshot.pickling import identities
 from safeloader._snapshot.pickling.fingerprints import Unsent
-from safeloader._snapshot.pickling.packer import ExactPacker, Packer
+from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints, LeftBehind
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.reach import Reach
@@ -49,6 +50,7 @@ class Payload:
     differences: list[str] = field(default_factory=list)
     files: list[SharedFile] = field(default_factory=list)  # shared files that the pickles refer to
     # The rest is filled in only if the state is captured.
+    plain_data: Stored | None = None  # what warm workers keep, which `data` only refers to
     state: bytes = b""
     state_arrays: Arrays = field(default_factory=lambda: Arrays(copy_devices=False))
     definitions: list[object] = field(default_factory=list)  # batches may refer to these
@@ -62,7 +64,7 @@ class Payload:
 class Hints:
     """What earlier attempts to pack an object have found, so that next time one attempt will do."""
 
-    has_constants: bool = False  # whether the pickle held a constant that has a substitute
+    keeper: Keeper = field(default_factory=Keeper)
     # If the pickle held a set: the names of the attributes that worker code may iterate over.
     iterated: frozenset[str] | None = None
     attributes: AttributeHints = field(default_factory=AttributeHints)
@@ -91,12 +93,15 @@ def pack(
     attributes = attribute_filter(obj, script, hints.attributes) if leave_attributes else None
     options = {"copy_devices": copy_devices, "most_instances": most_instances}
     has_failed = False
+    keeper = hints.keeper if attributes and with_state and copy_devices else None
     if attributes:
         attributes.goes_on = goes_on
+    if keeper:
+        keeper.begin(obj.get("dataset"))
     while True:
         try:
             attempt = functools.partial(
-                _attempt, obj, script, attributes, hints, with_state, goes_on, options
+                _attempt, obj, script, attributes, keeper, hints, with_state, goes_on, options
             )
             payload, files = as_if_spawning(functools.partial(collect_files, attempt))
         except Exception as error:
@@ -142,6 +147,7 @@ def _attempt(
     obj: object,
     script: Script | None,
     attributes: AttributeFilter | None,
+    keeper: Keeper | None,
     hints: Hints,
     with_state: bool,
     goes_on: bool,
@@ -149,19 +155,23 @@ def _attempt(
 ) -> Payload | None:
     """Make one attempt at packing. Return None if the caller must try again.
 
-    That happens if the pickle turns out to need substitutes, or if an attribute was left behind and
-    code found later reads it. `hints` records the reason, for the next attempt.
+    That happens if the pickle turns out to need substitutes or to hold data that workers can keep,
+    or if an attribute was left behind and code found later reads it. `hints` records the reason,
+    for the next attempt.
     """
     modules, file = ModuleIndex(script), io.BytesIO()
-    substitutes = identities.substitutes if hints.has_constants else {}
+    positions = keeper.positions() if keeper else {}
+    make: Any = functools.partial(DatasetPacker, keeper=keeper) if with_state else Packer
+    packer, left = make(file, modules, attributes, **options), list[LeftBehind]()
+    packer.substitutes = positions | identities.substitutes
     if hints.iterated is not None:
-        substitutes = substitutes | identities.ordered_sets([obj], hints.iterated)
-    packer = (ExactPacker if substitutes else Packer)(file, modules, attributes, **options)
-    packer.substitutes, left = substitutes, list[LeftBehind]()
+        packer.substitutes |= identities.ordered_sets([obj], hints.iterated, positions)
     if attributes:
         attributes.left = left
+    if keeper:
+        keeper.introduce(packer)
     pickle.Pickler.dump(packer, obj)  # cloudpickle's own `dump` would hide a RecursionError
-    if attributes and attributes.reconsider():
+    if (keeper and keeper.reconsider(packer.held)) or (attributes and attributes.reconsider()):
         return None
     reach = Reach(modules)
     reach.add_instances_of(packer.instantiated())
@@ -182,9 +192,15 @@ def _attempt(
         libraries=library_modules(modules, reach),
     )
     if with_state:
-        _add_state(payload, packer, reach, goes_on)
+        packer.held |= keeper.entries if keeper else {}
+        copied = _add_state(payload, packer, reach, goes_on)
         if _learn_constants(reach):  # some code of the state's has tested them
             return None
+        if keeper and keeper.entries and keeper.add_aliases(copied()):
+            return None
+        if keeper and not keeper.pickle_entries(modules):
+            return None
+        payload.plain_data = keeper.finish() if keeper else None
     payload.at_start += files_to_inherit(function.__code__ for function in reach.functions)
     packer.arrays.met_device |= payload.state_arrays.met_device
     if packer.arrays.met_device:
@@ -205,25 +221,26 @@ def _learn_constants(reach: Reach) -> bool:
 
 def _needs_substitutes(data: bytes, reach: Reach, hints: Hints) -> bool:
     """Whether a pickle should have had substitutes that it lacks. If so, `hints` is updated."""
-    before = hints.has_constants, hints.iterated
-    is_new = _learn_constants(reach)
-    hints.has_constants = hints.has_constants or identities.constants_in(data)
+    before = hints.iterated
     if identities.sets_in(data):
         names = (may_iterate(function.__code__) for function in reach.functions)
         hints.iterated = frozenset(hints.iterated or ()).union(*names)
-    return (is_new and hints.has_constants) or before != (hints.has_constants, hints.iterated)
+    return _learn_constants(reach) or before != hints.iterated
 
 
-def _add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) -> None:
+def _add_state(
+    payload: Payload, packer: DatasetPacker, reach: Reach, goes_on: bool
+) -> Callable[[], dict[int, object]]:
     """Capture the trainer's state and add it to a payload whose dataset has just been pickled.
 
     The state may refer to objects in the dataset's pickle, as when a global is also an attribute of
     the dataset. A list of these is written as a second pickle after the dataset's, so that a worker
     gets one object for both places.
+
+    Return a function that lists the state's own objects, by their ids.
     """
-    arrays, held = packer.arrays, packer.memo.copy()
-    swapped = (x.original for x in packer.substitutes.values() if id(x) in held)
-    held |= {id(obj): (None, obj) for obj in (*swapped, *arrays.carried_storages())}
+    arrays, held = packer.arrays, packer.held
+    held |= {id(obj): obj for obj in arrays.carried_storages()}
     buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
     found = describe(packer.modules, reach, held, arrays, packer.references, goes_on)
     pickle.Pickler.dump(packer, found.shared)  # the packer has seen them all, so this points back
@@ -236,6 +253,7 @@ def _add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) ->
     payload.read, payload.unsent = {*found.state.read}, found.lacking
     payload.libraries = library_modules(packer.modules, reach)
     payload.differences += [*found.differences, *found.arrays.differences()]
+    return found.copied
 
 
 def _identity(definition: Any) -> Hashable:

@@ -18,6 +18,7 @@ import numpy as np
 
 from safeloader._interrupts import without_collector
 from safeloader._snapshot.arrays.buffers import Span
+from safeloader._snapshot.keeping.shelf import KeptRef
 from safeloader._snapshot.pickling.pickler import Payload
 from safeloader._snapshot.pickling.unpacking import PayloadRef
 from safeloader._transport.backends import bytes_at, libc, uses_proc
@@ -26,7 +27,7 @@ from safeloader._transport.memory import MemoryMap, SharedFile, merge_overlaps
 # Smaller spans go with the pickle, so that a changed counter does not cost a copy of a big array.
 _LARGE = 1 << 20
 _CHUNK = 1 << 25
-
+_MOST_BLOCKS = 8  # for large spans. Each takes a descriptor, so the smaller ones share the last
 
 _Piece = tuple[int, int, int]  # offset in the block, address, size
 
@@ -94,65 +95,62 @@ class SharedPayload:
 
     @property
     def size(self) -> int:
-        return sum(block.file.size for block in self.blocks)
+        kept = self.ref.kept.file.size if self.ref.kept else 0
+        return kept + sum(block.file.size for block in self.blocks)
 
 
 class PayloadCache:
     """Stores one dataset's payloads, and keeps the latest blocks for the next payload to reuse.
 
-    There are three blocks: the pickle with the small arrays, the large arrays, and the state.
+    The pickle and the small arrays are one block, and the state is another. Each large array has a
+    block of its own, so that a change to one does not cost a copy of the others.
     """
 
     def __init__(self) -> None:
-        self._blocks: list[Block | None] = [None, None, None]
+        self._blocks: list[Block] = []
 
     @without_collector
     def store(self, payload: Payload) -> SharedPayload:
         """Copy the payload into shared memory, unless a block has the same bytes already."""
         places, pieces = _lay_out(payload.arrays.spans + payload.state_arrays.spans)
-        data = np.frombuffer(payload.data, np.uint8)
+        data, state = (np.frombuffer(x, np.uint8) for x in (payload.data, payload.state))
         offsets = [_add(pieces[0], part.ctypes.data, part.nbytes) for part in (places, data)]
-        blocks = [self._block(at, part) for at, part in enumerate(pieces) if part]
-        # The state has a block of its own, since it changes far more often than the dataset.
-        described = np.frombuffer(payload.state, np.uint8)
-        state_pieces: list[_Piece] = []
-        _add(state_pieces, described.ctypes.data, described.nbytes)
-        state = self._block(2, state_pieces)
+        pieces.append([])
+        state_offset = _add(pieces[-1], state.ctypes.data, state.nbytes)
+        reused = [*map(self._reusable, pieces)]
+        self.clear()  # free the old blocks first
+        self._blocks = [block or Block(x) for block, x in zip(reused, pieces, strict=True)]
+        _live.update({_kind(block.file.size): block for block in self._blocks})
         ref = PayloadRef(
-            files=[block.file for block in blocks],
+            files=[block.file for block in self._blocks[:-1]],
             attached=payload.files,
             places=(offsets[0], len(places)),
             pickle=(offsets[1], data.nbytes),
-            state=(state.file, state_pieces[0][0]),
+            state=(self._blocks[-1].file, state_offset),
+            kept=_kept_ref(payload),
         )
-        if not pieces[1]:
-            self._blocks[1] = None
-        return SharedPayload(
-            ref,
-            [*blocks, state],
-            [
-                *payload.definitions,
-                *payload.arrays.shared_owners,
-                *payload.state_arrays.shared_owners,
-            ],
-        )
+        owners = *payload.arrays.shared_owners, *payload.state_arrays.shared_owners
+        return SharedPayload(ref, self._blocks, [*payload.definitions, *owners, payload.plain_data])
 
     def clear(self) -> None:
         """Let go of the last blocks."""
-        self._blocks = [None, None, None]
+        self._blocks = []
 
-    def _block(self, at: int, pieces: list[_Piece]) -> Block:
-        """Return a block that holds these pieces, and keep it at position `at`.
+    def _reusable(self, pieces: list[_Piece]) -> Block | None:
+        """Find a block with these bytes: one of the last, or any loader's newest of that size."""
+        known = dict.fromkeys(filter(None, (*self._blocks, _live.get(_kind(_extent(pieces))))))
+        return next((block for block in known if block.holds(pieces)), None)
 
-        The last block at that position is reused if its bytes are equal, and so is the newest block
-        of the same size from any loader.
-        """
-        kind = os.getpid(), uses_proc(), _extent(pieces)
-        known = dict.fromkeys(filter(None, (self._blocks[at], _live.get(kind))))
-        block = self._blocks[at] = next((each for each in known if each.holds(pieces)), None)
-        known.clear()  # free the old one first
-        block = self._blocks[at] = _live[kind] = block or Block(pieces)
-        return block
+
+def _kind(size: int) -> Hashable:
+    return os.getpid(), uses_proc(), size
+
+
+def _kept_ref(payload: Payload) -> KeptRef | None:
+    if not (stored := payload.plain_data):
+        return None
+    positions = {id(definition): at for at, definition in enumerate(payload.references)}
+    return KeptRef(stored.token, stored.file(), [positions[id(x)] for x in stored.references])
 
 
 def _add(pieces: list[_Piece], address: int, size: int) -> int:
@@ -165,17 +163,20 @@ def _add(pieces: list[_Piece], address: int, size: int) -> int:
     return offset
 
 
-def _lay_out(spans: list[Span]) -> tuple[np.ndarray, tuple[list[_Piece], list[_Piece]]]:
-    """Choose a place for each span of memory: small spans in block 0, and large spans in block 1.
+def _lay_out(spans: list[Span]) -> tuple[np.ndarray, list[list[_Piece]]]:
+    """Choose a place for each span of memory: small spans in block 0, and large ones in others.
 
-    Return a table with each span's block and offset, and the pieces of the two blocks. Spans that
+    Return a table with each span's block and offset, and the pieces of each block. Spans that
     overlap, such as an array and its view, share a piece and so overlap in workers too.
     """
     ranges = [(address, address + size, number) for number, (address, size) in enumerate(spans)]
+    groups = sorted(merge_overlaps(ranges), key=lambda group: group[2][0][2])
+    large = sorted((x for x in groups if x[1] - x[0] >= _LARGE), key=lambda x: x[0] - x[1])
+    blocks = {start: min(rank, _MOST_BLOCKS) for rank, (start, _, _) in enumerate(large, 1)}
     places = [0] * (2 * len(spans))
-    pieces: tuple[list[_Piece], list[_Piece]] = [], []
-    for start, end, members in sorted(merge_overlaps(ranges), key=lambda group: group[2][0][2]):
-        block = int(end - start >= _LARGE)
+    pieces: list[list[_Piece]] = [[] for _ in range(1 + min(len(large), _MOST_BLOCKS))]
+    for start, end, members in groups:
+        block = blocks.get(start, 0)
         shift = _add(pieces[block], start, end - start) - start
         for address, _, number in members:
             places[2 * number], places[2 * number + 1] = block, address + shift

@@ -4,7 +4,8 @@
 
 1. It imports the modules that worker code is seen to use, while the worker is still untouched.
 2. An `Overlay` gives the user's modules and the libraries' variables the trainer's values.
-3. It unpickles the dataset, whose hooks may read those values.
+3. It unpickles the dataset, whose hooks may read those values. Long lists and the like may be
+   on the `shelf` already.
 4. Each name that refers to a part of the dataset in the trainer is pointed at the same part of the
    worker's dataset, so that the two are one object here too.
 """
@@ -28,6 +29,7 @@ from safeloader._snapshot.arrays.buffers import locate_span
 from safeloader._snapshot.handles import files
 from safeloader._snapshot.handles.descriptors import share_position
 from safeloader._snapshot.handles.spawning import given_at_start
+from safeloader._snapshot.keeping.shelf import KeptRef, shelf
 from safeloader._snapshot.pickling import making
 from safeloader._snapshot.pickling.definitions import find_reference
 from safeloader._snapshot.pickling.fingerprints import Compare, fingerprint
@@ -57,6 +59,7 @@ class PayloadRef(NamedTuple):
     places: tuple[int, int]  # offset and length of the table of (file, offset) for each span
     pickle: tuple[int, int]  # offset, size
     state: tuple[SharedFile, int]  # with the offset of its pickle
+    kept: KeptRef | None
 
 
 class _Unpickler(pickle.Unpickler):
@@ -143,7 +146,8 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
     record = record._replace(data=memory.dataset)
     token = find_reference.set(lambda position: overlay.get(references[position]))
     try:
-        obj, shared = memory.load(record, overlay.get, True)
+        entries = _kept_entries(ref.kept) if ref.kept else []
+        obj, shared = memory.load(record, entries.__getitem__, True)
     except pickle.PickleError:  # one of safeloader's own, which names its object
         raise
     except Exception as error:
@@ -158,6 +162,16 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
         reset_names(overlay)
         repeat_calls(overlay)
     return obj
+
+
+def _kept_entries(ref: KeptRef) -> list[Any]:
+    """Return the data that the dataset's pickle refers to, from an earlier epoch if possible."""
+    classes = [*map(find_reference.get(), ref.references)]
+    token = find_reference.set(classes.__getitem__)
+    try:
+        return shelf.take(ref, classes, lambda data: _Unpickler(io.BytesIO(data)).load())
+    finally:
+        find_reference.reset(token)
 
 
 def definition(key: int) -> Any:
@@ -238,5 +252,6 @@ def released() -> Iterator[bool]:
     with making.without_member("__del__", classes):
         del made[:], classes[:]
         tokens.forget_copies()
+        shelf.put_back()
         yield is_clean
         gc.collect()

@@ -159,6 +159,8 @@ class Capture:
         taken = self._held.keys(), self.inside.keys(), self.nodes.keys(), self.reserved
         is_free = all(keys.isdisjoint(section.inside.keys()) for keys in taken)
         is_free = is_free and self.nodes.keys().isdisjoint(section.nodes.keys())
+        now_held = (section.objects[key] for key in section.contents.keys() & self._held.keys())
+        is_free = is_free and not any(map(self._is_in_a_pickle, now_held))
         at_home = is_alike and all(section.root.get(name) is x for name, x in section.homes)
         if not (is_free and at_home and section.ledger.is_unchanged()):
             return False
@@ -207,7 +209,11 @@ class Capture:
         earlier.clear()
         earlier.update({name: x for name, x in self.sections.items() if x.frozen and x.frozen[0]})
         frozen = {name: x.frozen for name, x in self.sections.items() if x.frozen}
-        return frozen, inside, [self._held[key][1] for key in shared]
+        return frozen, inside, [self._held[key] for key in shared]
+
+    def all_objects(self) -> dict[int, object]:
+        """The objects that have nodes or are inside records, by their ids."""
+        return self.objects | {id(x): x for each in self.contents.values() for x in each.inner}
 
     # ---- Nodes ----
 

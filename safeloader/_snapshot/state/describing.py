@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from safeloader._inspection.ownership import is_users
@@ -34,6 +34,7 @@ class Described(NamedTuple):
     sizes: list[tuple[str, int]]  # the name and bytes of each large value that is sent
     lacking: list[tuple[object, bool]]  # as in `Holes`
     differences: list[str]  # the set-up that workers would lack
+    copied: Callable[[], dict[int, object]]  # lists the objects that the state describes, by id
 
 
 def describe(
@@ -48,7 +49,7 @@ def describe(
 
     Args:
         reach: Has been given the dataset's classes and functions.
-        held: The memo of the dataset's pickle.
+        held: The objects in the dataset's pickle, by their ids.
         arrays: The dataset's arrays.
         references: The definitions that its pickle refers to.
         goes_on: Whether workers do without set-up that cannot be sent, as `pickling="quiet"` asks.
@@ -104,7 +105,7 @@ def describe(
     definitions = [x for section in table.sections.values() for x in section.definitions]
     return Described(
         *(state, entries, shared, table.arrays, table.at_start, definitions, holes.unsent),
-        *(choice.sizes, holes.lacking, libraries.differences),
+        *(choice.sizes, holes.lacking, libraries.differences, table.all_objects),
     )
 
 
