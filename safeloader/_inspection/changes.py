@@ -79,6 +79,15 @@ class Ledger:
             for table in tables:
                 self._add_views(dict.keys(table), dict.values(table))
 
+    def extend(self, other: Ledger) -> None:
+        """Record all that another ledger has recorded."""
+        self._views += other._views
+        self._others += other._others
+        self._hidden += other._hidden
+        self._sizes += other._sizes
+        for parts, more in zip(self._parts, other._parts, strict=True):
+            parts += more
+
     def _add_views(self, *views: Any) -> None:
         for view in views:
             self._views.append(view)

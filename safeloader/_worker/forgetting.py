@@ -25,7 +25,7 @@ import linecache
 import operator
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -47,10 +47,10 @@ _ABSENT = object()
 
 
 class _Uses(NamedTuple):
-    """The code of one of the user's modules, and the libraries' modules and classes it names."""
+    """What the code of one of the user's modules may do to libraries' modules and classes."""
 
-    code: list[CodeType]
-    owners: dict[int, Any]  # by id
+    assigns: Callable[[str], bool]  # whether its code may assign an attribute of this name
+    owners: dict[int, Any]  # those that it names, by id
 
 
 class LibraryRecord:
@@ -97,7 +97,7 @@ class LibraryRecord:
             old, new = before.get(name, _ABSENT), vars(owner).get(name, _ABSENT)
             if old is new or isinstance(new, ModuleType):
                 continue
-            if is_user_callable(new) or any(_assigns(x, name) for u in self._uses for x in u.code):
+            if is_user_callable(new) or any(uses.assigns(name) for uses in self._uses):
                 delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
 
 
@@ -130,7 +130,7 @@ def _uses_of(values: list[Any], every: bool = False) -> _Uses:
             owners[id(value)] = value
             found.append(sys.modules.get(str(vars(value).get("__module__"))))
             found += map(vars(value).get, words & vars(value).keys())
-    return _Uses(code, owners)
+    return _Uses(functools.cache(lambda name: any(_assigns(x, name) for x in code)), owners)
 
 
 def _user_functions(values: list[Any]) -> Iterator[FunctionType]:

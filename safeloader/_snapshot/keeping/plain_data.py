@@ -184,9 +184,10 @@ def _read(cls: Any, group: list[Any]) -> _Reading:
         if cls is collections.defaultdict:
             parts += [x.default_factory for x in group]
         if cls not in CONTAINERS:
-            parts += _joined(map(tuple.__iter__, group)) if issubclass(cls, tuple) else ()
+            parts += _joined(map(tuple.__iter__, group if issubclass(cls, tuple) else ()))
             parts += _joined(map(slot.__get__, group) for slot in slots_of(cls).values())
-        parts += map(vars, group) if cls.__dictoffset__ else ()
+        if cls.__dictoffset__:
+            parts.extend(map(vars, group))
         return _Reading(parts, [*map(len, group)] if cls in CONTAINERS else [])
     except Exception as error:  # a slot is empty, or a tokenizer has a part written in Python
         raise_if_from_handler(error)

@@ -56,7 +56,7 @@ class Shelf:
     def is_empty(self) -> bool:
         return not self._loaded
 
-    def take(self, ref: KeptRef, classes: list[Any], load: Callable[[Any], Any]) -> list[Any]:
+    def take(self, ref: KeptRef, classes: list[Any], load: Callable[[Any], list[Any]]) -> list[Any]:
         """Return the entries for an epoch. `load` unpickles them, if they are not here."""
         if ref.token in self._loaded and not are_same(self._loaded[ref.token].classes, classes):
             self._forget(ref.token)
@@ -69,7 +69,7 @@ class Shelf:
             try:
                 known.watch.add(known.entries)
             except NotPlain:
-                return known.entries
+                return [*known.entries]
         self._loaded[ref.token], self._in_use = known, ref.token
         return known.entries
 

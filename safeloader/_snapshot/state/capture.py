@@ -55,6 +55,7 @@ from safeloader._snapshot.state.records import (
 from safeloader._snapshot.state.table import (
     DEFINITIONS_OF,
     KEEP,
+    VALUES_OF,
     At,
     Entry,
     Kind,
@@ -96,6 +97,7 @@ class Section:
     refers: dict[int, tuple[Any, Node | None]] = field(default_factory=dict)  # with their paths
     homes: list[tuple[str, object]] = field(default_factory=list)  # globals that must not change
     definitions: list[Any] = field(default_factory=list)  # the classes and functions with tokens
+    values: Section | None = None  # for a module's globals: the section of its steady values
     frozen: tuple[int, bytes] | None = None  # its version and its pickle, once it is complete
 
 
@@ -142,9 +144,13 @@ class Capture:
         modules = [x for x in modules if x.name not in self.scopes]
         for module in modules:
             self.scopes[module.name] = id(module.namespace)
-            for name in (module.name + DEFINITIONS_OF, module.name):
-                if not self.reuse(name, module.namespace):
-                    self.open(name, module.namespace, keeps=module is not self.modules.main)
+            keeps, values = module is not self.modules.main, module.name + VALUES_OF
+            for name in (module.name + DEFINITIONS_OF, values, module.name):
+                # New values are found through the globals, which must then be read again too.
+                is_due = name is module.name and not self.sections[values].frozen
+                if is_due or not self.reuse(name, module.namespace):
+                    self.open(name, module.namespace, keeps)
+            self.sections[module.name].values = self.sections[values]
         for module in modules:
             if not self.sections[module.name].frozen:
                 self.entry(module.namespace, None, self.sections[module.name])
@@ -384,6 +390,8 @@ class Capture:
                 self._large[id(obj)] = _outline(obj)
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:
+            if section.values and id(obj) in section.values.contents:
+                section = section.values
             self.put(obj, record, section)
             self._places[id(obj)] = path, section
 
@@ -427,15 +435,18 @@ class Capture:
     ) -> Record:
         """Make the record of a value, or raise. `RecordPacker.pickle` explains the arguments."""
         self.packer.substitutes = identities.substitutes
-        data, arrays, contents = self.packer.pickle(obj, limit, section.ledger, shadows)
+        data, arrays, contents = self.packer.pickle(obj, limit, ledger := Ledger(), shadows)
         self._cut(obj, path, section, contents)
         is_machinery = path and str(path.key).startswith("__") and "defaults" not in str(path.key)
         ordered = identities.ordered_sets([obj]) if contents.has_sets and not shadows else {}
         if contents.culprits or (ordered and not is_machinery):
             self.packer.substitutes = identities.substitutes | ordered
-            data, arrays, contents = self.packer.pickle(obj, limit, section.ledger, shadows)
+            data, arrays, contents = self.packer.pickle(obj, limit, ledger := Ledger(), shadows)
             for _, error in contents.culprits:
                 raise error
+        contents.is_steady &= not arrays.spans
+        if limit == SMALL and not shadows:
+            section = self._section_for(obj, path, section, contents)
         # A worker finds its own version of a lambda or a gap only through the holder.
         wanted = [
             x
@@ -449,13 +460,29 @@ class Capture:
         self.inside |= inside
         section.inside |= inside
         self.contents[id(obj)] = section.contents[id(obj)] = contents
-        if not contents.is_steady or arrays.spans:
-            section.ledger, contents.is_steady = None, False
+        if not contents.is_steady:
+            section.ledger = None
+        elif section.ledger:
+            section.ledger.extend(ledger)
         first_span = self._first_span + len(self.arrays.spans)
         self.arrays.extend(arrays)
         self.at_start += self.packer.at_start
         buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
         return Record(at_of(path), spell(path), data, first_span, buffers, self.packer.opens)
+
+    def _section_for(
+        self, obj: object, path: Node | None, section: Section, contents: Contents
+    ) -> Section:
+        """Choose a small record's section. A steady global goes with its module's values."""
+        values = section.values
+        if not (values and path and path.parent and path.parent.obj is values.root):
+            return section
+        parts = [self.contents[x] for x in contents.referred if x in self.contents]
+        is_steady = all(x.is_steady for x in (contents, *parts))
+        if values.frozen or not (is_steady and self.gaps.keys().isdisjoint(contents.referred)):
+            return section
+        values.homes.append((path.key, obj))
+        return values
 
     def _is_new_owner(self, obj: object) -> bool:
         is_new = id(obj) not in self.nodes and id(obj) not in self._pending

@@ -118,7 +118,7 @@ class RecordPacker(Packer):
         self._has_node = has_node
 
     def pickle(
-        self, obj: object, limit: float, ledger: Ledger | None, shadows: Shadows
+        self, obj: object, limit: float, ledger: Ledger, shadows: Shadows
     ) -> tuple[bytes, Arrays, Contents]:
         """Pickle a value of at most `limit` bytes, or raise.
 
@@ -195,7 +195,7 @@ class RecordPacker(Packer):
         self._met[key] = obj
         if has_identity(cls):
             self._inner[key] = obj
-            if self._ledger and _is_transparent(cls):
+            if _is_transparent(cls):
                 self._ledger.add(obj)
         if cls is set or cls is frozenset:
             self._contents.has_sets |= len(obj) > 1
@@ -274,8 +274,7 @@ class RecordPacker(Packer):
         if base_of(cls) is None or not can_change(obj) or handles.is_process_bound(cls) or is_large:
             self._inner.pop(id(obj), None)
             return Shadow, (cls.__name__,)
-        if self._ledger:
-            self._ledger.add(obj)
+        self._ledger.add(obj)
         return self._shadow_of(obj)
 
     def _shadow_of(self, obj: object) -> Reduction:

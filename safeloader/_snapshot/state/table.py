@@ -19,9 +19,10 @@ At = tuple[Any, ...]
 KEEP: Entry = [0]  # the entry for a name that keeps the value which the worker's import gave it
 ITEMS = "[]"  # in `Hole.needs`: stands for the items of any container in the object
 DELETE: Entry = [-1]  # in a `Reset`: the attribute or item is to be deleted
-# A module has two sections, so that a changed value does not cost a new look at every function.
-# One has the module's name, and the one for its classes and functions has this after that name.
-DEFINITIONS_OF = ":definitions"
+# A module has three sections, so that one value which must be sent again does not cost a new look
+# at all the rest. Its globals have the module's name. These endings follow that name for its
+# classes and functions, and for the values in which a `Ledger` would see any change.
+DEFINITIONS_OF, VALUES_OF = ":definitions", ":values"
 
 
 class Named(NamedTuple):
