@@ -13,7 +13,7 @@ from sending import Holder, check, in_worker
 
 from safeloader import PicklabilityError
 from safeloader._check.startup import Inspector
-from safeloader._snapshot.pickling.pickler import Hints, pack
+from safeloader._snapshot.pickling.pickler import pack
 from safeloader._snapshot.pickling.store import PayloadCache
 from safeloader._snapshot.pickling.unpacking import unpack
 
@@ -113,13 +113,10 @@ class Counted:
         return str, ()
 
 
-def test_a_nan_costs_a_second_attempt_only_once():
-    hints, counts = Hints(), []
-    for _ in range(2):
-        Counted.times = 0
-        pack([np.nan, Counted()], hints=hints)
-        counts.append(Counted.times)
-    assert counts == [2, 1]
+def test_a_nan_costs_no_second_attempt():
+    Counted.times = 0
+    pack([np.nan, Counted()])
+    assert Counted.times == 1
 
 
 def test_building_a_loader_looks_at_the_first_records_only():
