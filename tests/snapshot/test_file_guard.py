@@ -174,6 +174,18 @@ def test_the_trainer_does_not_write_over_a_workers_lines(run, mode, shared):
     assert Path("log").read_text().split() == ["trainer", "worker"] * 2
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="descriptors are not inherited")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_nor_over_the_rows_of_a_writer_that_alone_holds_the_file(run):
+    module = imported(run, "import csv; ROWS = csv.DictWriter(open('log', 'w', 1), ['by'])")
+    options = {"batch_size": None, "num_workers": 1, "pickling": "quiet"}
+    for _ in range(2):
+        module.ROWS.writerow({"by": "trainer"})
+        list(DataLoader([0], collate_fn=lambda _: module.ROWS.writerow({"by": "w"}), **options))
+    del module.ROWS
+    assert Path("log").read_text().split() == ["trainer", "w"] * 2
+
+
 class Late:
     """Imports a module under a name that no search of its code can find."""
 

@@ -17,6 +17,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import gc
 import io
 import itertools
 import os
@@ -29,8 +30,10 @@ from multiprocessing import reduction
 from types import CodeType
 from typing import Any
 
+from safeloader._inspection.parts import DEFINITIONS
 from safeloader._machine.resources import open_descriptors
 
+_LAYERS, _FIELDS = 4, 32  # how deep a wrapped file is looked for, and in how large an object
 _SURE_NAMES = frozenset({"pread", "preadv", "pwrite", "readv", "lseek", "fdopen"})
 # These names have other uses, and so count only straight after their module's name.
 _QUALIFIED = frozenset({("os", "read"), ("os", "write"), ("os", "dup"), ("mmap", "mmap")})
@@ -82,6 +85,16 @@ def files_to_inherit(worker_code: Iterable[CodeType]) -> list[Inherited]:
         # A file with no name is left out, since shared memory is such a file, and comes and goes.
         if number > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink
     ]
+
+
+def with_wrapped(obj: object) -> list[object]:
+    """List an object and what it wraps: a `csv.DictWriter` has a writer, which has a file."""
+    found = {id(obj): obj}
+    for _ in range(_LAYERS):
+        wrappers = [x for x in found.values() if not issubclass(type(x), (io.IOBase, *DEFINITIONS))]
+        for parts in map(gc.get_referents, wrappers):
+            found |= {id(x): x for x in parts} if len(parts) <= _FIELDS else {}
+    return [*found.values()]
 
 
 def logs_among(objects: Iterable[Any]) -> list[Inherited]:

@@ -21,6 +21,7 @@ from safeloader._inspection.graph import ATOMS, Node, Step
 from safeloader._inspection.ownership import is_user_class, is_users
 from safeloader._inspection.parts import ENTRIES, attributes_of, base_of
 from safeloader._interrupts import raise_if_from_handler
+from safeloader._snapshot.handles.descriptors import with_wrapped
 from safeloader._snapshot.pickling.fingerprints import Unsent, shows_its_state
 from safeloader._snapshot.program import adapters, first_use, lines
 from safeloader._snapshot.program.first_use import UNSET, FirstUse
@@ -117,7 +118,7 @@ class Holes:
         if path is None or is_replaced:
             return hole
         if self._is_imported(path):
-            self.imported.append(obj)
+            self.imported += with_wrapped(obj) if is_reached and not is_large else [obj]
         if is_large or not is_reached or shows_its_state(obj):
             self.unsent.add(obj)
             return hole._replace(use=Use.OWN_IF_EQUAL)
