@@ -50,7 +50,7 @@ class Shipper:
     """Pickles one loader's dataset for each epoch, and keeps what makes the next time cheaper."""
 
     def __init__(self) -> None:
-        self.shared_copy = PayloadCache()
+        self._shared_copy = PayloadCache()
         self._inspector = Inspector()
         self._init = InitFunction()
         self._measured = SendingFigures()  # of the epoch in which the largest parts were found
@@ -89,8 +89,8 @@ class Shipper:
         share_libraries(payload, needs)
         for text in payload.warnings:
             warn(text)
-        sender = PayloadSender(payload, self.shared_copy, resolve_device(options.device))
-        shared_pool().keep(self.shared_copy)
+        sender = PayloadSender(payload, self._shared_copy, resolve_device(options.device))
+        shared_pool().keep(self._shared_copy)
         largest = self._measured.largest
         figures = SendingFigures(seconds, size, sender.shared[0].size, needs.shared, largest)
         if options.is_tuned(loader):
@@ -101,6 +101,11 @@ class Shipper:
             unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
             self._to_measure = unsent, payload.large_globals
         return Shipment(sender, needs, figures, _shares_values(payload))
+
+    def release(self) -> None:
+        """Let go of the shared copy, and of the data that workers keep, which they then free."""
+        self._shared_copy.clear()
+        self._inspector = Inspector()
 
     def measure(self, loader: DataLoader[Any], figures: SendingFigures) -> None:
         """Add the dataset's largest parts to `figures`, if it was slow to pickle.
@@ -153,7 +158,7 @@ class PayloadSender:
     """
 
     def __init__(self, payload: Payload, cache: PayloadCache, device: torch.device | None) -> None:
-        self.shared, self.kept = [cache.store(payload)], payload.kept
+        self.shared, self.withheld = [cache.store(payload)], payload.withheld
         script = _script_code(payload)
         destination = None if device is None else str(device)
         self.delivery = Delivery(Settings.capture(), script, self.shared[0].ref, destination)

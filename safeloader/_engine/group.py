@@ -318,7 +318,7 @@ class WorkerGroup:
                 _log.debug("%s", death.text)
                 scheduler.on_death(at, death)
             case messages.Question(key, fingerprint):
-                is_equal = self.shipment.sender.kept.matches(key, fingerprint)
+                is_equal = self.shipment.sender.withheld.matches(key, fingerprint)
                 self._workers[at].status.words[status.ANSWER] = 1 if is_equal else -1
             case _:
                 self.notices.append(message)

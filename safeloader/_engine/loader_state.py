@@ -111,7 +111,7 @@ class LoaderState:
         for epoch in list(self.epochs):
             epoch.close(keep_warm=False)
         shared_pool().close(self)
-        self.shipper.shared_copy.clear()
+        self.shipper.release()
         release_unused()
 
 

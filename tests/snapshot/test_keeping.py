@@ -6,6 +6,7 @@ import enum
 import gc
 import os
 import pathlib
+import threading
 import time
 import weakref
 
@@ -16,6 +17,7 @@ import toys
 from sending import check
 
 from safeloader._check.startup import Inspector
+from safeloader._snapshot.pickling.store import PayloadCache
 
 COUNT = 200
 Pair = collections.namedtuple("Pair", "path boxes")
@@ -134,24 +136,33 @@ class Marked:
     number: int
 
 
-def test_a_worker_keeps_the_data_for_the_next_loader_too(cold):
-    dataset = Rows([*map(Marked, range(COUNT))], mark)
-    assert [reader(dataset)()[0] for _ in range(3)] == [False, True, True]
+def test_a_worker_keeps_the_data(cold):
+    epoch = reader(Rows([*map(Marked, range(COUNT))], mark))
+    assert [epoch()[0] for _ in range(3)] == [False, True, True]
 
 
 def test_a_worker_lets_go_when_the_dataset_is_gone(cold):
     dataset = Rows([*map(Marked, range(COUNT))], mark)
     dataset.rows[0].number = dataset.rows  # a cycle, which only the collector can free
-    record, (_, pid) = weakref.ref(dataset.rows[0]), reader(dataset)()
+    record, epoch = weakref.ref(dataset.rows[0]), reader(dataset)
+    _, pid = epoch()
     count = reader(Rows([], lambda _: (len(vars(torch)["_marked"]), os.getpid())))
     assert count() == (1, pid)
-    del dataset
-    gc.collect()
+    del dataset, epoch
     gc.collect()
     assert record() is None
     deadline = time.monotonic() + 20
     while count() != (0, pid):
         assert time.monotonic() < deadline
+
+
+def test_closing_the_loader_lets_go_of_the_data():
+    dataset = Rows([*map(Marked, range(COUNT))], lambda _: 0)
+    loader, record = toys.loader(dataset, num_workers=1), weakref.ref(dataset.rows[0])
+    list(loader)
+    loader.close()
+    dataset.rows = None
+    assert record() is None
 
 
 CHANGES = {
@@ -195,6 +206,60 @@ def test_an_object_that_is_held_inside_and_outside_stays_one_object(monkeypatch)
     assert epoch() == epoch() == [True, True, True, True, False, 1]
     FAVOURITE[0] = rows[3]["boxes"]
     assert epoch() == epoch() == [True, True, True, True, True, 1]
+
+
+def test_a_global_that_shares_many_records_with_the_dataset(monkeypatch):
+    monkeypatch.setitem(globals(), "FAVOURITE", [{"id": i} for i in range(COUNT)][::-1])
+    epoch = reader(Rows(FAVOURITE[:100], lambda x: (FAVOURITE, x.rows[7] is FAVOURITE[7])))
+    assert epoch() == epoch() == (FAVOURITE, True)
+
+
+class Flushing(Rows):
+    def __getstate__(self):
+        self.rows += self.pending
+        self.pending.clear()
+        return vars(self)
+
+
+def test_what_a_pickle_hook_adds_arrives():
+    dataset = Flushing([*range(COUNT)], lambda x: x.rows + x.pending)
+    dataset.pending = []
+    epoch = reader(dataset)
+    for count in range(4):
+        dataset.pending += [-1] * (count % 2)
+        assert epoch() == dataset.rows + dataset.pending
+
+
+class Sampling(Rows):
+    def __getstate__(self):
+        self.turn += 1
+        return {**vars(self), "sample": self.rows[self.turn]}
+
+
+def test_a_hook_that_hands_out_another_record_each_time():
+    dataset = Sampling([[i] for i in range(COUNT)], lambda x: x.sample is x.rows[x.turn])
+    dataset.turn = 0
+    assert reader(dataset)() and dataset.turn < 20
+
+
+def pop_later(dataset):
+    rows, length = dataset.rows, len(dataset.rows)
+    if dataset.how == "thread":
+        threading.Timer(0.05, rows.pop).start()
+    else:
+        dataset.itself = dataset
+        weakref.finalize(dataset, rows.pop)
+    return length
+
+
+@pytest.mark.parametrize("how", ["thread", "finalizer"])
+def test_a_change_as_the_worker_lets_go_does_not_reach_the_next_epoch(how):
+    dataset = Rows([*range(COUNT)], pop_later)
+    dataset.how = how
+    epoch = reader(dataset)
+    for _ in range(3):
+        assert epoch() == COUNT
+        time.sleep(0.1)
 
 
 def test_a_constant_inside_kept_data_keeps_its_identity():
@@ -251,8 +316,6 @@ def test_what_a_hook_drops_is_not_kept():
 
 
 def test_one_changed_array_leaves_the_others_in_place():
-    from safeloader._snapshot.pickling.store import PayloadCache
-
     dataset, cache = Rows([np.ones(1 << 20), np.ones(1 << 19)], len), PayloadCache()
     before = cache.store(check(dataset)[0])
     dataset.rows[1] += 1

@@ -13,6 +13,7 @@ loops run in C. That makes a look many times quicker than pickling or unpickling
 from __future__ import annotations
 
 import collections
+import contextlib
 import copyreg
 import ctypes
 import dataclasses
@@ -48,7 +49,7 @@ _DEEPEST = 64  # levels. Data that is nested more deeply is not worth watching
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
 
-class NotPlain(Exception):
+class _NotPlain(Exception):
     """The data holds something that a `Watch` cannot see into."""
 
 
@@ -60,13 +61,9 @@ class _Reading(NamedTuple):
 
 
 class Watch:
-    """Records the plain data under any number of containers, which are called its roots.
+    """Records the plain data under any number of containers, which are called its roots."""
 
-    `outside` is the id of an object that must not be part of the data.
-    """
-
-    def __init__(self, outside: int = 0) -> None:
-        self._outside = outside
+    def __init__(self) -> None:
         self.roots: dict[int, Any] = {}  # by their ids
         self.classes: set[type] = set()  # of all the objects
         self.definitions: dict[int, Any] = {}  # those, and the classes that are held as values
@@ -75,16 +72,21 @@ class Watch:
         self._seen: set[int] = set()
         self._addresses: list[np.ndarray] = []
         self._readings: dict[int, list[tuple[type, list[Any], _Reading]]] = {}  # by root
-        self._tokenizers: list[tuple[Any, Any, Any, bool]] = []
+        self._tokenizers: list[tuple[Any, Any, Any, bool | None]] = []
 
-    def add(self, root: Any) -> None:
-        """Record all that a root holds. If that raises `NotPlain`, nothing has been recorded."""
+    def add(self, root: Any) -> bool:
+        """Record all that a root holds. If that is not plain, record nothing and return False."""
+        with contextlib.suppress(_NotPlain):
+            self._add(root)
+        return id(root) in self.roots
+
+    def _add(self, root: Any) -> None:
         levels, readings, classes, seen = [[root]], [], set[type](), set[int]()
         held_classes, is_tree = list[type](), True
         for level in levels:  # grows
             kinds = {*map(type, level)}
             if len(levels) > _DEEPEST or not all(map(is_plain, kinds - classes)):
-                raise NotPlain
+                raise _NotPlain
             classes |= kinds
             below: list[Any] = []
             for cls in kinds - _VALUES:
@@ -93,6 +95,7 @@ class Watch:
                 if issubclass(cls, DEFINED):
                     held_classes += {*group} if issubclass(cls, type) else ()
                     continue
+                # A tuple cannot change, so it is read only once, and a million need no `seen`.
                 if cls is not tuple or np.unique(_addresses(group)).size < len(group):
                     new = dict(zip(map(id, group), group, strict=True))
                     for key in (new.keys() & self._seen) | (new.keys() & seen):
@@ -104,8 +107,6 @@ class Watch:
                 if cls is not tuple:
                     readings.append((cls, group, reading))
             levels += [below] if below else []
-        if self._outside in seen:
-            raise NotPlain
         self.roots[id(root)], self._readings[id(root)] = root, readings
         self.classes |= {cls for cls in classes if not issubclass(cls, type)}
         self.definitions |= {id(cls): cls for cls in (*self.classes, *held_classes)}
@@ -114,7 +115,7 @@ class Watch:
         self._seen |= seen
         self._addresses += map(_addresses, levels)
         self._tokenizers += [
-            (x, x.truncation, x.padding, x.encode_special_tokens)
+            (x, x.truncation, x.padding, getattr(x, "encode_special_tokens", None))
             for cls, group, _ in readings
             if is_tokenizer(cls)
             for x in group
@@ -122,8 +123,6 @@ class Watch:
 
     def changed(self) -> list[int]:
         """Return the ids of the roots under which anything has changed."""
-        if not all(map(is_plain, self.classes)):  # a class has gained a pickle hook
-            return [*self.roots]
         readings = self._readings.items()
         return [key for key, found in readings if not all(itertools.starmap(_is_current, found))]
 
@@ -140,7 +139,8 @@ class Watch:
         for tokenizer, truncation, padding, encodes_special in self._tokenizers:
             tokenizer.enable_truncation(**truncation) if truncation else tokenizer.no_truncation()
             tokenizer.enable_padding(**padding) if padding else tokenizer.no_padding()
-            tokenizer.encode_special_tokens = encodes_special
+            if encodes_special is not None:
+                tokenizer.encode_special_tokens = encodes_special
 
 
 def is_long(obj: Any) -> bool:
@@ -172,10 +172,10 @@ def _read(cls: Any, group: list[Any]) -> _Reading:
     """Read what these objects, all of one class, hold now."""
     try:
         if is_tokenizer(cls):
-            return _Reading([], [x.__getstate__() for x in group])
+            return _Reading([*map(vars, group)], [x.__getstate__() for x in group])
         if cls is np.ndarray:
             if any(x.dtype != object for x in group):
-                raise NotPlain
+                raise _NotPlain
             facts = [(x.shape, x.strides, x.flags.writeable) for x in group]
             return _Reading(_joined(x.ravel().tolist() for x in group), facts)
         parts = _joined(group) if cls in CONTAINERS else [*map(type, group)]
@@ -191,13 +191,13 @@ def _read(cls: Any, group: list[Any]) -> _Reading:
         return _Reading(parts, [*map(len, group)] if cls in CONTAINERS else [])
     except Exception as error:  # a slot is empty, or a tokenizer has a part written in Python
         raise_if_from_handler(error)
-        raise NotPlain from None
+        raise _NotPlain from None
 
 
 def _is_current(cls: type, group: list[Any], before: _Reading) -> bool:
     try:
         now = _read(cls, group)
-    except NotPlain:
+    except _NotPlain:
         return False
     if now.facts != before.facts or len(now.parts) != len(before.parts):
         return False

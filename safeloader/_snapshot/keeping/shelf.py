@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safeloader._inspection.parts import are_same
 from safeloader._machine.resources import free_memory, usable_cpus
-from safeloader._snapshot.keeping.plain_data import NotPlain, Watch
+from safeloader._snapshot.keeping.plain_data import Watch
 from safeloader._snapshot.program.modules import find
 from safeloader._transport.memory import MemoryMap, SharedFile
 
@@ -51,6 +52,7 @@ class Shelf:
     def __init__(self) -> None:
         self._loaded: dict[bytes, _Loaded] = {}
         self._in_use: bytes | None = None
+        self._threads: set[threading.Thread] = set()  # at the start of the epoch
         self._has_thawed = False
 
     def is_empty(self) -> bool:
@@ -60,33 +62,37 @@ class Shelf:
         """Return the entries for an epoch. `load` unpickles them, if they are not here."""
         if ref.token in self._loaded and not are_same(self._loaded[ref.token].classes, classes):
             self._forget(ref.token)
-        known = self._loaded.pop(ref.token, None)
+        known: _Loaded | None = self._loaded.pop(ref.token, None)
         self.tidy()
         if not known:
             known = _Loaded([], classes, Watch(), MemoryMap(ref.file))
             known.mapping.release_file()
             known.entries = load(known.memory[1:])
-            try:
-                known.watch.add(known.entries)
-            except NotPlain:
-                return [*known.entries]
+            if not known.watch.add(known.entries):
+                return known.entries
         self._loaded[ref.token], self._in_use = known, ref.token
+        self._threads = {*threading.enumerate()}
         return known.entries
 
-    def put_back(self) -> None:
-        """End an epoch, once the trainer's state is undone. Keep its data, if that is as it was."""
-        token, self._in_use = self._in_use, None
+    def put_back(self) -> bool:
+        """End an epoch, once its dataset is freed. Keep its data, if that is as it was.
+
+        Return whether anything was let go, which the garbage collector may have to free.
+        """
+        token, self._in_use, count = self._in_use, None, len(self._loaded)
         self.tidy()
-        if token is None or token not in self._loaded:
-            return
-        known = self._loaded[token]
-        known.watch.reset_tokenizers()
-        if known.watch.changed() or not all(map(_lasts, known.classes)):
-            known.watch.is_tree = False  # worker code may have put anything into it
-            self._forget(token)
-        budget = min(_BUDGET, free_memory() // usable_cpus())
-        while sum(x.size for x in self._loaded.values()) > budget:
-            self._forget(next(iter(self._loaded)))
+        if token in self._loaded:
+            known = self._loaded[token]
+            known.watch.reset_tokenizers()
+            may_change = not self._threads.issuperset(threading.enumerate())
+            if may_change or known.watch.changed() or not all(map(_is_imported, known.classes)):
+                known.watch.is_tree = False  # worker code may have made a cycle in it
+                self._forget(token)
+            budget = min(_BUDGET, free_memory() // usable_cpus())
+            while sum(x.size for x in self._loaded.values()) > budget:
+                self._forget(next(iter(self._loaded)))
+        self._threads = set()
+        return len(self._loaded) < count
 
     def tidy(self) -> bool:
         """Let go of the data that the trainer has no more use for. Tell if there was any."""
@@ -111,7 +117,7 @@ class Shelf:
             self._has_thawed = True
 
 
-def _lasts(cls: Any) -> bool:
+def _is_imported(cls: Any) -> bool:
     """Whether this class is the worker's own, and not one that was made for the epoch."""
     with contextlib.suppress(KeyError, AttributeError):
         return find(sys.modules[cls.__module__], cls.__qualname__) is cls

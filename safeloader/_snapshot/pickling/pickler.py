@@ -54,7 +54,7 @@ class Payload:
     state: bytes = b""
     state_arrays: Arrays = field(default_factory=lambda: Arrays(copy_devices=False))
     definitions: list[object] = field(default_factory=list)  # batches may refer to these
-    kept: Unsent = field(default_factory=Unsent)  # large objects that were not sent
+    withheld: Unsent = field(default_factory=Unsent)  # large objects that were not sent
     large_globals: list[tuple[str, int]] = field(default_factory=list)  # names, with their bytes
     read: set[int] = field(default_factory=set)  # the ids of the values that worker code reads
     unsent: list[tuple[object, bool]] = field(default_factory=list)  # see `Holes.lacking`
@@ -97,7 +97,7 @@ def pack(
     if attributes:
         attributes.goes_on = goes_on
     if keeper:
-        keeper.begin(obj.get("dataset"))
+        keeper.begin_payload()
     while True:
         try:
             attempt = functools.partial(
@@ -160,7 +160,7 @@ def _attempt(
     for the next attempt.
     """
     modules, file = ModuleIndex(script), io.BytesIO()
-    positions = keeper.positions() if keeper else {}
+    positions = keeper.begin_attempt() if keeper else {}
     make: Any = functools.partial(DatasetPacker, keeper=keeper) if with_state else Packer
     packer, left = make(file, modules, attributes, **options), list[LeftBehind]()
     packer.substitutes = positions | identities.substitutes
@@ -193,14 +193,15 @@ def _attempt(
     )
     if with_state:
         packer.held |= keeper.entries if keeper else {}
-        copied = _add_state(payload, packer, reach, goes_on)
+        packer.keeper = None  # what is pickled from here on is no part of the dataset
+        list_objects = _add_state(payload, packer, reach, goes_on)
         if _learn_constants(reach):  # some code of the state's has tested them
             return None
-        if keeper and keeper.entries and keeper.add_aliases(copied()):
+        if keeper and keeper.entries and keeper.add_aliases(list_objects()):
             return None
         if keeper and not keeper.pickle_entries(modules):
             return None
-        payload.plain_data = keeper.finish() if keeper else None
+        payload.plain_data = keeper.end_payload() if keeper else None
     payload.at_start += files_to_inherit(function.__code__ for function in reach.functions)
     packer.arrays.met_device |= payload.state_arrays.met_device
     if packer.arrays.met_device:
@@ -249,11 +250,11 @@ def _add_state(
         payload.state = pickle.dumps((found.state, record, found.references), 5)
     payload.at_start += [x for x in found.at_start if not any(x is y for y in payload.at_start)]
     payload.state_arrays, payload.definitions = found.arrays, found.definitions
-    payload.kept, payload.large_globals = found.unsent, found.sizes
+    payload.withheld, payload.large_globals = found.unsent, found.sizes
     payload.read, payload.unsent = {*found.state.read}, found.lacking
     payload.libraries = library_modules(packer.modules, reach)
     payload.differences += [*found.differences, *found.arrays.differences()]
-    return found.copied
+    return found.list_objects
 
 
 def _identity(definition: Any) -> Hashable:

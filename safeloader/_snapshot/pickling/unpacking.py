@@ -252,6 +252,7 @@ def released() -> Iterator[bool]:
     with making.without_member("__del__", classes):
         del made[:], classes[:]
         tokens.forget_copies()
-        shelf.put_back()
         yield is_clean
         gc.collect()
+        if shelf.put_back():
+            gc.collect()

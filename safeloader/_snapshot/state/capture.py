@@ -145,11 +145,12 @@ class Capture:
         for module in modules:
             self.scopes[module.name] = id(module.namespace)
             keeps, values = module is not self.modules.main, module.name + VALUES_OF
-            for name in (module.name + DEFINITIONS_OF, values, module.name):
-                # New values are found through the globals, which must then be read again too.
-                is_due = name is module.name and not self.sections[values].frozen
-                if is_due or not self.reuse(name, module.namespace):
+            for name in (module.name + DEFINITIONS_OF, values):
+                if not self.reuse(name, module.namespace):
                     self.open(name, module.namespace, keeps)
+            # Values are found through the globals, so new values need a new look at those too.
+            if not (self.sections[values].frozen and self.reuse(module.name, module.namespace)):
+                self.open(module.name, module.namespace, keeps)
             self.sections[module.name].values = self.sections[values]
         for module in modules:
             if not self.sections[module.name].frozen:
@@ -390,7 +391,7 @@ class Capture:
                 self._large[id(obj)] = _outline(obj)
             self.put(obj, Gap(obj, path, error.with_traceback(None), section), section)
         else:
-            if section.values and id(obj) in section.values.contents:
+            if section.values and id(obj) in section.values.contents:  # see `_section_for`
                 section = section.values
             self.put(obj, record, section)
             self._places[id(obj)] = path, section
@@ -473,7 +474,10 @@ class Capture:
     def _section_for(
         self, obj: object, path: Node | None, section: Section, contents: Contents
     ) -> Section:
-        """Choose a small record's section. A steady global goes with its module's values."""
+        """Choose a small record's section.
+
+        A global goes with its module's values if it is *steady*: a `Ledger` would see any change.
+        """
         values = section.values
         if not (values and path and path.parent and path.parent.obj is values.root):
             return section

@@ -34,7 +34,7 @@ class Described(NamedTuple):
     sizes: list[tuple[str, int]]  # the name and bytes of each large value that is sent
     lacking: list[tuple[object, bool]]  # as in `Holes`
     differences: list[str]  # the set-up that workers would lack
-    copied: Callable[[], dict[int, object]]  # lists the objects that the state describes, by id
+    list_objects: Callable[[], dict[int, object]]  # those that the state describes, by id
 
 
 def describe(
