@@ -93,13 +93,14 @@ class Shipper:
         shared_pool().keep(self._shared_copy)
         largest = self._measured.largest
         figures = SendingFigures(seconds, size, sender.shared[0].size, needs.shared, largest)
+        figures.kept_bytes = payload.plain_data.size if payload.plain_data else 0
         if options.is_tuned(loader):
             figures.resending = Resending.TUNED
         elif loader.persistent_workers:
             figures.resending = Resending.NEVER
         if figures.is_slow and abs(size - self._measured.pickled_bytes) > size / 4:
             unsent = [*(each.value for each in payload.left_behind), *payload.arrays.shared_owners]
-            self._to_measure = unsent, payload.large_globals
+            self._to_measure = [*unsent, *payload.kept_objects], payload.large_globals
         return Shipment(sender, needs, figures, _shares_values(payload))
 
     def release(self) -> None:

@@ -267,6 +267,7 @@ class SendingFigures:
     shared_bytes: int = 0
     shares_imports: bool = False
     largest: tuple[tuple[str, int], ...] = ()  # the parts that were sent, with their bytes
+    kept_bytes: int = 0  # of the pickle of the data that warm workers keep, which is made once
     resending: Resending = Resending.EACH_EPOCH
 
     @property

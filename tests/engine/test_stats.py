@@ -60,8 +60,10 @@ def test_a_notebook_shows_its_text():
 @pytest.mark.filterwarnings("ignore:Sending the dataset")
 def test_slow_sending_names_the_largest_things(box, monkeypatch):
     monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", -1)
-    sizes = {"d": 5, "b": 40, "a": 80, "c": 20}
+    sizes = {"d": 5, "b": 40, "a": 80, "c": 20, "kept": 90}
     texts = {name: [f"{n:020}" for n in range(size * 1000)] for name, size in sizes.items()}
+    for name in "abcd":
+        texts[name].append(len)  # a list that holds a function is pickled for each epoch
     shared = safeloader.SharedList(["x" * 1000] * 5000)
     loader = toys.loader(box.fill(**texts, array=np.zeros(1 << 20), shared=shared), num_workers=1)
     for _ in range(2):

@@ -250,7 +250,8 @@ class Tuning:
         tuner, scheduler = self._tuner, self._scheduler
         choice, workers, sent = self._figures.choice, self._figures.workers, self._figures.sending
         usual = limits.usual_worker_bytes(sent.shares_imports)
-        each = max(usual + _OBJECTS_FOR_A_PICKLE * sent.pickled_bytes, workers.private_bytes)
+        pickled = sent.pickled_bytes + sent.kept_bytes
+        each = max(usual + _OBJECTS_FOR_A_PICKLE * pickled, workers.private_bytes)
         tuner.decide(limits.room_for_workers(each + max(workers.shared_bytes.values(), default=0)))
         if tuner.count != scheduler.count:
             prefetched = scheduler.limits.prefetch * max(tuner.count, scheduler.count)

@@ -51,6 +51,7 @@ class Payload:
     files: list[SharedFile] = field(default_factory=list)  # shared files that the pickles refer to
     # The rest is filled in only if the state is captured.
     plain_data: Stored | None = None  # what warm workers keep, which `data` only refers to
+    kept_objects: list[object] = field(default_factory=list)  # the containers of that data
     state: bytes = b""
     state_arrays: Arrays = field(default_factory=lambda: Arrays(copy_devices=False))
     definitions: list[object] = field(default_factory=list)  # batches may refer to these
@@ -201,7 +202,9 @@ def _attempt(
             return None
         if keeper and not keeper.pickle_entries(modules):
             return None
-        payload.plain_data = keeper.end_payload() if keeper else None
+        if keeper:
+            payload.plain_data = keeper.end_payload()
+            payload.kept_objects = [*keeper.entries.values()]
     payload.at_start += files_to_inherit(function.__code__ for function in reach.functions)
     packer.arrays.met_device |= payload.state_arrays.met_device
     if packer.arrays.met_device:
