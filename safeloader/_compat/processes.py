@@ -215,6 +215,24 @@ def spawn_index() -> int | None:
     return None
 
 
+def spawn_call() -> tuple[int, int] | None:
+    """Identify the call of `torch.multiprocessing.spawn` that started this rank, or return None.
+
+    A parent numbers its children as it makes them. So the result is the parent's pid, and the
+    number of the child that is rank 0.
+    """
+    parent = multiprocessing.parent_process()
+    if parent is None or (rank := spawn_index()) is None:
+        return None
+    return parent.pid or 0, _children.current_process()._identity[-1] - rank
+
+
+def group_init_method() -> str | None:
+    """Where the ranks of this process's group have met, such as "env://", or else None."""
+    module = sys.modules.get("torch.distributed.distributed_c10d")
+    return getattr(module, "_default_pg_init_method", None)
+
+
 def at_exit(function: Callable[[], None]) -> None:
     """Call `function` when this process ends.
 

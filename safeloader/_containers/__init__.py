@@ -1,6 +1,8 @@
 """`SharedCache` and `SharedList`, which keep their contents in shared memory.
 
-    shared_cache.py   a mapping that all processes fill: its keys, its values and its ranks
+    shared_cache.py   a mapping that all processes fill, and how it reaches them
+    entries.py        its keys and values as bytes
+    jobs.py           how the ranks of a job find the cache of a name
     table.py          the hash table of bytes behind that mapping
     shared_list.py    a read-only sequence of pickled items
 

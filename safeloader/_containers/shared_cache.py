@@ -1,13 +1,13 @@
 """`SharedCache` is a mapping that the trainer and all its workers fill and read.
 
-The entries are in a `Table` in shared memory (`_containers/table.py`), which knows only bytes. This
-file turns keys and values into bytes, and takes the table to other processes:
+The entries are in a `Table` in shared memory (`_containers/table.py`), which knows only the bytes
+that `entries.py` makes of keys and values. This file takes the table to other processes:
 
     SharedCache --> _Link: one in each process --> Table: one for all processes
 
 **Reaching another process.** A forked process inherits the table. A pickle holds the table's random
-name and a reference to its file, and never the entries. So pickling is cheap and changes nothing,
-and two caches never pickle alike. Unpickling looks for a link of that name in this process, and
+token and a reference to its file, and never the entries. So pickling is cheap and changes nothing,
+and two caches never pickle alike. Unpickling looks for a link with that token in this process, and
 then for the file. If both have gone, it makes an empty cache.
 
 **Reading back.** `if key not in cache: cache[key] = ...` is followed by `cache[key]`, which must
@@ -17,6 +17,10 @@ each thread keeps the last value that it has set, or has found with `in`. `_Held
 **Ranks.** A cache that is made before the ranks are spawned or forked reaches all of them. Ranks
 often give the same index to different samples, so they must not share it. A process that has got a
 cache from outside its own rank therefore takes a copy when it first uses it (`_Link.own`).
+
+**Names.** A name is the user's word that a key means the same in all ranks. As soon as a process
+knows its job, it looks for that job's cache of the name (`jobs.py`). If there is one, the process
+moves in with its entries. If there is none, its own cache becomes the job's.
 """
 
 from __future__ import annotations
@@ -24,40 +28,33 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
-import decimal
-import fractions
-import functools
-import importlib
+import json
 import numbers
-import operator
 import os
-import pathlib
 import pickle
 import reprlib
-import sys
 import threading
 import weakref
 from collections.abc import Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import torch
+from torch.utils.data import get_worker_info
 
+from safeloader._containers.entries import decode_key, decode_value, encode_key, encode_value
+from safeloader._containers.jobs import Topic, current_job
 from safeloader._containers.table import NAME_BYTES, Table, Value
 from safeloader._machine.ranks import current_rank, local_ranks
 from safeloader._machine.resources import free_memory
-from safeloader._transport import forks, tokens
-from safeloader._transport.backends import bytes_at
-from safeloader._transport.encoding import BatchPickler, TokenPickler
+from safeloader._transport import forks
+from safeloader._transport.backends import uses_proc
 from safeloader._transport.memory import SharedFile, format_bytes
-from safeloader._user_code import user_line
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
 _PICKLE_VERSION = 1
 _NO_DEFAULT = object()
 
-# For each cache that was used: its name, hits, misses, bytes, and whether it is full.
+# For each cache that was used: its token, hits, misses, bytes, and whether it is full.
 CacheUsage = tuple[tuple[bytes, int, int, int, bool], ...]
 
 
@@ -70,11 +67,13 @@ class SharedCache(MutableMapping[_K, _V]):
 
     A full cache keeps what it has and stores no more. The thread that has just set a key can read
     it back even then. A copy by `copy.copy` or `copy.deepcopy` is a cache of its own, which starts
-    with the same entries. A pickle does not hold the entries.
+    with the same entries and has no name. A pickle does not hold the entries.
 
     Args:
         max_bytes: The most memory that it may take. By default, a quarter of what is free for
-            this rank.
+            this rank, or with a name, for the machine.
+        name: Caches of one name are one cache, for all the ranks of a job on one machine. Give a
+            name only if a key means the same sample in every rank. Sharing needs Linux.
 
     Raises:
         TypeError: A key is not of those kinds.
@@ -91,8 +90,13 @@ class SharedCache(MutableMapping[_K, _V]):
     __module__ = "safeloader"
     __slots__ = ("__dict__", "__weakref__", "_link")
 
-    def __init__(self, max_bytes: int | None = None) -> None:
-        self._link = _Link.create(None if max_bytes is None else _checked_size(max_bytes))
+    def __init__(self, max_bytes: int | None = None, *, name: str | None = None) -> None:
+        if name is not None and not (isinstance(name, str) and name):
+            raise (ValueError if isinstance(name, str) else TypeError)(
+                f"name must be a string that is not empty, and is {reprlib.repr(name)}. "
+                'Fix: pass a name such as "train", or leave it out.'
+            )
+        self._link = _Link.open(None if max_bytes is None else _checked_size(max_bytes), name)
 
     @property
     def max_bytes(self) -> int:
@@ -105,7 +109,7 @@ class SharedCache(MutableMapping[_K, _V]):
         return self._link.own().size()[0]
 
     def __contains__(self, key: object) -> bool:
-        link, encoded = self._link.own(), _encode_key(key)
+        link, encoded = self._link.own(), encode_key(key)
         held, removals = link.held, link.removals()
         value = link.look_up(encoded)
         link.count(value is not None)
@@ -117,7 +121,7 @@ class SharedCache(MutableMapping[_K, _V]):
         return value is not None
 
     def __getitem__(self, key: _K) -> _V:
-        link, encoded = self._link.own(), _encode_key(key)
+        link, encoded = self._link.own(), encode_key(key)
         value, held = link.look_up(encoded), link.held
         if held.key != encoded:  # otherwise, this only finishes a look-up that has been counted
             link.count(value is not None)
@@ -125,28 +129,28 @@ class SharedCache(MutableMapping[_K, _V]):
             value = held.value
         if value is None:
             raise link.missing(key)
-        return _decode_value(key, value.data)  # type: ignore[no-any-return]
+        return decode_value(key, value.data)  # type: ignore[no-any-return]
 
     def get(self, key: _K, default: Any = None) -> Any:
         """Return a copy of the key's value, or `default` if the cache lacks the key."""
-        link, encoded = self._link.own(), _encode_key(key)
+        link, encoded = self._link.own(), encode_key(key)
         value, held = link.look_up(encoded), link.held
         link.count(value is not None)
         if value is None and held.key == encoded and held.removals == link.removals():
             value = held.value
-        return default if value is None else _decode_value(key, value.data)
+        return default if value is None else decode_value(key, value.data)
 
     def __setitem__(self, key: _K, value: _V) -> None:
-        link, encoded = self._link.own(), _encode_key(key)
-        data, removals = _encode_value(key, value, link.classes), link.removals()
+        link, encoded = self._link.own(), encode_key(key)
+        data, removals = encode_value(key, value, link.classes), link.removals()
         if (private := _private.get()) is not None:
-            private[link.name, encoded] = Value(data)
+            private[link.token, encoded] = Value(data)
             return
         stored = link.table.put(encoded, data) if link.table else Value(data)
         link.held.keep(encoded, stored, removals)
 
     def __delitem__(self, key: _K) -> None:
-        link, encoded = self._link.own(), _encode_key(key)
+        link, encoded = self._link.own(), encode_key(key)
         held = link.held
         was_held = held.key == encoded and held.removals == link.removals()
         if held.key == encoded:
@@ -172,7 +176,7 @@ class SharedCache(MutableMapping[_K, _V]):
 
     def __iter__(self) -> Iterator[_K]:
         table = self._link.own().table
-        return map(_decode_key, table.keys() if table else ())
+        return map(decode_key, table.keys() if table else ())
 
     def clear(self) -> None:
         """Remove every entry, for all processes, and make all of the room free again."""
@@ -205,8 +209,9 @@ class SharedCache(MutableMapping[_K, _V]):
         """
         link = self._link.handed_on()
         file = link.table.file.reference() if link.table else None
-        place = link.name, link.max_bytes, link.rank, file
-        return _PICKLE_VERSION, link.given_bytes, vars(self), place
+        place = link.token, link.max_bytes, link.rank, file
+        state = _PICKLE_VERSION, link.given_bytes, vars(self), place
+        return state if link.name is None else (*state, link.name)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         if state[0] != _PICKLE_VERSION:
@@ -214,8 +219,9 @@ class SharedCache(MutableMapping[_K, _V]):
                 f"This SharedCache was pickled in version {state[0]} of its format, and this "
                 f"release reads version {_PICKLE_VERSION}. Fix: upgrade safeloader."
             )
-        _, given_bytes, attributes, place = state
-        self._link = _Link.find(given_bytes, *place) or _Link.create(given_bytes)
+        given_bytes, attributes, place = state[1:4]
+        name = state[4] if len(state) > 4 else None
+        self._link = _Link.find(given_bytes, name, *place) or _Link.open(given_bytes, name)
         vars(self).update(attributes)  # those of a subclass
 
 
@@ -255,8 +261,8 @@ class _Held(threading.local):
         self.key = self.value = None
 
 
-_links: weakref.WeakValueDictionary[bytes, _Link] = weakref.WeakValueDictionary()  # by name
-# After `keep_writes_private`: the entries that have been set, by their cache's name and their key.
+_links: weakref.WeakValueDictionary[bytes, _Link] = weakref.WeakValueDictionary()  # by token
+# After `keep_writes_private`: the entries that have been set, by their cache's token and their key.
 _private: contextvars.ContextVar[dict[tuple[bytes, bytes], Value] | None]
 _private = contextvars.ContextVar("private entries", default=None)
 
@@ -274,59 +280,107 @@ class _Link:
     """This process's connection to one cache. Each unpickled `SharedCache` here shares it."""
 
     def __init__(
-        self, name: bytes, table: Table | None, given_bytes: int | None, max_bytes: int
+        self,
+        given_bytes: int | None,
+        name: str | None,
+        token: bytes,
+        max_bytes: int,
+        table: Table | None,
     ) -> None:
-        self.name = name
+        self.given_bytes, self.name = given_bytes, name  # the user's arguments
+        self.token, self.max_bytes = token, max_bytes
         self.table = table  # None if the system had no room at all, so that the cache is full
-        self.given_bytes, self.max_bytes = given_bytes, max_bytes
-        self.rank: int | None = None  # the rank that the table belongs to
+        self.rank: int | None = None  # the rank that an unnamed cache belongs to
+        self.job: object = None  # the job that a named cache belongs to
+        self.is_shared = False  # whether the other ranks of that job can find it
         self.is_maker = True  # whether this process made the table
         self.held = _Held()
         self.hits = self.misses = 0  # since `take_usage` was last called
+        self.epochs = 0  # how many epochs of this process's loaders have used the cache
         self.classes: set[type] = set()  # keeps alive the classes that values name by a token
-        self._copies: list[_Link] = []  # made by `own`; if two threads race, the first counts
-        _links[name] = self
+        self._successors: list[_Link] = []  # see `own`; if two threads race, the first counts
+        _links[token] = self
 
     @classmethod
-    def create(cls, given_bytes: int | None) -> _Link:
-        """Make an empty cache."""
-        size = free_memory() // (4 * local_ranks()) if given_bytes is None else given_bytes
-        name = os.urandom(NAME_BYTES)
-        return cls(name, Table.create(name, size), given_bytes, size)
+    def open(cls, given_bytes: int | None, name: str | None) -> _Link:
+        """Return the cache that has this name in this process or its job, or else an empty one."""
+        if name is not None:
+            for link in reversed(_live_links()):
+                if link.name == name and link.job in (None, current_job()):
+                    return link.own()
+        sharers = 1 if name is not None and uses_proc() else local_ranks()
+        size = free_memory() // (4 * sharers) if given_bytes is None else given_bytes
+        token = os.urandom(NAME_BYTES)
+        return cls(given_bytes, name, token, size, Table.create(token, size)).own()
 
     @classmethod
     def find(
-        cls, given_bytes: int | None, name: bytes, max_bytes: int, rank: int | None, file: Any
+        cls,
+        given_bytes: int | None,
+        name: str | None,
+        token: bytes,
+        max_bytes: int,
+        rank: int | None,
+        file: Any,
     ) -> _Link | None:
-        """Return a link to the cache that a pickle describes, or None if that cache has gone."""
-        if (link := _links.get(name)) is None:
+        """Return a link to the cache that a pickle or notice describes, or None if it has gone."""
+        if (link := _links.get(token)) is None:
             found = file and SharedFile.from_reference(file)
-            if not (table := found and Table.open(name, found)):
+            if not (table := found and Table.open(token, found)):
                 return None
-            link = cls(name, table, given_bytes, max_bytes)
+            link = cls(given_bytes, name, token, max_bytes, table)
             link.rank, link.is_maker = rank, False
         return link
 
     def own(self) -> _Link:
-        """Return the link that this process should use.
+        """Return the link that this process should use: this link, or its successor.
 
-        That is this link, unless the process has a rank and the cache came from outside that rank.
-        The first call then copies the entries into a new cache, whose link is used from then on.
+        A named cache gets a successor if its job turns out to have a cache of that name already. An
+        unnamed cache gets one if it came from outside this process's rank. A worker keeps the cache
+        that its trainer has sent.
         """
-        if self.is_maker:
-            return self
-        if not self._copies and current_rank() not in (None, self.rank):
-            self._copies.append(self.duplicate())
-        return self._copies[0].own() if self._copies else self
+        if self._successors:
+            return self._successors[0].own()
+        if self.name is None:
+            if not self.is_maker and current_rank() not in (None, self.rank):
+                self._successors.append(self.duplicate())
+        elif not self.job and (self.is_maker or not get_worker_info()) and (job := current_job()):
+            if uses_proc():
+                topic = Topic(job, self.name)
+                with contextlib.suppress(OSError), topic.turn():  # `sharing_advice` will tell
+                    self._join(topic, job)
+            self.job = job
+        return self._successors[0] if self._successors else self
+
+    def _join(self, topic: Topic, job: object) -> None:
+        """Move this cache's entries into the job's cache. If the job has none, make this one it."""
+        link = next(filter(None, map(self._from_notice, topic.notices())), self)
+        if link.table and not link.is_shared:
+            # Every rank posts a notice, so that the cache can be found whichever rank ends first.
+            place = link.token.hex(), link.max_bytes, *link.table.file.address()
+            topic.post(json.dumps(place), link)
+            link.job, link.is_shared = job, True
+        if link is not self:
+            self._copy_into(link)
+            self._successors.append(link)
+            self.table = None
+
+    def _from_notice(self, notice: str) -> _Link | None:
+        token, max_bytes, key, size, path = json.loads(notice)
+        file = tuple(key), size, path, False
+        return self.find(self.given_bytes, self.name, bytes.fromhex(token), max_bytes, None, file)
 
     def duplicate(self) -> _Link:
-        """Make a new cache that starts with the entries of this cache."""
-        twin = _Link.create(self.given_bytes)
-        twin.classes = set(self.classes)
-        for key in self.table.keys() if self.table else ():
-            if twin.table and (value := self.look_up(key)):
-                twin.table.put(key, value.data)
+        """Make a new cache with no name, which starts with the entries of this cache."""
+        twin = _Link.open(self.given_bytes, None)
+        self._copy_into(twin)
         return twin
+
+    def _copy_into(self, other: _Link) -> None:
+        other.classes |= self.classes
+        for key in self.table.keys() if self.table else ():
+            if other.table and (value := self.look_up(key)):
+                other.table.put(key, value.data)
 
     def handed_on(self) -> _Link:
         """Return the link that another process is about to get, with its rank up to date."""
@@ -336,8 +390,8 @@ class _Link:
 
     def look_up(self, key: bytes) -> Value | None:
         """Return the value for an encoded key, or None. Private writes are looked at first."""
-        if (private := _private.get()) and (self.name, key) in private:
-            return private[self.name, key]
+        if (private := _private.get()) and (self.token, key) in private:
+            return private[self.token, key]
         return self.table.get(key, self.held.value) if self.table else None
 
     def removals(self) -> int:
@@ -371,7 +425,7 @@ def _live_links() -> list[_Link]:
 
 @forks.before_fork
 def _settle_ranks() -> None:
-    """Have a rank copy its caches before it forks, or each forked worker would copy them."""
+    """Have a rank copy or join its caches before it forks, or each forked worker would do so."""
     for link in _live_links():
         link.handed_on()
 
@@ -389,181 +443,32 @@ def take_usage() -> CacheUsage:
     if _links:
         for link in _live_links():
             if link.hits or link.misses:
-                usage += ((link.name, link.hits, link.misses, *link.size()),)
+                usage += ((link.token, link.hits, link.misses, *link.size()),)
                 link.hits = link.misses = 0
     return usage
 
 
-# ---- Keys ----
+class SharingAdvice(NamedTuple):
+    """What `Stats` should say about sharing a cache between ranks."""
+
+    text: str = ""
+    only_if_missing: bool = False  # whether it matters only if many look-ups have missed
 
 
-def _encode_key(key: object) -> bytes:
-    """Return bytes that are equal for keys that are equal, such as 3, 3.0 and `np.int64(3)`."""
-    if type(key) is int:
-        return b"i%x" % key
-    try:
-        return _encode_part(key)
-    except _BadKey as error:
-        (part,) = error.args
-    fix = "use a number, a string, bytes, a path or a tuple of those, such as the sample's index"
-    if isinstance(part, torch.Tensor | np.ndarray | list):
-        fix = "use int(index) for one number, or a tuple for several"
-    is_nan = isinstance(part, numbers.Number) and part != part
-    what = "NaN equals no key" if is_nan else f"its type is {type(part).__name__}"
-    if part is not key:
-        what = f"it holds {reprlib.repr(part)}, and {what}"
-    raise TypeError(
-        f"{reprlib.repr(key)} cannot be a key of a SharedCache{_where()}: {what}. Fix: {fix}."
+def sharing_advice(token: bytes) -> SharingAdvice:
+    """Note that one more epoch uses this cache, and say why the ranks do not share it."""
+    if (link := _links.get(token)) is None or link.is_shared or local_ranks() == 1:
+        return SharingAdvice()
+    link.epochs += 1
+    if link.name is not None:
+        reason = (
+            "sharing needs Linux, with /proc and memfd"
+            if link.job
+            else "no launcher has said which job this process belongs to"
+        )
+        return SharingAdvice(f"The ranks cannot share the cache {link.name!r}: {reason}.")
+    fix = (
+        "Each rank fills a cache of its own, and keeps missing. Fix: if a key means the same "
+        'sample in all ranks, give the cache a name, as in SharedCache(name="train").'
     )
-
-
-class _BadKey(Exception):
-    """A key cannot be encoded. The exception's argument is the part of the key that is at fault."""
-
-
-def _encode_part(key: Any) -> bytes:
-    """Encode a key, or a member of a tuple key, as a letter for its kind followed by its value.
-
-    Equal keys give equal bytes: 255 and 255.0 are both `b"iff"`.
-    """
-    if isinstance(key, str):
-        return b"s" + str.encode(key, "utf-8", "surrogatepass")
-    if isinstance(key, bytes):
-        return b"b" + memoryview(key)
-    if isinstance(key, tuple):
-        return b"t" + b"".join(b"%d:%b" % (len(part), part) for part in map(_encode_part, key))
-    if isinstance(key, pathlib.PureWindowsPath):  # these are equal whatever their case
-        return b"w" + _encode_part(str(key).lower())
-    if isinstance(key, pathlib.PurePath):
-        return b"p" + _encode_part(str(key))
-    if isinstance(key, numbers.Integral | np.bool_) and not isinstance(key, np.timedelta64):
-        return b"i%x" % int(key)
-    if isinstance(key, complex | np.complexfloating) and key == key:
-        return b"c" + _encode_part((key.real, key.imag)) if key.imag else _encode_part(key.real)
-    if isinstance(key, float | np.floating | fractions.Fraction | decimal.Decimal) and key == key:
-        if key in (float("inf"), float("-inf")):
-            return b"f" + str(float(key)).encode()
-        top, bottom = key.as_integer_ratio()
-        return b"i%x" % top if bottom == 1 else b"r%x/%x" % (top, bottom)
-    raise _BadKey(key)
-
-
-def _decode_key(data: bytes) -> Any:
-    """Turn bytes back into a key, in the plainest type that is equal: 3.0 comes back as 3."""
-    kind, rest = data[:1], data[1:]
-    match kind:
-        case b"i":
-            return int(rest, 16)
-        case b"s":
-            return rest.decode("utf-8", "surrogatepass")
-        case b"b":
-            return rest
-        case b"f":
-            return float(rest)
-        case b"c":
-            return complex(*_decode_key(rest))
-        case b"r":
-            ratio = fractions.Fraction(*(int(part, 16) for part in rest.split(b"/")))
-            return float(ratio) if abs(ratio) < 1 << 53 and float(ratio) == ratio else ratio
-        case b"p" | b"w":
-            if (kind == b"w") == (os.name == "nt"):
-                return pathlib.Path(_decode_key(rest))
-            foreign = pathlib.PureWindowsPath if kind == b"w" else pathlib.PurePosixPath
-            return foreign(_decode_key(rest))
-    parts = []
-    while rest:
-        size, _, rest = rest.partition(b":")
-        parts.append(_decode_key(rest[: int(size)]))
-        rest = rest[int(size) :]
-    return tuple(parts)
-
-
-def _where() -> str:
-    line = user_line()
-    return f", at {line}" if line else ""
-
-
-# ---- Values ----
-
-_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
-# Every process can import these packages, and none of them is ever sent by value.
-_EVERYWHERE = sys.stdlib_module_names | {"cloudpickle", "numpy", "safeloader", "torch"}
-
-
-def _encode_value(key: object, value: object, classes: set[type]) -> bytes:
-    """Pickle a value. `key` is for the error message, and `classes` is passed on to `_refer`."""
-    is_plain_array = type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
-    if is_plain_array or type(value) in _ATOMS:  # the usual values, which need no rule of ours
-        return pickle.dumps(value, 5)
-    try:
-        return _ValuePickler(functools.partial(_refer, classes, True)).dumps(value)
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
-        raise pickle.PicklingError(
-            f"The {type(value).__name__} for the key {reprlib.repr(key)} cannot be stored in a "
-            f"SharedCache{_where()}: {error}. Fix: store plain data in host memory, such as the "
-            "pixels in place of an open file."
-        ) from error
-
-
-def _decode_value(key: object, data: bytes) -> Any:
-    try:
-        return pickle.loads(data)
-    except (ImportError, AttributeError) as error:
-        raise pickle.UnpicklingError(
-            f"The value for the key {reprlib.repr(key)} of a SharedCache cannot be read in this "
-            f"process{_where()}: {error}. Fix: define its class at the top level of a module."
-        ) from error
-
-
-class _ValuePickler(BatchPickler):
-    """Pickles what a batch may hold, but with the bytes of tensors and arrays in the pickle."""
-
-    def _tensor(self, tensor: torch.Tensor) -> Any:
-        if not (tensor.is_cpu or tensor.is_meta):  # no worker could read it
-            raise pickle.PicklingError(f"it holds a tensor on {tensor.device}")
-        return super()._tensor(tensor)
-
-    def _gap(self, array: Any) -> Any:
-        """Put a tensor's or an array's bytes into the pickle, where a batch would use a slot."""
-        if type(array) is np.ndarray:  # a read-only array would come back read-only
-            return (array if array.flags.writeable else array.copy("K")).__reduce_ex__(5)
-        dense = array if array.is_contiguous() else array.clone()  # without a view's holes
-        data = bytearray(bytes_at(dense.data_ptr(), dense.nbytes))
-        return _tensor, (data, dense.dtype, tuple(dense.shape), dense.stride())
-
-
-def _tensor(data: bytearray, dtype: torch.dtype, *layout: tuple[int, ...]) -> torch.Tensor:
-    """Rebuild a tensor. It is cloned, since a tensor made by `frombuffer` cannot be resized."""
-    return torch.frombuffer(data, dtype=dtype).as_strided(*layout).clone()  # type: ignore[arg-type]
-
-
-def _refer(classes: set[type], may_copy: bool, definition: Any) -> Any:
-    """Reduce a class or function so that each process finds its own, or return None to copy it.
-
-    The writer does not know who will read a value. So the pickle gives every way that there is to
-    find the definition, and `_definition` tries them in turn.
-    """
-    module, name = getattr(definition, "__module__", None) or "", definition.__qualname__
-    token = tokens.by_copy.get(id(definition))
-    has_name = False
-    with contextlib.suppress(KeyError, AttributeError):
-        has_name = operator.attrgetter(name)(sys.modules[module]) is definition
-    if module.partition(".")[0] in _EVERYWHERE and (has_name or module == "builtins"):
-        return None
-    pickled = None
-    if token is None and not has_name:  # a lambda, or something that is local to a function
-        if not (isinstance(definition, type) and may_copy):
-            return None
-        classes.add(definition)  # a token holds only for as long as its class lives
-        pickled = TokenPickler(functools.partial(_refer, classes, False)).dumps(definition)
-    return _definition, (token or tokens.issue(definition), module, name, pickled)
-
-
-def _definition(token: int, module: str, name: str, pickled: bytes | None) -> Any:
-    """Find a class or function by its token, or else load its copy, or else import it."""
-    with contextlib.suppress(KeyError):
-        if (found := tokens.resolve(token)).__qualname__ == name:
-            return found
-    if pickled is not None:
-        return pickle.loads(pickled)
-    return operator.attrgetter(name)(importlib.import_module(module))
+    return SharingAdvice(fix if link.epochs > 1 else "", only_if_missing=True)

@@ -135,7 +135,7 @@ class _Start:
         progress = Progress(cursor, self.batching, workers, *seeds, first, first)
         figures = stats.Figures(
             self.timeline,
-            stats.BatchFigures(),
+            stats.BatchFigures(knows_samples=self.batching.auto_collation),
             stats.WorkerCount(workers, _UNSENT if state.cannot_send and not group else ""),
             group.figures if group else stats.WorkerFigures(),
             group.sending if group else stats.SendingFigures(),

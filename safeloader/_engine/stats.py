@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from safeloader._batches.batches import show
 from safeloader._batches.messages import Done
-from safeloader._containers.shared_cache import CacheUsage
+from safeloader._containers.shared_cache import CacheUsage, SharingAdvice, sharing_advice
 from safeloader._engine import start_costs
 from safeloader._importer.shared_imports import obstacle, shared_imports
 from safeloader._transport.memory import format_bytes
@@ -22,6 +22,7 @@ _BOTTLENECK = 0.1  # of the epoch's time, spent waiting
 _SLOW_BATCH = 4  # times the average of the batches before it
 _SATURATED = 0.85  # of the workers' time, spent on batches
 _SLOW_START = 0.1  # of the epoch's time, spent waiting for new workers
+_MANY_MISSES = 0.1  # of the look-ups in caches
 _SLOW_PICKLE = 0.15  # seconds
 _LARGE_PICKLE = 1 << 20
 
@@ -52,7 +53,8 @@ class Stats:
 
     Attributes:
         batches: Batches handed out so far.
-        samples: Samples in those batches.
+        samples: Samples in those batches. With `batch_size=None` the loader cannot know that, so
+            this counts the dataset's items, and the text leaves it out.
         wait_seconds: Time spent in `next()`, start-up aside.
         startup_seconds: From `iter()` until every worker had the dataset.
         worker_busy: The share of their time that workers spent on batches, from 0 to 1.
@@ -100,6 +102,8 @@ class Stats:
     _largest: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # paths, with bytes
     _on_sending: str = field(default=Resending.EACH_EPOCH.value, repr=False)
     _verification: str = field(default="", repr=False)
+    _knows_samples: bool = field(default=True, repr=False)
+    _on_sharing: str = field(default="", repr=False)  # a cache between ranks
 
     def __repr__(self) -> str:
         """The same as its text, since a notebook shows the repr."""
@@ -108,9 +112,9 @@ class Stats:
     def __str__(self) -> str:
         if not self.batches:
             return "No batch has been loaded yet."
+        samples = f", {self.samples} sample{'s' * (self.samples != 1)}" * self._knows_samples
         lines = [
-            f"{self.batches} batch{'es' * (self.batches != 1)}, "
-            f"{self.samples} sample{'s' * (self.samples != 1)} in {self._seconds:.2f} s, "
+            f"{self.batches} batch{'es' * (self.batches != 1)}{samples} in {self._seconds:.2f} s, "
             f"after {self.startup_seconds:.2f} s of start-up",
             f"The training loop waited {self.wait_seconds:.2f} s ({self._waiting:.0%}).",
         ]
@@ -130,6 +134,8 @@ class Stats:
                 f"SharedCache: {self.cache_hits} hits in {look_ups} look-ups, "
                 f"{format_bytes(self.cache_bytes)}{full}"
             )
+        if self._on_sharing:
+            lines.append(self._on_sharing)
         if self.skipped:
             lines.append(f"Skipped indices: {show(list(self.skipped))}")
         lines += filter(None, [self._verification, self._verdict()])
@@ -217,6 +223,7 @@ class Timeline:
 class BatchFigures:
     """What an `Epoch` has handed out."""
 
+    knows_samples: bool  # false if the dataset's items may be whole batches
     batches: int = 0
     samples: int = 0
     skipped: list[Any] = field(default_factory=list)
@@ -224,14 +231,23 @@ class BatchFigures:
     cache_hits: int = 0
     cache_misses: int = 0
     caches: dict[bytes, tuple[int, bool]] = field(default_factory=dict)  # bytes, and whether full
+    sharing: list[SharingAdvice] = field(default_factory=list)  # for each of those caches
 
     def note_caches(self, usage: CacheUsage) -> None:
         """Add up how one batch used each `SharedCache`."""
-        for name, hits, misses, size, is_full in usage:
+        for token, hits, misses, size, is_full in usage:
+            if token not in self.caches:
+                self.sharing.append(sharing_advice(token))
             self.cache_hits += hits
             self.cache_misses += misses
             # Batches are made in any order, so the largest size is taken to be the latest.
-            self.caches[name] = max((size, is_full), self.caches.get(name, (0, False)))
+            self.caches[token] = max((size, is_full), self.caches.get(token, (0, False)))
+
+    def advice_on_sharing(self) -> str:
+        """Say why the ranks do not share a cache, if that was asked for or would help."""
+        is_missing = self.cache_misses > _MANY_MISSES * (self.cache_hits + self.cache_misses)
+        texts = (each.text for each in self.sharing if is_missing or not each.only_if_missing)
+        return next(filter(None, texts), "")
 
 
 @dataclass
@@ -359,5 +375,7 @@ class Figures(NamedTuple):
             _largest=sending.largest,
             _on_sending=sending.resending.value,
             _verification=verification.text,
+            _knows_samples=handed_out.knows_samples,
+            _on_sharing=handed_out.advice_on_sharing(),
             _on_starting=self.advice_on_starting(),
         )

@@ -84,7 +84,7 @@ def _has_memfd() -> bool:
     if not hasattr(libc(), "memfd_create"):
         return False
     try:
-        os.close(_new_memfd())
+        os.close(new_memfd())
     except OSError as error:
         # The answer is cached for good, so a passing shortage must not count as "no".
         return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -130,16 +130,16 @@ def new_file() -> int:
     once any of its handles has been closed.
     """
     if uses_memfd():
-        return _new_memfd()
+        return new_memfd()
     with tempfile.TemporaryFile(buffering=0, prefix=PREFIX) as file:
         return os.dup(file.fileno())
 
 
-def _new_memfd() -> int:
-    """Make an empty memfd that can be sealed, and return its descriptor."""
+def new_memfd(label: str = "memory") -> int:
+    """Make an empty memfd that can be sealed, and return its descriptor. /proc shows `label`."""
     # conda's Python is built for an old C library, and so lacks `os.memfd_create`.
     flags = _MFD_CLOEXEC | _MFD_ALLOW_SEALING
-    descriptor: int = libc().memfd_create(f"{PREFIX}memory".encode(), flags)
+    descriptor: int = libc().memfd_create(f"{PREFIX}{label}".encode(), flags)
     if descriptor < 0:
         raise last_error()
     return descriptor

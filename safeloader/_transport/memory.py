@@ -209,6 +209,11 @@ class SharedFile:
             return self
         return (*self.__reduce__()[1], is_sent)
 
+    def address(self) -> tuple[Hashable, int, str | None]:
+        """Return the key, the size and the name by which another process can open the file."""
+        name = system.name_of(self.handle, self._key) if self._has_name else None
+        return self._key, self.size, name
+
     @staticmethod
     def from_reference(reference: Any) -> SharedFile | None:
         """Return the file that `reference` stood for, or None if it can no longer be reached.
@@ -232,10 +237,10 @@ class SharedFile:
         return None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        name = system.name_of(self.handle, self._key) if self._has_name else None
+        address = self.address()
         if (files := _pickled_files.get()) is not None:
             files[self._key] = self
-        return _find, (self._key, self.size, name)
+        return _find, address
 
 
 class MemoryMap:
