@@ -29,12 +29,13 @@ from torch.utils import data
 
 from safeloader._check.report import command_is_checking
 from safeloader._cli import launcher
+from safeloader._cli.summary import Summary
 from safeloader._cli.target import Captured, exit_status
 from safeloader._compat import processes
 from safeloader._engine.loader_state import LoaderState, state_of
 from safeloader._errors import PicklabilityError
 from safeloader._loader import interception
-from safeloader._loader.adoption import building_line
+from safeloader._loader.adoption import building_lines
 from safeloader._loader.frameworks import original_of
 from safeloader._loader.install import install_for_command
 from safeloader._process.startup import flush_output
@@ -49,7 +50,9 @@ def start(settings: str) -> None:
         command_is_checking.set()
         interception.add(_Capture(Path(given["folder"])))
     else:
-        install_for_command(given["options"], given["summary"])
+        if "reports" in given:
+            interception.add(Summary(given["reports"]))
+        install_for_command(given["options"])
 
 
 class _Capture(interception.Listener):
@@ -74,9 +77,10 @@ class _Capture(interception.Listener):
             self._pid = os.getpid()
             processes.at_exit(self._report_unused)
         if not any(loader is known for _, known in self._loaders):
-            self._loaders.append((state_of(loader).place or building_line(), loader))
+            state = state_of(loader)  # made now, so that `original_of` can find it later
+            self._loaders.append((building_lines()[0], loader))
             if isinstance(loader, data.DataLoader) and (original := original_of(loader)):
-                self._originals[state_of(loader)] = self._originals.get(original, original)
+                self._originals[state] = self._originals.get(original, original)
 
     def starting(self, loader: Any, iterator: Any) -> None:
         """Run the command and end the script, which is about to iterate this loader.

@@ -23,6 +23,7 @@ The script's own exit status cannot carry the answer, since a launcher in betwee
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import pickle
@@ -34,6 +35,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from safeloader._cli.reports import FIRST_VARIABLE
 from safeloader._cli.target import BadCall, print_result
 from safeloader._process.startup import hash_seed
 
@@ -114,6 +116,19 @@ def environment_for(settings: dict[str, Any]) -> dict[str, str]:
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or hash_seed(),
         SETTINGS_VARIABLE: json.dumps(settings),
     }
+
+
+def environment_to_run(options: dict[str, Any], quiet: bool) -> dict[str, str]:
+    """Return the environment for `safeloader run`. `reports.py` explains its settings."""
+    settings: dict[str, Any] = {"options": options}
+    if not quiet:
+        with contextlib.suppress(OSError):  # no folder is writable
+            tempfile.gettempdir()
+        prefix = os.path.join(tempfile.tempdir or "", f"safeloader-run-{os.urandom(8).hex()}-")
+        settings |= {"reports": prefix, "pid": os.getpid()}
+    environment = environment_for(settings)
+    environment.pop(FIRST_VARIABLE, None)  # that of an outer `safeloader run`
+    return environment
 
 
 def run_in_script(options: argparse.Namespace, words: Sequence[str]) -> int:

@@ -42,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
         from safeloader._device import resolve_device
 
         _check_ahead(resolve_device, given["device"])
-    environment = launcher.environment_for({"options": given, "summary": not options.quiet})
+    environment = launcher.environment_to_run(given, options.quiet)
     if sys.platform == "win32":  # there, exec starts another process and does not wait for it
         for number in (signal.SIGINT, signal.SIGBREAK):
             signal.signal(number, lambda *_: None)  # the console sends them to the program too

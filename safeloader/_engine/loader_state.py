@@ -44,7 +44,7 @@ class LoaderState:
     def __init__(self, loader: Any, place: str | None) -> None:
         self.owner = weakref.ref(loader)
         self.options = Options()  # set again before each epoch, since they may have changed
-        self.place = place  # the line that built the loader, which only the summary records
+        self.place = place  # the lines that built the loader, which only the summary records
 
         # The current epoch, or the last.
         self.epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()  # all whose iterators are alive

@@ -1,9 +1,9 @@
 """The ways in which a program comes to use safeloader's engine.
 
 - `dataloader` has `safeloader.DataLoader`, a subclass of torch's loader.
-- `install` makes every loader of torch's own class use the engine, and `summary` reports on those
-  loaders at exit. Both rest on `adoption`, which decides which loaders to take over, and on
-  `interception`, the only place that patches torch's loader.
+- `install` makes every loader of torch's own class use the engine. Both rest on `adoption`, which
+  decides which loaders to take over, and on `interception`, the only place that patches torch's
+  loader.
 - `frameworks` has what accelerate and Lightning force on both.
 - `context/` has `get_context`, for a loader that keeps an engine of its own.
 - `trial_loader` serves the probe of `check_picklable`.

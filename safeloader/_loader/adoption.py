@@ -210,10 +210,10 @@ def _uses_threads(loader: Any) -> bool:
     return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
-def building_line() -> str:
-    """Return the user's line that is building a loader, as in "train.py:12".
+def building_lines() -> list[str]:
+    """Return the user's lines that are building a loader, innermost first, as in "train.py:12".
 
-    If none of the user's code is on the stack, it is the nearest line of a library.
+    If none of the user's code is on the stack, the one line is the nearest of a library.
     """
     lines = [
         (frame.f_code.co_filename, lineno)
@@ -221,11 +221,11 @@ def building_line() -> str:
         if not str(frame.f_globals.get("__name__")).startswith(("safeloader.", "torch."))
         and not _is_loader_constructor(frame)
     ]
-    own = (line for line in lines if is_user_file(line[0]))
-    filename, lineno = next(own, lines[0] if lines else ("<unknown>", 0))
+    own = [line for line in lines if is_user_file(line[0])] or lines[:1] or [("<unknown>", 0)]
+    here = ""
     with contextlib.suppress(OSError):  # the working directory was deleted
-        filename = filename.removeprefix(os.getcwd() + os.sep)
-    return f"{filename}:{lineno}"
+        here = os.getcwd() + os.sep
+    return [f"{filename.removeprefix(here)}:{lineno}" for filename, lineno in own]
 
 
 def _is_loader_constructor(frame: Any) -> bool:

@@ -11,9 +11,7 @@ from safeloader._engine.loader_state import existing_state, state_of
 from safeloader._engine.options import DEFAULTS, Options
 from safeloader._engine.stats import Stats
 from safeloader._importer import import_list
-from safeloader._loader import interception
 from safeloader._loader.adoption import OwnLoader, adoption, describe
-from safeloader._loader.summary import Summary
 from safeloader._process.startup import is_worker
 from safeloader._user_code import namespace_of
 
@@ -109,11 +107,9 @@ def install(**options: Any) -> Installation:
     return installation
 
 
-def install_for_command(options: dict[str, Any], summary: bool) -> None:
+def install_for_command(options: dict[str, Any]) -> None:
     """Install for `safeloader run`, whose options win over those of the script's own calls."""
     _of_command.append(_checked(options))
-    if summary:
-        interception.add(Summary())
     _apply()
 
 

@@ -54,7 +54,8 @@ def test_the_script_sees_what_python_would_show_it(tmp_path, monkeypatch, progra
     words = [*program, "--quiet", "--", "-m", "--max", "-h", ""]
     plain = python("-O", *words, cwd=tmp_path)
     done = python("-Om", "safeloader", "run", "--max-skipped", "1", *words, cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (7, "")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 7 and "No loader ran on safeloader in facts.py" in line
     assert json.loads(done.stdout) == json.loads(plain.stdout)
 
 
@@ -241,3 +242,80 @@ def test_it_holds_in_spawned_ranks_and_only_the_first_prints(tmp_path):
     done = safeloader_run(tmp_path, "train.py")
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("safeloader: train.py:5") == done.stderr.count("bottleneck") == 1
+    assert "in 1 rank besides rank 0" in done.stderr and "No loader" not in done.stderr
+
+
+def test_loaders_from_one_function_or_one_loop_have_their_own_entries(tmp_path):
+    source = """
+        from torch.utils.data import DataLoader
+
+        def make(count, size=2):
+            return DataLoader(range(count), size)
+
+        train = make(4)
+        validation = make(4)
+        splits = [DataLoader(range(count), 2) for count in (6, 8)]
+        for loader in 2 * [train, validation, *splits, make(5, None)]:
+            list(loader)
+    """
+    write(tmp_path / "train.py", source)
+    entries = safeloader_run(tmp_path, "train.py").stderr.split("safeloader: ")[1:]
+    places = [entry.partition(": torch's")[0] for entry in entries]
+    assert places[:2] == [f"train.py:4, called from train.py:{line}" for line in (6, 7)]
+    assert places[2:4] == ["train.py:8"] * 2 and "the longest of 2 epochs\n" in entries[0]
+    assert "3 batches, 6 samples" in entries[2] and "4 batches, 8 samples" in entries[3]
+    assert "5 batches in " in entries[4], "with batch_size=None, an item may be a whole batch"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+def test_children_that_end_without_a_summary_are_spoken_for(tmp_path):
+    source = """
+        import multiprocessing, os
+        from torch.utils.data import DataLoader
+
+        def trial(count):
+            return sum(1 for _ in DataLoader(range(count), num_workers=0))
+
+        def crash():
+            for _ in DataLoader(range(5)):
+                os._exit(1)
+
+        context = multiprocessing.get_context("fork")
+        with context.Pool(1) as pool:  # which kills its worker
+            pool.map(trial, [3])
+        for child in context.Process(target=crash), context.Process(target=trial, args=[7]):
+            child.start()
+            child.join()
+    """
+    write(tmp_path / "train.py", source)
+    (temporary := tmp_path / "temporary").mkdir()
+    said = safeloader_run(tmp_path, "train.py", env={"TMPDIR": str(temporary)}).stderr
+    assert said.count("3 batches") == said.count("7 batches") == 1, said
+    assert said.count("without a summary") == 1 and "train.py:8: This loader" in said
+    assert "No loader" not in said and not [*temporary.glob("safeloader*")]
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("import sys; sys.modules['ray'] = sys", "worker_process_setup_hook"),
+        ("import torch; torch.utils.data.DataLoader([1])", "iterated no DataLoader"),
+        ("import subprocess, sys; subprocess.run([sys.executable, '-m', 'this'])", "in train.py"),
+        ("raise ValueError('the news')", None),
+    ],
+)
+def test_it_says_once_that_no_loader_ran_unless_the_script_has_failed(tmp_path, source, words):
+    write(tmp_path / "train.py", source)
+    said = safeloader_run(tmp_path, "train.py").stderr
+    assert said.count("No loader ran on safeloader") == bool(words) and (words or "news") in said
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no sh")
+def test_a_job_script_is_told_of_its_programs_but_not_of_its_tools(tmp_path):
+    write(tmp_path / "driver.py", "")
+    write(tmp_path / "train.py", "import torch; list(torch.utils.data.DataLoader([1]))")
+    lines = [f'"{sys.executable}" {words}' for words in ("-c 1", "driver.py", "train.py")]
+    write(tmp_path / "job.sh", "\n".join(["#!/bin/sh", *lines])).chmod(0o755)
+    said = safeloader_run(tmp_path, "./job.sh").stderr
+    assert said.count("No loader ran") == 1 and "in driver.py" in said and "1 batch" in said
+    assert safeloader_run(tmp_path, "--quiet", sys.executable, "driver.py").stderr == ""

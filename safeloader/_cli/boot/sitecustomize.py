@@ -93,6 +93,26 @@ def _share_imports_early(settings: str) -> None:
         import_list.follow()
 
 
+def _report_if_first(settings: str) -> None:
+    """Have the first Python process of `safeloader run` call `reports.finish` at exit."""
+    import atexit
+
+    def finish() -> None:
+        if os.getpid() == pid:  # and not a fork
+            try:
+                import json
+
+                from safeloader._cli import reports
+            except ImportError:  # `_listen` has said so, if it matters
+                return
+            given = json.loads(settings)
+            reports.finish(given["reports"], given["pid"])
+
+    pid = os.getpid()
+    if os.environ.setdefault("SAFELOADER_FIRST_PROCESS", str(pid)) == str(pid):
+        atexit.register(finish)
+
+
 def _run_next_in_line() -> None:
     """Take this folder off `sys.path`, and run any other `sitecustomize` that it was hiding."""
     here = os.path.dirname(os.path.abspath(__file__))
@@ -131,6 +151,8 @@ if __name__ == "sitecustomize":
         os.environ["SAFELOADER_HASH_SEED"] = os.environ.get("PYTHONHASHSEED", "")
         sys.meta_path.insert(0, _AfterImport(_settings))
         _share_imports_early(_settings)
+        if '"reports": ' in _settings:
+            _report_if_first(_settings)
     if "SAFELOADER_CAPTURE" in os.environ:
         _watch()
         if hasattr(os, "register_at_fork"):

@@ -1,31 +1,35 @@
 """The summary of `safeloader run`: each loader's line, and whether it held training up.
 
-It has to stay short, even after a sweep that built hundreds of loaders. So all the loaders
-from one line of the script share one entry, and a loader that was never iterated has none. If there
-are still many entries, those that cost the least time are only counted.
+It has to stay short, even after a sweep that built hundreds of loaders. So the loaders that the
+same lines of the script have built share one entry, and a loader that was never iterated has none.
+If there are still many entries, those that cost the least time are only counted.
+
+One loop often builds both the training and the validation loader. So two loaders that live at the
+same time share an entry only if they are alike in size and in sampler.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import textwrap
 import weakref
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from safeloader._cli import reports
 from safeloader._compat import processes
 from safeloader._engine.iterator import EpochIterator
 from safeloader._engine.loader_state import LoaderState, state_of
+from safeloader._engine.resume.saved_state import length_of
 from safeloader._engine.stats import Figures, Verdict, Verification
 from safeloader._loader import interception
-from safeloader._loader.adoption import building_line, describe
+from safeloader._loader.adoption import building_lines, describe
 from safeloader._loader.frameworks import original_of
 from safeloader._machine.ranks import current_rank
+from safeloader._process.startup import is_worker
 
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _MOST_ENTRIES = 10
@@ -47,28 +51,28 @@ class _Totals(NamedTuple):
 
 
 class Entry:
-    """One entry of the summary: the loaders from one line, and those rebuilt from them."""
+    """One entry of the summary: the loaders from the same lines, and those rebuilt from them."""
 
     def __init__(self, place: str) -> None:
-        self._place = place
+        self.lines = place.splitlines()  # that built the loaders, innermost first
         self._kind = ""  # such as "torch's DataLoader"
         self._datasets: dict[str, None] = {}  # the names of their classes, in order
         self._loaders = self._epochs = 0
-        self._seen: weakref.WeakSet[LoaderState] = weakref.WeakSet()
+        # The loaders that are alive, each with its `_shape`.
+        self.seen: weakref.WeakKeyDictionary[LoaderState, object] = weakref.WeakKeyDictionary()
         # An epoch may go on until its loader begins another, or is gone. Then it is added up.
         self._open: list[tuple[weakref.ref[LoaderState], Figures]] = []
         self._ended = _Totals()
         self._verifications: list[Verification] = []  # of the loaders that have `verify=`
 
-    def note_loader(self, loader: Any, state: LoaderState) -> None:
-        """Note a loader that is being iterated."""
-        if state not in self._seen:
-            self._seen.add(state)
-            self._loaders += 1
-            self._verifications += [state.verification] if state.options.verify else []
-            self._kind = self._kind or describe(loader)
-            if isinstance(loader, data.DataLoader):
-                self._datasets[type(loader.dataset).__name__] = None
+    def add(self, loader: Any, state: LoaderState, shape: object) -> None:
+        """Add a loader that is being iterated for the first time."""
+        self.seen[state] = shape
+        self._loaders += 1
+        self._verifications += [state.verification] if state.options.verify else []
+        self._kind = self._kind or describe(loader)
+        if isinstance(loader, data.DataLoader):
+            self._datasets[type(loader.dataset).__name__] = None
 
     def begin_epoch(self, state: LoaderState, figures: Figures) -> None:
         """Count a loader's new epoch, and add the epochs that have ended to the totals."""
@@ -88,10 +92,10 @@ class Entry:
         totals = self.totals()
         return totals.starting + totals.waiting
 
-    def text(self) -> str:
+    def text(self, place: str) -> str:
         """This entry's title, its longest epoch's stats, and the times of all its epochs."""
         names = [*self._datasets][:_MOST_NAMES] + ["..."] * (len(self._datasets) > _MOST_NAMES)
-        title = f"{self._place}: {self._kind}{' of ' * bool(names)}{', '.join(names)}"
+        title = f"{place}: {self._kind}{' of ' * bool(names)}{', '.join(names)}"
         starting, waiting, longest = self.totals()
         if longest is None:
             return f"{title}. Not measured: it has an engine of its own."
@@ -108,10 +112,26 @@ class Entry:
         return f"{title}, {epochs}\n" + textwrap.indent(f"{stats}\nIn all: {times}.", "  ")
 
 
+def _shape(loader: Any) -> object:
+    """What tells apart the loaders that one loop builds, such as for training and validation."""
+    if not isinstance(loader, data.DataLoader):
+        return None
+    is_stream = isinstance(loader.dataset, data.IterableDataset)  # which may be slow to measure
+    return is_stream or length_of(loader.dataset), loader.batch_size, type(loader.sampler)
+
+
+def _place(entry: Entry, entries: list[Entry]) -> str:
+    """The line that built an entry's loaders, and the call that sets it apart if that is needed."""
+    first, *callers = entry.lines
+    alike = [other.lines for other in entries if other.lines[0] == first]
+    caller = next((line for line in callers if any(line not in lines for lines in alike)), None)
+    return f"{first}, called from {caller}" if caller else first
+
+
 def _text(entries: list[Entry]) -> str:
     """The whole summary, with the entries in the order in which they were first iterated."""
     rest = sorted(entries, key=Entry.seconds, reverse=True)[_MOST_ENTRIES:]
-    texts = [entry.text() for entry in entries if entry not in rest]
+    texts = [entry.text(_place(entry, entries)) for entry in entries if entry not in rest]
     if rest:
         seconds = sum(map(Entry.seconds, rest))
         texts.append(
@@ -129,15 +149,17 @@ class Summary(interception.Listener):
     It keeps no loader or dataset alive.
     """
 
-    def __init__(self) -> None:
-        self._entries: dict[str, Entry] = {}  # by the line that built the loaders
+    def __init__(self, reports_prefix: str) -> None:
+        self._reports_prefix = reports_prefix
+        self._entries: list[Entry] = []
+        self._has_printed = False
         self._pid: int | None = None
         self._rank: int | None = None
 
     def built(self, loader: Any) -> None:
         if not (data.get_worker_info() or (state := state_of(loader)).place):
             original = original_of(loader)
-            state.place = (original and original.place) or building_line()
+            state.place = (original and original.place) or "\n".join(building_lines())
 
     def starting(self, loader: Any, iterator: Any) -> None:
         if not isinstance(iterator, EpochIterator):
@@ -147,20 +169,42 @@ class Summary(interception.Listener):
         state = state_of(loader)
         if state.figures and (entry := self._entry_of(loader)):
             entry.begin_epoch(state, state.figures)
+            if not reports.is_first():
+                for epoch in (each for each in state.epochs if each.figures is state.figures):
+                    weakref.finalize(epoch, self._update_report).atexit = False
 
     def _entry_of(self, loader: Any) -> Entry | None:
         """The entry for a loader that is being iterated, or None inside a worker."""
-        if data.get_worker_info():
+        if data.get_worker_info() or is_worker():
             return None
-        if self._pid != os.getpid():  # the first loader, or the first since a fork
-            self._pid, self._entries, self._rank = os.getpid(), {}, None
-            processes.at_exit(self._print)
-        self._note_rank()
         state = state_of(loader)
-        place = state.place = state.place or building_line()
-        entry = self._entries.setdefault(place, Entry(place))
-        entry.note_loader(loader, state)
+        state.place = state.place or "\n".join(building_lines())
+        if self._pid != os.getpid():  # the first loader, or the first since a fork
+            self._begin(state.place.splitlines()[0])
+        self._note_rank()
+        new = Entry(state.place)
+        entries = [entry for entry in self._entries if entry.lines == new.lines]
+        if known := next((entry for entry in entries if state in entry.seen), None):
+            return known
+        shape = _shape(loader)
+        entry = next((each for each in entries if {*each.seen.values()} <= {shape}), new)
+        if entry is new:
+            self._entries.append(new)
+        entry.add(loader, state, shape)
         return entry
+
+    def _begin(self, line: str) -> None:
+        """Start this process's summary, and its report. `line` has built its first loader."""
+        self._pid, self._entries, self._rank = os.getpid(), [], None
+        processes.at_exit(self._print)
+        self._note_rank()
+        text = f"safeloader: {line}: This loader ran in a process that ended without a summary.\n"
+        reports.begin(self._reports_prefix, text if self._is_rank_0() else reports.OTHER_RANK)
+
+    def _update_report(self) -> None:
+        """Put the summary so far into the report. This is called whenever an epoch is freed."""
+        if self._pid == os.getpid() and self._is_rank_0() and not self._has_printed:
+            reports.update(self._reports_prefix, _text([*self._entries]))
 
     def _note_rank(self) -> None:
         """Record this process's rank while that can still be found out.
@@ -173,9 +217,13 @@ class Summary(interception.Listener):
         elif self._rank is None:
             self._rank = processes.spawn_index()
 
-    def _print(self) -> None:
+    def _is_rank_0(self) -> bool:
         variables = (os.environ[name] for name in _RANKS if os.environ.get(name, "").isdigit())
-        if (int(next(variables, 0)) if self._rank is None else self._rank) == 0:
-            with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, or None
-                sys.stderr.write(_text([*self._entries.values()]))
-                sys.stderr.flush()
+        return (int(next(variables, 0)) if self._rank is None else self._rank) == 0
+
+    def _print(self) -> None:
+        self._has_printed = True
+        if self._is_rank_0():
+            reports.show(_text(self._entries))
+        if not reports.is_first():
+            reports.update(self._reports_prefix, "" if self._is_rank_0() else reports.OTHER_RANK)
