@@ -25,6 +25,7 @@ PARTS = {
     "auto": 'num_workers="auto" and seeding="batch"',
     "records": "many small tensors, and SharedList",
     "photos": "epochs over cached images",
+    "ranks": "one cache of images for two ranks",
     "entries": "a million entries in a SharedCache",
     "checking": "check_picklable",
     "files": "load and save",
