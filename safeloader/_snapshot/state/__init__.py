@@ -40,7 +40,7 @@ decides how that is pickled, and it equals the trainer's.
 
 Nothing predicts what has changed: every small value is sent. Reading the user's code decides about
 large values, where a wrong guess ends in an error that names the value. It also decides about holes
-and libraries' variables, where it can miss a change: docs/edge-cases.md lists those limits.
+and libraries' variables, where it can miss a change: docs/differences.md lists those limits.
 
 **Why a later epoch starts quickly.** The table has *sections* for each module. Both sides keep a
 section from epoch to epoch, for as long as a `Ledger` shows that nothing in it has changed.
