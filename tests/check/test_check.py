@@ -467,6 +467,7 @@ def test_the_docs_list_every_kind():
     page = (Path(__file__).parents[2] / "docs/checking.md").read_text(encoding="utf-8")
     table = page.partition("## Kinds")[2].partition("## Notes")[0]
     known = vars(kinds).values()
-    assert {*re.findall(r"^\| `([\w-]+)`", table, re.MULTILINE)} == {
+    first_column = " ".join(re.findall(r"^\|([^|]*)", table, re.MULTILINE))
+    assert {*re.findall(r"`([\w-]+)`", first_column)} == {
         kind.name for kind in known if isinstance(kind, kinds.Kind)
     }

@@ -33,7 +33,7 @@ To add a kind of handle:
    imported unless the user has imported it.
 4. Enter the class in `_TYPE_NAMES` of the check's `kinds.py`, which words the report. A new
    `Kind` must also be listed in `HANDLES` there, or the refusal's clause is not shown. Add it to
-   `REOPENED` and `REFUSED` in `test_handles.py`, and to the table in `docs/datasets.md`.
+   `REOPENED` and `REFUSED` in `test_handles.py`, and to the table in `docs/differences.md`.
 
 Plain files are the one kind that is not in the table. The pickler gives them straight to
 `files.reduce_file`.
