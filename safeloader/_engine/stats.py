@@ -28,8 +28,8 @@ _LARGE_PICKLE = 1 << 20
 
 
 _SEND_LESS = (
-    "Small Python objects are pickled again for each epoch. Fix: keep them in a "
-    "safeloader.SharedList or in arrays"
+    "Workers keep only plain data that does not change, and the rest is pickled again for each "
+    "epoch. Fix: keep it in a safeloader.SharedList or in arrays"
 )
 
 

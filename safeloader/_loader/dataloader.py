@@ -57,7 +57,7 @@ class DataLoader(data.DataLoader[T], OwnLoader):
             makes, on Linux. A difference is a `PicklabilityError` that names the batch and field.
         share_imports: True forks workers from one spawned process that has imported the libraries,
             so that each starts at once and takes little memory. It has no effect off Linux.
-        resume: With "exact", resuming gives the rest of the epoch or raises, and reads a stream
+        resume: With "exact", resuming checks the order of the samples, and reads a stream
             again if its state is not enough. "trust" believes any saved state, and checks nothing.
 
     Raises:

@@ -21,7 +21,7 @@ from safeloader._snapshot.pickling.store import PayloadCache
 
 COUNT = 200
 Pair = collections.namedtuple("Pair", "path boxes")
-FAVOURITE = None
+FAVOURITE, UNKNOWN = None, float("nan")
 
 
 @dataclasses.dataclass
@@ -263,7 +263,8 @@ def test_a_change_as_the_worker_lets_go_does_not_reach_the_next_epoch(how):
 
 
 def test_a_constant_inside_kept_data_keeps_its_identity():
-    dataset = Rows([np.nan, *range(COUNT)], lambda x: x.rows[0] is np.nan)
+    rows = [np.nan, UNKNOWN, *range(COUNT)]
+    dataset = Rows(rows, lambda x: x.rows[0] is np.nan and x.rows[1] is UNKNOWN)
     epoch = reader(dataset)
     assert epoch() and epoch()
 
@@ -295,8 +296,8 @@ def test_an_order_that_changes_each_epoch_does_not_cost_the_rest(in_place):
     def reorder():
         dataset.order.reverse() if in_place else setattr(dataset, "order", dataset.order[::-1])
 
-    *_, third, fourth, fifth = tokens(dataset, [reorder] * 5)
-    assert third and third == fourth == fifth
+    _, *later = tokens(dataset, [reorder] * 4)
+    assert later[0] and len({*later}) == 1
 
 
 def test_the_parts_of_a_long_concat_dataset_are_kept():

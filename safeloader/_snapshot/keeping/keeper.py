@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import io
 import os
 import pickle
@@ -18,7 +17,6 @@ from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._transport.memory import SharedFile
 
-_MOST_CHANGES = 2  # a container that changes in this many epochs running goes with the dataset
 _MOST_ATTEMPTS = 12  # at one payload, after which nothing is kept
 
 
@@ -63,7 +61,7 @@ class Keeper:
     def __init__(self) -> None:
         self._kept: _Kept | None = None
         self._found: dict[int, Any] = {}  # what this attempt has found. All keys here are ids
-        self._changes = collections.Counter[int]()  # how often a container has changed, running
+        self._changed: set[int] = set()  # since the last epoch in which nothing had
         self._refused: set[int] = set()  # the containers that go with the dataset's pickle
         self._met: set[int] = set()  # all the long containers
         self._met_before: set[int] | None = None  # in the last epoch
@@ -149,7 +147,7 @@ class Keeper:
         constants = {*kept.watch.among(identities.substitutes)}
         if kept.stored and constants == kept.constants:
             if is_unchanged := self._confirm(kept):
-                self._changes.clear()
+                self._changed.clear()
             return is_unchanged
         packer = (DatasetPacker if constants else Packer)(file := io.BytesIO(), modules)
         packer.substitutes = identities.substitutes
@@ -160,10 +158,15 @@ class Keeper:
         return self._confirm(kept) and not unknown
 
     def _confirm(self, kept: _Kept) -> bool:
-        """Tell whether the kept data is unchanged, and forget it if not."""
-        changed = kept.watch.changed()
-        self._changes.update(changed)
-        self._refused.update(key for key in changed if self._changes[key] >= _MOST_CHANGES)
+        """Tell whether the kept data is unchanged, and forget it if not.
+
+        Any change has all of the data sent again. So a container that has changed is kept no more,
+        unless it is most of the data, and did not change in the epoch before too.
+        """
+        changed, half = {*kept.watch.changed()}, kept.watch.count / 2
+        small = {key for key in changed if kept.watch.counts[key] <= half}
+        self._refused |= small | (changed & self._changed)
+        self._changed |= changed
         if changed:
             self._kept, self._is_searching = None, True
         return not changed

@@ -67,12 +67,16 @@ class Watch:
         self.roots: dict[int, Any] = {}  # by their ids
         self.classes: set[type] = set()  # of all the objects
         self.definitions: dict[int, Any] = {}  # those, and the classes that are held as values
-        self.count = 0  # of the references from one object to another
+        self.counts: dict[int, int] = {}  # of the references under each root
         self.is_tree = True  # whether no container is held twice, so that there is no cycle
         self._seen: set[int] = set()
         self._addresses: list[np.ndarray] = []
         self._readings: dict[int, list[tuple[type, list[Any], _Reading]]] = {}  # by root
         self._tokenizers: list[tuple[Any, Any, Any, bool | None]] = []
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts.values())
 
     def add(self, root: Any) -> bool:
         """Record all that a root holds. If that is not plain, record nothing and return False."""
@@ -110,7 +114,7 @@ class Watch:
         self.roots[id(root)], self._readings[id(root)] = root, readings
         self.classes |= {cls for cls in classes if not issubclass(cls, type)}
         self.definitions |= {id(cls): cls for cls in (*self.classes, *held_classes)}
-        self.count += sum(map(len, levels))
+        self.counts[id(root)] = sum(map(len, levels))
         self.is_tree &= is_tree
         self._seen |= seen
         self._addresses += map(_addresses, levels)

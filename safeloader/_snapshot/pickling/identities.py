@@ -74,6 +74,9 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
             value = _value_of(operand, function)
             if type(value) is str:
                 substitutes.setdefault(id(value), _Substitute(value, _interned, (value.encode(),)))
+            elif type(value) is float:
+                same = _Substitute(value, _one_float, (id(value), value.hex()))
+                substitutes.setdefault(id(value), same)
             elif type(value) in (tuple, bytes, frozenset) or issubclass(type(value), IMMUTABLE):
                 compared[id(value)] = value
     for module in libraries:
@@ -85,6 +88,11 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
 
 def _interned(text: bytes) -> str:
     return sys.intern(text.decode())
+
+
+@functools.cache
+def _one_float(_trainers_id: int, text: str) -> float:
+    return float.fromhex(text)
 
 
 def _value_of(node: ast.expr, function: FunctionType) -> object:
