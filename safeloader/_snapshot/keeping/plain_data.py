@@ -21,9 +21,11 @@ import datetime
 import decimal
 import enum
 import functools
+import gc
 import itertools
 import operator
 import pathlib
+import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -45,6 +47,7 @@ _VALUES = {
 }
 DEFINED = type, enum.Enum  # each process has its own classes and enum members
 _LONG = 64  # items. A shorter container is quick to pickle again
+_AT_ONCE = 2048  # objects. What so few hold stays in the processor's cache while it is compared
 _DEEPEST = 64  # levels. Data that is nested more deeply is not worth watching
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 
@@ -107,9 +110,9 @@ class Watch:
                     is_tree &= cls is tuple or len(new) == len(group)
                     group = [*new.values()]
                     seen.update(new)
-                below += (reading := _read(cls, group)).parts
-                if cls is not tuple:
-                    readings.append((cls, group, reading))
+                for start in range(0, len(group), _AT_ONCE):
+                    below += (reading := _read(cls, some := group[start : start + _AT_ONCE])).parts
+                    readings += [(cls, some, reading)] if cls is not tuple else []
             levels += [below] if below else []
         self.roots[id(root)], self._readings[id(root)] = root, readings
         self.classes |= {cls for cls in classes if not issubclass(cls, type)}
@@ -180,19 +183,23 @@ def _read(cls: Any, group: list[Any]) -> _Reading:
         if cls is np.ndarray:
             if any(x.dtype != object for x in group):
                 raise _NotPlain
-            facts = [(x.shape, x.strides, x.flags.writeable) for x in group]
+            facts: list[Any] = [(x.shape, x.strides, x.flags.writeable) for x in group]
             return _Reading(_joined(x.ravel().tolist() for x in group), facts)
-        parts = _joined(group) if cls in CONTAINERS else [*map(type, group)]
+        namespaces = [*map(vars, group)] if cls.__dictoffset__ else []  # this may make them
+        facts = [*map(len, group)] if cls in CONTAINERS else []
         if cls in _DICTS:
-            functools.reduce(operator.iadd, map(dict.values, group), parts)
+            parts = [*itertools.chain.from_iterable(group), *_values_of(group)]
+        elif cls in CONTAINERS:  # each way is twice as quick as the other for its length
+            parts = gc.get_referents(*group) if facts[0] < 16 else _joined(group)
+        else:
+            parts = [*map(type, group)]
         if cls is collections.defaultdict:
             parts += [x.default_factory for x in group]
         if cls not in CONTAINERS:
             parts += _joined(map(tuple.__iter__, group if issubclass(cls, tuple) else ()))
             parts += _joined(map(slot.__get__, group) for slot in slots_of(cls).values())
-        if cls.__dictoffset__:
-            parts.extend(map(vars, group))
-        return _Reading(parts, [*map(len, group)] if cls in CONTAINERS else [])
+        parts += namespaces
+        return _Reading(parts, facts)
     except Exception as error:  # a slot is empty, or a tokenizer has a part written in Python
         raise_if_from_handler(error)
         raise _NotPlain from None
@@ -210,6 +217,13 @@ def _is_current(cls: type, group: list[Any], before: _Reading) -> bool:
 
 def _joined(containers: Iterable[Any]) -> list[Any]:
     return functools.reduce(operator.iadd, containers, [])
+
+
+def _values_of(tables: list[Any]) -> list[Any]:
+    """List the values of dicts, perhaps among other things that they refer to."""
+    if sys.version_info < (3, 13):  # later ones hide the values of an instance's `__dict__`
+        return gc.get_referents(*tables)
+    return _joined(map(dict.values, tables))
 
 
 def _start(objects: list[Any]) -> int:
