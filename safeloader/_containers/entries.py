@@ -141,7 +141,8 @@ def decode_value(key: object, data: bytes) -> Any:
     except (ImportError, AttributeError) as error:
         raise pickle.UnpicklingError(
             f"The value for the key {reprlib.repr(key)} of a SharedCache cannot be read in this "
-            f"process{_where()}: {error}. Fix: define its class at the top level of a module."
+            f"process{_where()}: {error}. Fix: store arrays, tensors and plain values, or "
+            "instances of classes that every process can import."
         ) from error
 
 

@@ -7,7 +7,6 @@ after all, and `holes.py` turns what is left into `Hole`s.
 
 from __future__ import annotations
 
-import abc
 import collections
 import contextlib
 import copyreg
@@ -25,14 +24,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._inspection.changes import Ledger
-from safeloader._inspection.graph import Edge, Node, Step, per_class, per_code, walk
-from safeloader._inspection.ownership import is_generated, is_user_class, is_users
+from safeloader._inspection.graph import Node, Step, per_code
+from safeloader._inspection.ownership import is_users
 from safeloader._inspection.parts import (
-    CACHED_FUNCTION,
-    PLAIN,
     attributes_of,
     base_of,
-    edges_of,
     globals_in,
     seed_of,
     written_in_python,
@@ -41,7 +37,15 @@ from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.pickling import identities, instances
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo, find
-from safeloader._snapshot.program.reach import NAMESPACES
+from safeloader._snapshot.state.kinds import (
+    built_by_metaclass,
+    can_be_split,
+    is_plain,
+    is_sealed,
+    kind_of_instances,
+    label_of,
+    registrations,
+)
 from safeloader._snapshot.state.records import (
     MANY_OBJECTS,
     SMALL,
@@ -50,25 +54,26 @@ from safeloader._snapshot.state.records import (
     Shadows,
     TooLarge,
     has_identity,
+    paths_in,
     refused,
 )
 from safeloader._snapshot.state.table import (
     DEFINITIONS_OF,
     KEEP,
     VALUES_OF,
-    At,
     Entry,
     Kind,
     Named,
     Owner,
     Record,
     Scope,
+    at_of,
+    spell,
 )
 from safeloader._transport import forks, tokens
 from safeloader._user_code import namespace_of
 
 _CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
-_COLLATED = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks about these
 _TABLES = list, dict, collections.defaultdict, collections.OrderedDict
 _marshalled = per_code(marshal.dumps)
 _versions = itertools.count(1)
@@ -226,7 +231,7 @@ class Capture:
 
     def entry(self, value: Any, path: Node | None = None, section: Section | None = None) -> Entry:
         """The entry for a value. If it needs a node, `finish` will make that in this section."""
-        if _is_plain(value):
+        if is_plain(value):
             return value
         key, section = id(value), section or self.sections[""]
         section.refers.setdefault(key, (value, path))
@@ -289,7 +294,7 @@ class Capture:
         cls = type(obj)
         if cls is dict:
             return Kind.SCOPE if "__builtins__" in obj or "__spec__" in obj else None
-        kind = _kind_of_instances(cls)
+        kind = kind_of_instances(cls)
         if kind is Kind.CLASS and (not written_in_python(obj) or cls in copyreg.dispatch_table):
             return None
         return kind or (Kind.INSTANCE if self.splits_instances and can_be_split(cls) else None)
@@ -310,10 +315,10 @@ class Capture:
         if section.ledger:
             section.ledger.add(obj)
         is_split = kind is Kind.INSTANCE and not isinstance(obj, enum.Enum)
-        root = path if is_split and path else Node.root(_label(kind, obj, path), obj)
+        root = path if is_split and path else Node.root(label_of(kind, obj, path), obj)
 
         def entry(value: object, *steps: Any) -> Entry:
-            if _is_plain(value):
+            if is_plain(value):
                 return value
             node = root
             for name in steps:
@@ -335,7 +340,7 @@ class Capture:
             is_inherited = type(obj) is type(obj.__bases__[0])  # ctypes' metaclasses have no names
             bases = [None if is_inherited else entry(type(obj), "__class__")]
             bases += map(entry, obj.__bases__)
-            registered = [(entry(parent), entry(child)) for parent, child in _registrations(obj)]
+            registered = [(entry(parent), entry(child)) for parent, child in registrations(obj)]
             shell = obj.__qualname__, bases, body, registered
             if sys.version_info >= (3, 14) and not is_found and vars(obj).get("__annotate_func__"):
                 with contextlib.suppress(Exception):  # they are evaluated, and may name anything
@@ -354,7 +359,8 @@ class Capture:
         if is_definition and not is_found:
             token = tokens.issue(obj)
             section.definitions.append(obj)
-        kept = _managed(obj, names) if kind is Kind.CLASS and self.modules.finds(obj) else ()
+        is_imported_class = kind is Kind.CLASS and self.modules.finds(obj)
+        kept = built_by_metaclass(obj, names) if is_imported_class else ()
         entries = {name: KEEP if name in kept else entry(x, name) for name, x in names.items()}
         self.put(
             obj, Owner(kind, None if is_split else at_of(path), shell, entries, token), section
@@ -454,7 +460,7 @@ class Capture:
             for key, x in contents.referred.items()
             if key in self.gaps or ((limit <= SMALL or shadows) and self._is_new_owner(x))
         ]
-        contents.paths = _paths(obj, path, wanted, contents)
+        contents.paths = paths_in(obj, path, wanted, contents)
         for key, value in contents.referred.items():
             self.entry(value, contents.paths.get(key), section)
         inside = {id(x): (id(obj), at) for at, x in enumerate(contents.inner) if x is not obj}
@@ -499,14 +505,14 @@ class Capture:
         work with the worker's own handle.
         """
         culprits = [x for x, _ in contents.culprits]
-        paths = _paths(obj, path or Node.root("a value", obj), culprits, contents)
+        paths = paths_in(obj, path or Node.root("a value", obj), culprits, contents)
         for culprit, error in contents.culprits:
             if (node := paths.get(id(culprit))) is None:
                 raise error
             for holder in node.upwards():
                 if holder is not node and is_users(holder.obj):
                     break
-                node = holder if _is_sealed(type(holder.obj)) else node
+                node = holder if is_sealed(type(holder.obj)) else node
                 if holder.obj is obj:
                     break
             is_slow = len(contents.inner) > MANY_OBJECTS and node.obj is not culprit
@@ -521,50 +527,6 @@ class Capture:
                 self.put(node.obj, Gap(node.obj, place, error, section), section)
 
 
-def at_of(path: Node | None) -> At | None:
-    """Write a path in the form in which a worker follows it."""
-    if path is None:
-        return None
-    root, *steps = path.chain()
-    return id(root.obj), *((node.step, node.key) for node in steps)
-
-
-def spell(path: Node | None) -> str:
-    """Write a path for a message, as in `app.config.SESSION.locks['first']`."""
-    return path.path().replace(".cell_contents", "") if path else "a value"
-
-
-def can_be_split(cls: type) -> bool:
-    """Whether an instance is no more than its attributes, and the user's code reads those."""
-    is_users = is_user_class(cls) and base_of(cls) is object and not instances.hook_owners(cls)
-    return is_users or cls in NAMESPACES
-
-
-def _paths(
-    obj: object, path: Node | None, wanted: list[object], contents: Contents
-) -> dict[int, Node]:
-    """Find these objects inside a value, and return their paths, which go on from its `path`."""
-    missing, found = {*map(id, wanted)}, dict[int, Node]()
-    if not (missing and path):
-        return found
-    pickled = {id(obj), *map(id, contents.inner)} - {id(x) for x, _ in contents.culprits}
-
-    def edges(node: Node) -> Iterable[Edge]:
-        is_inside = id(node.obj) in pickled or type(node.obj) in (tuple, types.MethodType)
-        return edges_of(node.obj) if is_inside else ()
-
-    for node in walk({"": obj}, edges):
-        if node.parent is None:
-            node = path
-        elif node.parent.obj is obj:
-            node.parent = path
-        if id(node.obj) in missing:
-            found[id(node.obj)] = node
-            if len(found) == len(missing):
-                break
-    return found
-
-
 def _reachable(start: int, neighbours: Callable[[int], set[int]]) -> list[int]:
     """List `start` and then each key that it leads to."""
     found, seen = [start], {start}
@@ -577,72 +539,3 @@ def _reachable(start: int, neighbours: Callable[[int], set[int]]) -> list[int]:
 def _outline(table: Any) -> object:
     """The length of a list or dict and the id of its first value, which a refill changes."""
     return len(table), id(next(iter(table if type(table) is list else table.values()), None))
-
-
-def _is_plain(value: Any) -> bool:
-    """Whether a value is written as itself, with no node."""
-    cls = type(value)
-    if id(value) in identities.substitutes or id(value) in identities.compared:
-        return False
-    if cls is tuple:
-        return len(value) < 64 and all(type(x) is not tuple and _is_plain(x) for x in value)
-    return len(value) < SMALL if cls is str or cls is bytes else cls in PLAIN
-
-
-@per_class
-def _kind_of_instances(cls: type) -> Kind | None:
-    kinds: dict[type, Kind] = {
-        types.FunctionType: Kind.FUNCTION,
-        CACHED_FUNCTION: Kind.CACHE,
-        type: Kind.CLASS,
-    }
-    kinds |= {types.ModuleType: Kind.MODULE, types.CellType: Kind.CELL}
-    if issubclass(cls, enum.Enum) and is_user_class(cls) and base_of(cls):
-        return Kind.INSTANCE
-    return next((kind for base, kind in kinds.items() if issubclass(cls, base)), None)
-
-
-@per_class
-def _is_sealed(cls: type) -> bool:
-    """Whether this is a library's class, other than a container or a namespace."""
-    is_open = base_of(cls) not in (object, None) or issubclass(cls, NAMESPACES)
-    return not (is_open or is_user_class(cls))
-
-
-def _label(kind: Kind, obj: Any, path: Node | None) -> str:
-    """What messages call an owner. A cell has the name of its variable."""
-    if kind is Kind.CELL and path and (function := path.chain()[0]).obj is not obj:
-        names = getattr(getattr(function.obj, "__code__", None), "co_freevars", None)
-        return f"{function.key}.{names[path.key]}" if names else spell(path)
-    names = obj if kind is Kind.SCOPE else namespace_of(obj)
-    return str(getattr(obj, "__qualname__", None) or names.get("__name__") or type(obj).__name__)
-
-
-def _registrations(cls: type) -> list[tuple[type, type]]:
-    """List the pairs from `parent.register(child)` that involve this class.
-
-    The class may be the parent, or a child of `Mapping` or `Sequence`.
-    """
-    pairs: list[tuple[type, Any]] = [
-        (kind, cls) for kind in _COLLATED if kind not in cls.__mro__ and issubclass(cls, kind)
-    ]
-    if isinstance(cls, abc.ABCMeta) and (dump := getattr(abc, "_get_dump", None)):
-        pairs += [(cls, child) for reference in dump(cls)[0] if (child := reference())]
-    return pairs
-
-
-def _managed(cls: type, names: dict[str, Any]) -> list[str]:
-    """The members that a library's metaclass has built, such as pydantic's validator."""
-    package = str(type(cls).__module__).partition(".")[0]
-    if package in sys.stdlib_module_names or is_user_class(type(cls)):
-        return []
-
-    def is_built(name: str, value: Any) -> bool:
-        if type(value) is types.FunctionType:
-            return is_generated(value)
-        is_code = _kind_of_instances(type(value)) or type(value) in (staticmethod, classmethod)
-        is_special = name.startswith("__") and name.endswith("__")
-        is_librarys = str(type(value).__module__).startswith(package)
-        return not (is_code or _is_plain(value)) and (is_special or is_librarys)
-
-    return [name for name, value in names.items() if is_built(name, value)]

@@ -10,7 +10,8 @@ from safeloader._inspection.graph import Step
 from safeloader._inspection.ownership import is_user_class
 from safeloader._inspection.parts import attributes_of
 from safeloader._snapshot.program.reach import Reach
-from safeloader._snapshot.state.capture import Capture, Gap, can_be_split
+from safeloader._snapshot.state.capture import Capture, Gap
+from safeloader._snapshot.state.kinds import can_be_split
 from safeloader._snapshot.state.records import MODERATE, TooLarge
 from safeloader._snapshot.state.table import KEEP, Kind, Owner
 

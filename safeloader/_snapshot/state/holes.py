@@ -26,10 +26,10 @@ from safeloader._snapshot.pickling.fingerprints import Unsent, shows_its_state
 from safeloader._snapshot.program import adapters, first_use, lines
 from safeloader._snapshot.program.first_use import UNSET, FirstUse
 from safeloader._snapshot.program.reach import Reach
-from safeloader._snapshot.state.capture import Capture, Gap, at_of, spell
+from safeloader._snapshot.state.capture import Capture, Gap
 from safeloader._snapshot.state.choosing import Choice
 from safeloader._snapshot.state.records import MODERATE, Shadows, TooLarge
-from safeloader._snapshot.state.table import DELETE, At, Hole, Reset, Use
+from safeloader._snapshot.state.table import DELETE, At, Hole, Reset, Use, at_of, spell
 
 _NOT_READ = (
     "it is large or belongs to training, no code that workers were seen to run reads it, and the "

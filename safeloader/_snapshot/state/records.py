@@ -12,7 +12,7 @@ import re
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +20,15 @@ import numpy as np
 import torch
 
 from safeloader._inspection.changes import Ledger
-from safeloader._inspection.graph import CONTAINERS, Node, Reduction, class_attribute, per_class
+from safeloader._inspection.graph import (
+    CONTAINERS,
+    Edge,
+    Node,
+    Reduction,
+    class_attribute,
+    per_class,
+    walk,
+)
 from safeloader._inspection.ownership import is_user_class, is_users
 from safeloader._inspection.parts import (
     DEFINITIONS,
@@ -28,6 +36,7 @@ from safeloader._inspection.parts import (
     attributes_of,
     base_of,
     can_change,
+    edges_of,
     items_of,
 )
 from safeloader._interrupts import raise_if_from_handler
@@ -283,6 +292,31 @@ class RecordPacker(Packer):
             private = [x for x, y in attributes.items() if x[:1] == "_" and type(y) not in PLAIN]
             attributes |= {name: Shadow(type(attributes[name]).__name__) for name in private}
         return Shadow, (type(obj).__name__,), {"items": items_of(obj), "attributes": attributes}
+
+
+def paths_in(
+    obj: object, path: Node | None, wanted: list[object], contents: Contents
+) -> dict[int, Node]:
+    """Find these objects inside a value, and return their paths, which go on from its `path`."""
+    missing, found = {*map(id, wanted)}, dict[int, Node]()
+    if not (missing and path):
+        return found
+    pickled = {id(obj), *map(id, contents.inner)} - {id(x) for x, _ in contents.culprits}
+
+    def edges(node: Node) -> Iterable[Edge]:
+        is_inside = id(node.obj) in pickled or type(node.obj) in (tuple, types.MethodType)
+        return edges_of(node.obj) if is_inside else ()
+
+    for node in walk({"": obj}, edges):
+        if node.parent is None:
+            node = path
+        elif node.parent.obj is obj:
+            node.parent = path
+        if id(node.obj) in missing:
+            found[id(node.obj)] = node
+            if len(found) == len(missing):
+                break
+    return found
 
 
 class _Limited(io.BytesIO):

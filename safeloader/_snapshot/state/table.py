@@ -12,7 +12,7 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-from safeloader._inspection.graph import Step
+from safeloader._inspection.graph import Node, Step
 
 Entry = Any
 At = tuple[Any, ...]
@@ -23,6 +23,19 @@ DELETE: Entry = [-1]  # in a `Reset`: the attribute or item is to be deleted
 # at all the rest. Its globals have the module's name. These endings follow that name for its
 # classes and functions, and for the values in which a `Ledger` would see any change.
 DEFINITIONS_OF, VALUES_OF = ":definitions", ":values"
+
+
+def at_of(path: Node | None) -> At | None:
+    """Write a path in the form in which a worker follows it."""
+    if path is None:
+        return None
+    root, *steps = path.chain()
+    return id(root.obj), *((node.step, node.key) for node in steps)
+
+
+def spell(path: Node | None) -> str:
+    """Write a path for a message, as in `app.config.SESSION.locks['first']`."""
+    return path.path().replace(".cell_contents", "") if path else "a value"
 
 
 class Named(NamedTuple):

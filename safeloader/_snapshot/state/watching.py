@@ -33,7 +33,7 @@ from safeloader._snapshot.program.advice import CORE_PACKAGES, sounds_like_setup
 from safeloader._snapshot.program.modules import ModuleInfo, functions_in, functions_of, is_compiled
 from safeloader._snapshot.program.reach import Reach
 from safeloader._snapshot.state import patches
-from safeloader._snapshot.state.capture import Capture, at_of
+from safeloader._snapshot.state.capture import Capture
 from safeloader._snapshot.state.places import (
     Place,
     is_library,
@@ -43,7 +43,7 @@ from safeloader._snapshot.state.places import (
     variables_behind,
 )
 from safeloader._snapshot.state.records import MODERATE, SMALL, Shadows, has_identity
-from safeloader._snapshot.state.table import ITEMS, KEEP, Hole, Named, Use, Variable
+from safeloader._snapshot.state.table import ITEMS, KEEP, Hole, Named, Use, Variable, at_of
 
 
 class _Mentions(NamedTuple):
