@@ -77,7 +77,10 @@ def command_for(words: Sequence[str]) -> list[str]:
 
 def not_a_program(name: str) -> BadCall:
     """The error for a file that neither Python nor the system can run, such as a data file."""
-    return BadCall(f"{name} is not a Python script. Fix: name the script, or put python before it")
+    return BadCall(
+        f"{name} is not a Python script. Fix: name the script, or put python before it. A shell "
+        "script needs chmod +x and a #! line"
+    )
 
 
 def _is_python(path: Path) -> bool:

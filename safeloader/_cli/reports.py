@@ -69,10 +69,11 @@ def finish(prefix: str, command_pid: int) -> None:
         others = "1 rank" if ranks == 1 else f"{ranks} ranks"
         show(f"safeloader run: Loaders ran on safeloader in {others} besides rank 0.\n")
     # A shell script also runs tools such as conda and pip, which are not expected to load data.
-    is_program = os.getpid() == command_pid or sys.argv[0].endswith(".py")
+    is_script = sys.argv[0].endswith(".py") and not sys.argv[0].endswith("__main__.py")
+    is_program = os.getpid() == command_pid or is_script
     has_failed = hasattr(sys, "last_value")
     if is_program and not (texts or _has_run_loaders or has_failed):
-        program = os.path.basename(sys.argv[0]) if sys.argv[0].endswith(".py") else "the program"
+        program = os.path.basename(sys.argv[0]) if is_script else "the program"
         show(f"safeloader run: No loader ran on safeloader in {program}. {_likely_reason()}\n")
 
 

@@ -17,6 +17,7 @@ import glob
 import hashlib
 import os
 import socket
+import sys
 import time
 import weakref
 from collections.abc import Iterator
@@ -43,7 +44,7 @@ def current_job() -> tuple[object, ...] | None:
     # A batch script has no step. In a shell that srun has started, each command is its own job.
     step, tasks = get("SLURM_STEP_ID"), get("SLURM_STEP_NUM_TASKS", get("SLURM_NTASKS"))
     if step and tasks != "1" and not get("SLURM_PTY_PORT"):
-        return get("SLURM_JOB_ID"), step
+        return get("SLURM_JOB_ID"), step, sys.argv[:1]  # a step may run several programs in turn
     if call := processes.spawn_call():
         return call
     meeting = processes.group_init_method()

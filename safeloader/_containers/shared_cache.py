@@ -18,9 +18,10 @@ each thread keeps the last value that it has set, or has found with `in`. `_Held
 often give the same index to different samples, so they must not share it. A process that has got a
 cache from outside its own rank therefore takes a copy when it first uses it (`_Link.own`).
 
-**Names.** A name is the user's word that a key means the same in all ranks. As soon as a process
-knows its job, it looks for that job's cache of the name (`jobs.py`). If there is one, the process
-moves in with its entries. If there is none, its own cache becomes the job's.
+**Names.** A name is the user's word that a key means the same in all ranks. When a process that
+knows its job uses the cache, it looks for that job's cache of the name (`jobs.py`). If there is
+one, the process moves in, and adds the entries that are missing there. If there is none, its own
+cache becomes the job's, or a copy does if the cache came from a parent, which may start other jobs.
 """
 
 from __future__ import annotations
@@ -310,8 +311,12 @@ class _Link:
                     return link.own()
         sharers = 1 if name is not None and uses_proc() else local_ranks()
         size = free_memory() // (4 * sharers) if given_bytes is None else given_bytes
+        return cls.new(given_bytes, name, size).own()
+
+    @classmethod
+    def new(cls, given_bytes: int | None, name: str | None, size: int) -> _Link:
         token = os.urandom(NAME_BYTES)
-        return cls(given_bytes, name, token, size, Table.create(token, size)).own()
+        return cls(given_bytes, name, token, size, Table.create(token, size))
 
     @classmethod
     def find(
@@ -353,8 +358,10 @@ class _Link:
         return self._successors[0] if self._successors else self
 
     def _join(self, topic: Topic, job: object) -> None:
-        """Move this cache's entries into the job's cache. If the job has none, make this one it."""
-        link = next(filter(None, map(self._from_notice, topic.notices())), self)
+        """Move this cache's entries into the job's cache. If the job has none, begin one."""
+        link = next(filter(None, map(self._from_notice, topic.notices())), None)
+        if link is None:
+            link = self if self.is_maker else self.new(self.given_bytes, self.name, self.max_bytes)
         if link.table and not link.is_shared:
             # Every rank posts a notice, so that the cache can be found whichever rank ends first.
             place = link.token.hex(), link.max_bytes, *link.table.file.address()
@@ -379,7 +386,7 @@ class _Link:
     def _copy_into(self, other: _Link) -> None:
         other.classes |= self.classes
         for key in self.table.keys() if self.table else ():
-            if other.table and (value := self.look_up(key)):
+            if other.table and not other.table.get(key) and (value := self.look_up(key)):
                 other.table.put(key, value.data)
 
     def handed_on(self) -> _Link:

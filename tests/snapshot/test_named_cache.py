@@ -153,6 +153,26 @@ def test_a_cache_that_is_older_than_its_job_brings_its_entries(start, make):
 
 
 @linux
+def test_two_jobs_that_inherit_one_cache_keep_apart(start, name, make):
+    parents = SharedCache(name=name)
+    parents["before"] = 1
+    one, same, other = start(SRUN), start(SRUN), start(SRUN | {"SLURM_STEP_ID": "1"})
+    one(make)
+    one("cache.update(a=1, before=2)")
+    assert same(make) == {"a": 1, "before": 2}
+    assert other(make) == parents == {"before": 1}
+
+
+@linux
+def test_two_programs_in_one_slurm_step_keep_apart(start, make):
+    first, second = start(SRUN), start(SRUN)
+    first(make)
+    first("cache.update(a=1)")
+    second("os.sys.argv.insert(0, 'finetune.py')")
+    assert second(make) == {}
+
+
+@linux
 def test_the_first_rank_sets_the_size_which_is_by_default_the_machines_share(start, name):
     first, second = (start(TORCHRUN | {"LOCAL_WORLD_SIZE": "64"}) for _ in range(2))
     size = first(f"(cache := SharedCache(name={name!r})).max_bytes")
@@ -255,7 +275,7 @@ def test_torchs_spawn_and_ranks_that_are_started_by_hand(tmp_path):
             jobs = [spawn(rank, (*x, barrier), 2, False) for x in caches.items()]
             while not all([job.join(1) for job in jobs]):
                 pass
-            assert len(caches["a"]) == 2
+            assert not caches["a"]
 
             fork = multiprocessing.get_context("fork")
             calls = [(number, job, barrier) for number in (0, 1) for job in "ab"]
