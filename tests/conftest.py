@@ -1,4 +1,5 @@
 import gc
+import inspect
 import signal
 import sys
 
@@ -56,8 +57,19 @@ def forget_loaders():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def independent_of_other_modules():
+def independent_of_other_modules(request):
+    """Runs a module as if it were alone in the process.
+
+    The other test modules would count as the user's program, whose state every epoch sends.
+    """
     forget_loaders()
+    functions = filter(inspect.isfunction, vars(request.module).values())
+    used = {request.module.__name__, *(function.__module__ for function in functions)}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in sys.modules.keys() - used:
+            if name.startswith("test_"):
+                patch.delitem(sys.modules, name)
+        yield
 
 
 @pytest.fixture

@@ -67,9 +67,14 @@ def test_no_warning_for_any_other_stream(dataset):
     assert not warned(toys.loader(dataset, batch_size=4))
 
 
+def never_kept():
+    """A list that is slow to pickle for each epoch, since it holds a function."""
+    return [len, *map(str, range(300_000))]
+
+
 def test_slow_sending_is_told_once(box, monkeypatch):
     monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
-    (text,) = warned(toys.loader(box.fill(length=2, paths=[*map(str, range(300_000))])), epochs=3)
+    (text,) = warned(toys.loader(box.fill(length=2, paths=never_kept())), epochs=3)
     assert "SharedList" in text and "persistent_workers=True" in text
     assert not warned(toys.loader(box)), "another loader of the same dataset"
 
@@ -77,7 +82,7 @@ def test_slow_sending_is_told_once(box, monkeypatch):
 @pytest.mark.parametrize(("num_workers", "count"), [(1, 0), ("auto", 1)])
 def test_a_persistent_loader_is_not_told_to_persist(box, monkeypatch, num_workers, count):
     monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
-    box.fill(length=2, **{f"names_{count}": [*map(str, range(300_000))]})
+    box.fill(length=2, **{f"names_{count}": never_kept()})
     with toys.loader(box, num_workers=num_workers, persistent_workers=True) as loader:
         texts = warned(loader, epochs=1)
         assert len(texts) == count and "Sending the dataset took" in str(loader.stats())

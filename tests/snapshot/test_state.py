@@ -1,5 +1,6 @@
 """Workers see the trainer's state. The programs compare each epoch with torch's forked worker."""
 
+import functools
 import shutil
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 from programs import python
 from scenarios import PROGRAMS, scenario_test, without_guard
+from sending import Holder, check
 
 
 def as_module(path):
@@ -41,6 +43,23 @@ test_library_setup_with_no_guard = slow(PROGRAMS / "setup_calls.py", without_gua
 test_copies = scenario_test(PROGRAMS / "copies.py")
 test_odd_places = slow(PROGRAMS / "observed.py")
 test_odd_places_with_no_guard = slow(PROGRAMS / "observed.py", without_guard)
+
+
+class Link:
+    def __init__(self, rest, label):
+        self.rest, self.label = rest, [label]
+
+
+CHAIN = None
+
+
+def test_the_state_of_a_long_chain_grows_with_its_length_and_no_faster(monkeypatch):
+    sizes = []
+    for length in 1000, 2000:
+        monkeypatch.setitem(globals(), "CHAIN", functools.reduce(Link, range(length), None))
+        payload, _ = check(Holder(lambda: (CHAIN.rest, CHAIN.label)), pickling="quiet")
+        sizes.append(len(payload.state))
+    assert 1.5 < sizes[1] / sizes[0] < 2.2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="compares with forked workers")

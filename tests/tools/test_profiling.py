@@ -132,7 +132,7 @@ def profiled(dataset, **options):
 
 def test_a_librarys_dataset_shows_its_own_lines():
     before = sys.gettrace(), torch.get_num_threads()
-    result = profiled(data.TensorDataset(torch.ones(10)), batch_size=5)
+    result = profiled(data.ConcatDataset([torch.ones(10)]), batch_size=5)
     assert {line.function for line in result.profile.lines} == {"__getitem__"}
     assert result.profile.samples % 5 == 0 and "By line:" in str(result)
     assert (sys.gettrace(), torch.get_num_threads()) == before

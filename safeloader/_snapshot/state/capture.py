@@ -75,6 +75,7 @@ from safeloader._user_code import namespace_of
 
 _CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
 _TABLES = list, dict, collections.defaultdict, collections.OrderedDict
+_LONGEST_PATH = 32  # steps. Each node spells out its path, so a long chain would take square time
 _marshalled = per_code(marshal.dumps)
 _versions = itertools.count(1)
 
@@ -315,7 +316,8 @@ class Capture:
         if section.ledger:
             section.ledger.add(obj)
         is_split = kind is Kind.INSTANCE and not isinstance(obj, enum.Enum)
-        root = path if is_split and path else Node.root(label_of(kind, obj, path), obj)
+        goes_on = is_split and path and path.depth < _LONGEST_PATH
+        root = path if goes_on and path else Node.root(label_of(kind, obj, path), obj)
 
         def entry(value: object, *steps: Any) -> Entry:
             if is_plain(value):
