@@ -55,11 +55,11 @@ CHAIN = None
 
 def test_the_state_of_a_long_chain_grows_with_its_length_and_no_faster(monkeypatch):
     sizes = []
-    for length in 1000, 2000:
+    for length in 1000, 2000, 3000:
         monkeypatch.setitem(globals(), "CHAIN", functools.reduce(Link, range(length), None))
         payload, _ = check(Holder(lambda: (CHAIN.rest, CHAIN.label)), pickling="quiet")
         sizes.append(len(payload.state))
-    assert 1.5 < sizes[1] / sizes[0] < 2.2
+    assert 0 < sizes[2] - sizes[1] < 1.2 * (sizes[1] - sizes[0])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="compares with forked workers")
