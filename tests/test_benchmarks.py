@@ -42,6 +42,7 @@ def test_a_missed_target_sets_the_status(load, monkeypatch, capsys, seconds, sta
     assert f"| at most 1.50x: {word} |" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="its ratios are to fork")
 def test_throughput(tmp_path):
     write(tmp_path / "sitecustomize.py", "import sys; sys.modules['grain'] = None")

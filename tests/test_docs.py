@@ -14,6 +14,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.stem)
 def test_examples(page, tmp_path):
     """A page's examples are one script: a later one may use what an earlier one defined."""
@@ -36,6 +37,7 @@ def test_links(page):
             assert anchor in slugs, (file, anchor)
 
 
+@pytest.mark.slow
 def test_the_demo_learns(tmp_path):
     pytest.importorskip("sklearn")
     done = python(ROOT / "examples" / "train.py", cwd=tmp_path)

@@ -98,6 +98,7 @@ def test_private_names_of_torch_stay_in_one_package():
     assert found - {f"interception.py: {name}" for name in iterators} == set()
 
 
+@pytest.mark.slow
 def test_a_worker_imports_only_what_it_runs(tmp_path):
     source = """
         import sys

@@ -6,6 +6,7 @@ import io
 import pickle
 import threading
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -83,6 +84,7 @@ def reached_by_pickle(obj, planted):
     return reached
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(graphs())
 def test_the_verdict_is_pickles_and_paths_lead_to_offenders(graph):

@@ -88,6 +88,7 @@ class Differs(Holder):
         return data.get_worker_info() is None
 
 
+@pytest.mark.slow
 def test_a_probes_difference_is_silenced_and_its_error_is_not():
     assert found(Differs(False), probe=1) == []
     assert found(Differs(True), probe=1) == [("dataset", "worker-error")]

@@ -122,6 +122,7 @@ def test_a_sample_that_cannot_travel_back():
     assert finding.source.startswith('return {"year"')
 
 
+@pytest.mark.slow
 def test_a_stream_that_every_worker_repeats():
     report = probe(Repeats())
     assert report.ok and "repeats the whole of dataset" in report.notes[0]
@@ -180,6 +181,7 @@ class MovesInWorkers(Sized):
         return torch.ones(1).to("cuda" if data.get_worker_info() else "cpu")
 
 
+@pytest.mark.slow
 def test_a_move_to_cuda_is_a_finding_only_without_a_device():
     with pytest.warns(SafeLoaderWarning, match="moves a tensor to CUDA"):
         assert check_picklable(DataLoader(MovesInWorkers(), device="auto"), probe=1)
@@ -206,6 +208,7 @@ class Tallies(Sized):
         return self.table, TALLY, Tallies.reads, SEEN
 
 
+@pytest.mark.slow
 def test_globals_class_attributes_and_arrays_are_put_back():
     dataset = Tallies()
     assert probe(dataset).notes == () and probe(dataset).ok

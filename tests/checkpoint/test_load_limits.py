@@ -13,6 +13,7 @@ from safeloader import load
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_hostile_and_mutated_files(tmp_path):
     search_path = os.pathsep.join(
         filter(None, [str(HERE.parent / "support"), os.environ.get("PYTHONPATH")])

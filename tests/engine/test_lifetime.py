@@ -23,6 +23,7 @@ from programs import run_script, write
 from safeloader._engine.pool.process import Worker
 
 
+@pytest.mark.slow
 def test_without_reuse_each_epoch_has_new_processes():
     loader = toys.loader(toys.Map().fill(pid), num_workers=1, reuse_workers=False)
     first = pids(loader)
@@ -35,6 +36,7 @@ def test_an_epoch_that_is_never_asked_for_its_end_frees_its_workers(box):
     assert {int(next(unfinished)), int(next(unfinished))} == pids(loader)
 
 
+@pytest.mark.slow
 def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced(box, tmp_path):
     def read(index):
         (tmp_path / str(index)).touch()
@@ -51,6 +53,7 @@ def test_a_worker_stuck_in_an_abandoned_epoch_is_replaced(box, tmp_path):
     assert first not in pids(loader) and gone([first])
 
 
+@pytest.mark.slow
 @linux
 def test_close_leaves_nothing_and_the_loader_starts_again(cold, memory, tmp_path, monkeypatch):
     def held():
@@ -113,6 +116,7 @@ def start_stuck(folder, hold):
     return trainer, [int(trainer.stdout.readline()) for _ in range(2)]
 
 
+@pytest.mark.slow
 @posix
 def test_ctrl_c_gives_one_traceback_and_a_prompt_exit(tmp_path):
     trainer, workers = start_stuck(tmp_path, "time.sleep(600)")
@@ -122,6 +126,7 @@ def test_ctrl_c_gives_one_traceback_and_a_prompt_exit(tmp_path):
     assert gone(workers, seconds=0)
 
 
+@pytest.mark.slow
 @posix
 def test_workers_and_memory_go_when_the_trainer_is_killed(tmp_path, memory):
     holds_the_gil = sys.platform == "linux" and memory == "default"
@@ -132,6 +137,7 @@ def test_workers_and_memory_go_when_the_trainer_is_killed(tmp_path, memory):
     assert gone(workers) and list((tmp_path / "temporary").glob("safeloader-*")) == []
 
 
+@pytest.mark.slow
 @posix
 def test_a_fork_of_the_trainer_leaves_its_epoch_alone_and_runs_its_own(tmp_path):
     source = """
@@ -156,6 +162,7 @@ def test_a_fork_of_the_trainer_leaves_its_epoch_alone_and_runs_its_own(tmp_path)
     assert run_script(tmp_path, source, env={"PYTHONWARNINGS": "ignore"}).stderr == ""
 
 
+@pytest.mark.slow
 @linux
 def test_running_out_of_descriptors_or_memory_gives_the_amount_needed(tmp_path):
     source = """
@@ -195,6 +202,7 @@ def test_running_out_of_descriptors_or_memory_gives_the_amount_needed(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_an_interrupt_while_waiting_loses_nothing(box, tmp_path):
     def read(index):
         while index == 1 and not (tmp_path / "go").exists():
@@ -224,6 +232,7 @@ def test_an_interrupt_while_a_worker_starts_leaves_no_process():
     assert set(multiprocessing.active_children()) <= before
 
 
+@pytest.mark.slow
 def test_a_thread_that_waits_for_a_batch_is_told_of_close_and_ends_quietly_at_exit(tmp_path):
     source = """
     import threading, time

@@ -31,6 +31,7 @@ def one(dataset, **arguments):
     return toys.loader(dataset, **{"num_workers": 1, "batch_size": None, **arguments})
 
 
+@pytest.mark.slow
 def test_workers_start_with_the_first_loader_and_serve_every_fold(cold):
     before = children()
     parts = [part for _ in range(3) for part in torch.utils.data.random_split(toys.Map(), [8, 4])]
@@ -64,6 +65,7 @@ def mark(worker, value=None):
     os.environ["MARK"] = "set"
 
 
+@pytest.mark.slow
 def test_a_worker_that_ran_an_init_function_serves_only_an_equal_one(box):
     marked = pids(one(box.fill(pid), worker_init_fn=functools.partial(mark, value=1)))
     assert marked == pids(one(box, worker_init_fn=functools.partial(mark, value=1)))
@@ -126,6 +128,7 @@ class Labels(toys.Map):
         return self.file["y"][index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [None, 1])
 def test_once_a_loop_has_ended_no_worker_holds_its_files(tmp_path, stop):
     h5py, path = pytest.importorskip("h5py"), tmp_path / "y.h5"
@@ -147,6 +150,7 @@ class BlocksAsItEnds(torch.utils.data.IterableDataset):
             yield from iter(ready.get, None)
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_let_go_is_replaced_and_the_next_epoch_runs():
     loader = one(BlocksAsItEnds(), timeout=2)
     for _ in loader:
@@ -168,6 +172,7 @@ class ReadsAhead(torch.utils.data.IterableDataset):
         yield from iter(ready.get, None)
 
 
+@pytest.mark.slow
 def test_a_thread_of_an_abandoned_epoch_takes_no_draws_from_the_next():
     def second_epoch(make):
         torch.manual_seed(0)
@@ -226,6 +231,7 @@ def test_a_worker_survives_the_signals_that_the_trainer_does(stream, name, handl
     assert is_alive(worker)
 
 
+@pytest.mark.slow
 @posix
 def test_workers_start_in_a_deleted_directory(tmp_path):
     source = """
@@ -268,6 +274,7 @@ def test_shutdown_workers_ends_the_epoch_and_frees_its_workers(box, persistent):
     assert pids(loader) == {worker}
 
 
+@pytest.mark.slow
 def test_workers_import_the_script_before_the_first_epoch(tmp_path):
     source = """
         import io, os, time
@@ -306,6 +313,7 @@ class NeverLoads:
         time.sleep(600)
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_stuck_in_unpickling_serves_no_other_loader(box, tmp_path, monkeypatch):
     monkeypatch.setattr(pool, "_SETTLE_SECONDS", 0.5)
     iterator = iter(one(box.fill(part=NeverLoads(tmp_path / "stuck"))))
@@ -322,6 +330,7 @@ def test_a_loader_that_is_only_built_starts_no_more_workers_than_there_are_cpus(
         assert 1 <= len(children() - before) <= limits.share_of_cpus()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_that_cannot_fit_are_an_error_with_their_cost_and_a_count_that_fits(cold):
     before = children()
@@ -333,6 +342,7 @@ def test_workers_that_cannot_fit_are_an_error_with_their_cost_and_a_count_that_f
     assert limits.free_memory() // 4 < count * each << 20 < 2 * limits.free_memory()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:DataLoader worker")
 def test_the_log_says_why_workers_start_and_end(box, cold, caplog, tmp_path):
     def read(index):

@@ -296,6 +296,7 @@ def test_another_worker_count_resumes_at_the_right_sample(box, before, after):
     assert toys.outcomes(second) == rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 def test_out_of_order_no_sample_is_lost_or_repeated(box, workers, tmp_path):
     def read(index):

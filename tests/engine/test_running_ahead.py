@@ -95,6 +95,7 @@ def test_it_waits_for_a_stream(tmp_path):
     assert made_meanwhile(UnevenStream(tmp_path)) <= 3
 
 
+@pytest.mark.slow
 def test_it_waits_if_the_loop_can_change_what_workers_read(tmp_path_factory):
     def made_with(shared):
         return made_meanwhile(Uneven(tmp_path_factory.mktemp("made"), shared=shared))

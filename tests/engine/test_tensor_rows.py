@@ -68,6 +68,7 @@ def test_no_rows_are_stacked(indices):
     assert stackings(dataset, collate_fn=lambda samples: default_collate(samples)) > 0
 
 
+@pytest.mark.slow
 @with_and_without_workers
 def test_layouts_and_dtypes(workers):
     images, videos = numbers(12, 4, 5, 3), numbers(12, 2, 4, 5, 3)

@@ -77,6 +77,7 @@ def test_a_global_generator_is_put_back(box):
     assert NOISE.bit_generator.state == before
 
 
+@pytest.mark.slow
 def test_a_difference_is_raised_in_each_epoch(box):
     box.fill(lambda index: {"x": 0, "origin": origin() if index == 1 else ""})
     loader = toys.loader(box, num_workers="auto", verify=2)

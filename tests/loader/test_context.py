@@ -104,6 +104,7 @@ def test_a_quiet_loader_passes_that_on():
         assert list(rebuilt) == [3, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
 def test_in_a_daemon_a_worker_starts_and_survives_what_its_trainer_handles(tmp_path):
     source = """
@@ -129,6 +130,7 @@ def test_in_a_daemon_a_worker_starts_and_survives_what_its_trainer_handles(tmp_p
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_an_unguarded_script(tmp_path):
     source = """
         import collections, gc, multiprocessing, os, threading, warnings
@@ -223,6 +225,7 @@ def test_an_unguarded_script(tmp_path):
     assert "Traceback" not in run_script(tmp_path, source).stderr
 
 
+@pytest.mark.slow
 def test_a_guarded_script_and_workers_that_fail_to_start(tmp_path):
     source = """
         import os, sqlite3
@@ -266,6 +269,7 @@ def test_a_guarded_script_and_workers_that_fail_to_start(tmp_path):
     run_script(tmp_path, source, env={"GLOO_SOCKET_IFNAME": "lo"})
 
 
+@pytest.mark.slow
 def test_ordinary_processes_without_a_script(tmp_path):
     source = textwrap.dedent(
         """

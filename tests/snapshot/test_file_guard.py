@@ -247,6 +247,7 @@ def test_any_block_can_be_guarded_and_the_functions_come_back(run):
     assert all(x is y for x, y in zip(real, (open, os.remove, torch.save), strict=True))
 
 
+@pytest.mark.slow
 def test_a_script_that_is_stopped_half_way_still_loads(tmp_path):
     pytest.importorskip("loguru")
     done = run_script(

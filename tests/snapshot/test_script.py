@@ -47,6 +47,7 @@ def test_guards(test, lines):
     assert guarded_lines(ast.parse(f"if {test}:\n a()\nelse:\n b()")) == lines
 
 
+@pytest.mark.slow
 def test_import_script_decides_by_hand(tmp_path):
     run_script(
         tmp_path,
@@ -82,6 +83,7 @@ def test_import_script_decides_by_hand(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_top_level_that_was_written_for_one_run(tmp_path):
     write(tmp_path / "data" / "names", "ada")
     done = run_script(
@@ -108,6 +110,7 @@ def test_top_level_that_was_written_for_one_run(tmp_path):
     assert done.stderr.count(":logged on import") == done.stderr.count(": warned on import") == 1
 
 
+@pytest.mark.slow
 def test_a_trainer_that_was_itself_spawned(tmp_path):
     run_script(
         tmp_path,
@@ -139,6 +142,7 @@ def test_a_trainer_that_was_itself_spawned(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_absl_flags(tmp_path):
     pytest.importorskip("absl")
     run_script(

@@ -532,6 +532,7 @@ def holders(pin, pids):
     return found
 
 
+@pytest.mark.slow
 @linux
 def test_the_memory_goes_with_the_trainers_object():
     cache = SharedCache()
@@ -547,6 +548,7 @@ def test_the_memory_goes_with_the_trainers_object():
     os.close(pin)
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_leaves_nothing_and_its_pickle_loads_empty(tmp_path):
     source = """
         import os, pickle

@@ -40,6 +40,7 @@ def layout(tensor):
     return type(tensor), tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(VIEWS), min_size=1, max_size=4), st.sampled_from([4, 400]))
 def test_views_of_one_storage_stay_views(views, width):
     base = torch.arange(3 * width, dtype=torch.int32).view(3, width)

@@ -57,6 +57,7 @@ def command(tmp_path, monkeypatch, capfd):
     return lambda line: (main(line.split()), *capfd.readouterr())
 
 
+@pytest.mark.slow
 def test_it_checks_every_loader_and_stops_the_script(command, tmp_path):
     status, out, err = command("check -- train.py 8 --json")
     first, second = out.split("The loader of ")[1:]
@@ -70,6 +71,7 @@ def test_it_checks_every_loader_and_stops_the_script(command, tmp_path):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_json_from_a_spawned_rank_of_a_module(command):
     status, out, err = command("check --json --pickler safeloader -- -m train 8 --spawn")
     report = json.loads(out)
@@ -77,6 +79,7 @@ def test_json_from_a_spawned_rank_of_a_module(command):
     assert [each["built_at"] for each in report["loaders"]] == ["train.py:17", "train.py:18"]
 
 
+@pytest.mark.slow
 def test_loaders_that_are_never_iterated_are_checked_at_exit(command):
     status, out, _ = command("check -- train.py 8 --unused")
     assert status == 1 and "dataset.step: a lambda" in out

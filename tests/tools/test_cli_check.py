@@ -194,6 +194,7 @@ def test_a_file_of_any_name(check, tmp_path, name):
     assert check(f"scripts/{name}:clean")[0] == 0
 
 
+@pytest.mark.slow
 def test_the_real_command_with_a_worker(tmp_path):
     write(tmp_path / "scripts/project.py", PROJECT)
     arguments = "check", "scripts/project.py:clean", "--probe", "2", "--json"

@@ -108,6 +108,7 @@ def test_the_command_starts_without_torch(tmp_path):
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_options_hold_and_the_summary_names_each_line(tmp_path):
     write(tmp_path / "rows.py", ROWS)
     source = """
@@ -134,6 +135,7 @@ def test_options_hold_and_the_summary_names_each_line(tmp_path):
     assert all("the bottleneck" in part for part in (looped, plain, own))
 
 
+@pytest.mark.slow
 def test_the_summary_of_a_sweep_has_ten_entries_and_a_count(tmp_path):
     write(tmp_path / "rows.py", ROWS)
     source = "from rows import Loader\nkept = [Loader(0) for _ in range(40)]\n"
@@ -145,6 +147,7 @@ def test_the_summary_of_a_sweep_has_ten_entries_and_a_count(tmp_path):
     assert "22 more lines" in done.stderr and done.stderr.count("train.py:2:") <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="verify= forks only on Linux")
 def test_the_summary_says_what_was_verified(tmp_path):
     source = """
@@ -158,6 +161,7 @@ def test_the_summary_says_what_was_verified(tmp_path):
     assert "of 2 epochs\n" in done.stderr and "Verified: the first 3 samples" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="verify= forks only on Linux")
 def test_the_summary_counts_the_loaders_that_were_verified(tmp_path):
     source = """
@@ -206,6 +210,7 @@ def test_any_other_file_is_executed(tmp_path):
     assert "rows.csv is not a Python script. Fix" in line
 
 
+@pytest.mark.slow
 def test_the_job_has_one_hash_seed_though_the_script_assigns_another(tmp_path):
     script = """
         import os, torch
@@ -224,6 +229,7 @@ def test_quiet(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "1\n", "")
 
 
+@pytest.mark.slow
 def test_it_holds_in_spawned_ranks_and_only_the_first_prints(tmp_path):
     write(tmp_path / "rows.py", ROWS)
     source = """
@@ -267,6 +273,7 @@ def test_loaders_from_one_function_or_one_loop_have_their_own_entries(tmp_path):
     assert "5 batches in " in entries[4], "with batch_size=None, an item may be a whole batch"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="it forks")
 def test_children_that_end_without_a_summary_are_spoken_for(tmp_path):
     source = """

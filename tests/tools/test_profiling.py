@@ -143,6 +143,7 @@ class OnlyInWorkers(data.IterableDataset):
         return iter([data.get_worker_info().id])
 
 
+@pytest.mark.slow
 def test_what_the_profile_or_spawn_cannot_run_leaves_the_other_rows():
     lambdas = {"collate_fn": lambda samples: 0, "pickling": "quiet"}
     result = profiled(OnlyInWorkers(), workers=1, compare=True, **lambdas)

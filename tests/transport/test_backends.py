@@ -68,6 +68,7 @@ PROGRAM = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("memory", "channel"), [("", ""), ("files", ""), ("", "tcp")])
 def test_epochs_and_a_crash(memory, channel, tmp_path):
     if (memory or channel) and sys.platform != "linux":

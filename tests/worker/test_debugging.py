@@ -56,6 +56,7 @@ def test_capfd_sees_a_warm_workers_output(box, capfd, word):
     assert (out.split(), err.split()) == ([word], [f"{word}!"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_each_epoch_follows_a_redirection(box, tmp_path, persistent):
     loader = toys.loader(box.fill(talking("é"), 1), num_workers=1, persistent_workers=persistent)
@@ -126,6 +127,7 @@ def test_pythonbreakpoint_is_obeyed(box, monkeypatch, hook):
     assert toys.outcomes(toys.loader(box.fill(stopping, 1), num_workers=1)) == [[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["concurrency = multiprocessing", "patch = subprocess"])
 def test_coverage_is_written_while_the_worker_is_still_warm(tmp_path, setting):
     """pytest-cov makes its report before the trainer exits."""
