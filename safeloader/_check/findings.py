@@ -88,7 +88,8 @@ def brief_text(causes: Sequence[Cause], title: str) -> str:
     for cause, finding in zip(causes, report_of(causes[:MOST_SHOWN], ()).findings, strict=False):
         place = f" ({place_text(finding)})" if finding.filename else ""
         how = ", as a copy on the host" if cause.kind is kinds.CUDA_TENSOR else ""
-        lines.append(f"{finding.path}: {finding._headline}{place}{how}{repeats_text(finding)}")
+        what = f"{finding.path}: {finding._headline}{place}{how}{repeats_text(finding)}"
+        lines.append(f"{what}: {finding.source}" if finding.source else what)
     if len(causes) > MOST_SHOWN:
         lines.append(f"And {len(causes) - MOST_SHOWN:,} more.")
     return "\n  ".join(lines)

@@ -47,7 +47,7 @@ def test_a_warning_that_needs_no_action_has_a_line_for_each_object():
     title, first, second = text.splitlines()
     assert "safeloader has carried it" in title and "dataset.part[1]: a lock" in second
     assert first.startswith("  dataset.part[0]: a lambda (")
-    assert first.endswith(f"test_wording.py:{step.__code__.co_firstlineno})")
+    assert f"test_wording.py:{step.__code__.co_firstlineno}): (text,) = check(" in first
 
 
 def test_a_librarys_lambdas_are_one_line(library):
