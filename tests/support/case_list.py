@@ -15,8 +15,9 @@ from programs import CASES
 NEED_CUDA = {"gpu", "streams", "devices"}
 # A program that imports one of these runs in `make test-libraries`. They are not in `test`.
 LIBRARIES = (
-    *("IPython", "accelerate", "datasets", "jieba", "jinja2", "lightning", "monai", "pandas"),
-    *("pyarrow", "requests", "spacy", "timm", "transformers", "xarray"),
+    *("IPython", "SimpleITK", "accelerate", "beartype", "boto3", "datasets", "jaxtyping", "jieba"),
+    *("jinja2", "lightning", "monai", "nltk", "pandas", "pyarrow", "rasterio", "requests", "spacy"),
+    *("sqlalchemy", "timm", "transformers", "typeguard", "wandb", "xarray"),
 )
 IMPORT = re.compile(rf"\b(?:import|from) ({'|'.join(LIBRARIES)})\b")
 # A program that matches `POSIX` cannot run on Windows, unless it looks at the system first.
