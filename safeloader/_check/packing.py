@@ -30,7 +30,8 @@ from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.handles.spawning import as_if_spawning
 from safeloader._snapshot.pickling.definitions import Binding
 from safeloader._snapshot.pickling.packer import Packer
-from safeloader._snapshot.pickling.pickler import Hints, Payload, attribute_filter, pack
+from safeloader._snapshot.pickling.payload import Payload
+from safeloader._snapshot.pickling.pickler import Hints, attribute_filter, pack
 from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._snapshot.program.script import choose_script

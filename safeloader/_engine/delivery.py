@@ -25,7 +25,8 @@ from safeloader._importer import import_list
 from safeloader._inspection.graph import Reduction
 from safeloader._snapshot.handles.descriptors import Inherited, needs_spawning
 from safeloader._snapshot.pickling import unpacking
-from safeloader._snapshot.pickling.pickler import Payload, pack
+from safeloader._snapshot.pickling.payload import Payload
+from safeloader._snapshot.pickling.pickler import pack
 from safeloader._snapshot.pickling.store import PayloadCache, SharedPayload
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.script import note_loader_use

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import io
 import os
-import pickle
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,7 +54,7 @@ class Keeper:
     """Chooses the containers that one loader's workers keep.
 
     They are found while the dataset is pickled. An attempt that finds any is thrown away, and the
-    next attempt refers to them. `pickler.py` calls the methods in the order in which they stand.
+    next attempt refers to them.
     """
 
     def __init__(self) -> None:
@@ -71,18 +70,32 @@ class Keeper:
     def entries(self) -> dict[int, object]:
         return self._kept.entries if self._kept else {}
 
+    @property
+    def stored(self) -> Stored | None:
+        return self._kept.stored if self._kept else None
+
     def begin_payload(self) -> None:
         self._attempts, self._is_searching, self._found = 0, True, {}
 
-    def begin_attempt(self) -> dict[int, int]:
-        """Take in what the last attempt has found. Return the position of each entry, by its id."""
+    def begin_attempt(self, packer: Packer) -> dict[int, int]:
+        """Take in what the last attempt has found. Return the position of each entry, by its id.
+
+        The packer is told of the kept data's classes, as if it had pickled that data.
+        """
+        assert isinstance(packer, DatasetPacker)
+        packer.keeper = self
         self._attempts += 1
         if self._attempts > _MOST_ATTEMPTS:  # a pickle hook hands out other objects each time
             self._refused |= self._met
             self._kept, self._found, self._is_searching = None, {}, False
         elif self._found:
             self._watch_found()
-        self._met = {*self._kept.watch.roots} if self._kept else set()
+        watch = self._kept.watch if self._kept else Watch()
+        self._met = {*watch.roots}
+        for cls in watch.classes:
+            packer.reducer_for(cls)
+        for definition in watch.definitions.values():
+            packer.reduce_definition(definition)
         return {key: at for at, key in enumerate(self.entries)}
 
     def _watch_found(self) -> None:
@@ -96,13 +109,6 @@ class Keeper:
             earlier = self._kept.watch.roots.values() if self._kept else ()
             self._refused.update(id(root) for root in earlier if not watch.add(root))
             self._kept = _Kept(watch, dict(watch.roots))
-
-    def introduce(self, packer: Packer) -> None:
-        """Tell the dataset's packer of the kept data's classes, as if it had pickled that data."""
-        for cls in self._kept.watch.classes if self._kept else ():
-            packer.reducer_for(cls)
-        for definition in self._kept.watch.definitions.values() if self._kept else ():
-            packer.reduce_definition(definition)
 
     def wants(self, obj: object) -> bool:
         """Whether to leave this object, which is no entry, out of the attempt and keep it."""
@@ -124,26 +130,34 @@ class Keeper:
             self._refused |= unused
             self._kept, self._is_searching = None, True
             return True
-        return self.add_aliases(held)
+        return self._add_aliases(self._kept, held)
 
-    def add_aliases(self, held: Mapping[int, object]) -> bool:
-        """Make an entry of each of these objects that is kept data. Tell if any was new."""
-        if not (kept := self._kept):
+    def settle(self, list_state: Callable[[], Mapping[int, object]], modules: ModuleIndex) -> bool:
+        """Make `stored` right for this payload. Return False if the attempt must be repeated.
+
+        `list_state` gives the objects of the trainer's state, by their ids.
+        """
+        kept = self._kept
+        if kept and (self._add_aliases(kept, list_state()) or not self._pickle(kept, modules)):
             return False
+        self._met_before = self._met
+        self._refused &= self._met
+        return True
+
+    def _add_aliases(self, kept: _Kept, held: Mapping[int, object]) -> bool:
+        """Make an entry of each of these objects that is kept data. Tell if any was new."""
         keys = {*kept.watch.among(held)} - kept.entries.keys() - identities.substitutes.keys()
         if new := {x: held[x] for x in keys if not issubclass(type(held[x]), DEFINED)}:
             self._kept = _Kept(kept.watch, kept.entries | new)
         return bool(new)
 
-    def pickle_entries(self, modules: ModuleIndex) -> bool:
+    def _pickle(self, kept: _Kept, modules: ModuleIndex) -> bool:
         """Make the second pickle, unless an earlier one is still right.
 
         This comes last, since any pickle hook may change the data. Return False if the attempt must
         be repeated: the data has changed, or a hook, such as an enum's, has named a function that
-        `introduce` did not know of.
+        the dataset's packer was not told of.
         """
-        if not (kept := self._kept):
-            return True
         constants = {*kept.watch.among(identities.substitutes)}
         if kept.stored and constants == kept.constants:
             if is_unchanged := self._confirm(kept):
@@ -151,7 +165,7 @@ class Keeper:
             return is_unchanged
         packer = (DatasetPacker if constants else Packer)(file := io.BytesIO(), modules)
         packer.substitutes = identities.substitutes
-        pickle.Pickler.dump(packer, [*kept.entries.values()])
+        packer.dump([*kept.entries.values()])
         kept.stored, kept.constants = Stored(file.getbuffer(), packer.references), constants
         unknown = {id(x): x for x in packer.references if id(x) not in kept.watch.definitions}
         kept.watch.definitions |= unknown
@@ -171,20 +185,11 @@ class Keeper:
             self._kept, self._is_searching = None, True
         return not changed
 
-    def end_payload(self) -> Stored | None:
-        """Return the payload's second pickle, if it has one."""
-        self._met_before = self._met
-        self._refused &= self._met
-        return self._kept.stored if self._kept else None
-
 
 class DatasetPacker(Packer):
     """Pickles a dataset with its substitutes and without its kept data, and lists what it meets."""
 
-    def __init__(self, *arguments: Any, keeper: Keeper | None = None, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.held: dict[int, object] = {}  # by id. A copy of pickle's memo takes far longer
-        self.keeper = keeper
+    keeper: Keeper | None = None
 
     def persistent_id(self, obj: object) -> Any:
         cls = type(obj)

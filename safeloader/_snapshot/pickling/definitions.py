@@ -13,12 +13,11 @@ from __future__ import annotations
 
 import builtins
 import contextvars
-import importlib
 import sys
 import types
-import typing
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from pkgutil import resolve_name
 from typing import Any, Literal
 
 from safeloader._inspection.graph import Reduction, captured
@@ -42,8 +41,12 @@ _NATIVE = {
 find_reference: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("reference")
 
 
-def referred_to(position: int) -> Any:
-    """In a worker, return the object at this position in the pickle's list of references."""
+def reference(position: int, bindings: list[Binding]) -> Reduction:
+    """Reduce a definition to its position in the pickle's list of references, with its bindings."""
+    return _referred_to, (position,), bindings or None, None, None, _assigned if bindings else None
+
+
+def _referred_to(position: int) -> Any:
     return find_reference.get()(position)
 
 
@@ -77,72 +80,49 @@ def _assigned(_owner: object, _bindings: object) -> None:
     """Do nothing. This is the state setter for a list of bindings, which assign themselves."""
 
 
-class Definitions:
-    """Reduces the classes, functions and modules of one pickle.
+def is_pickled_by_name(definition: Any, modules: ModuleIndex) -> bool:
+    """Whether this is a compiled class, or a library's class or function other than a method."""
+    cls = type(definition)
+    if issubclass(cls, type) and not written_in_python(definition):
+        return True
+    # pickle does not look inside a classmethod.
+    is_method = cls is types.FunctionType and "." in definition.__qualname__
+    is_module = issubclass(cls, types.ModuleType)
+    return not (is_method or is_module) and modules.library_name(definition) is not None
 
-    The check passes `read`, the ids of the values that worker code reads. A definition's reduction
-    then also holds each of its globals and class attributes whose value is in `read`.
+
+def bindings_of(
+    definition: Any, modules: ModuleIndex, with_captured: bool, read: Container[int]
+) -> list[Binding]:
+    """List the names to pickle with a definition.
+
+    With `with_captured`, these are what a local function has captured. The check passes `read`, the
+    ids of the values that worker code reads, to add each global and class attribute among those.
     """
+    if modules.library_name(definition):
+        return []
+    is_function = type(definition) in (types.FunctionType, CACHED_FUNCTION)
+    is_local = with_captured and is_function and not modules.holds(definition)
+    own = _held_by(definition) if is_local else []
+    names = {each.name for each in own}
+    others = _all_bindings(definition, modules) if read else []
+    return own + [x for x in others if id(x.value) in read and x.name not in names]
 
-    def __init__(self, modules: ModuleIndex, read: Container[int] = ()) -> None:
-        self._modules, self._read = modules, read
-        self.by_value: list[Any] = []  # the definitions that a worker cannot find by name
 
-    def is_pickled_by_name(self, definition: Any) -> bool:
-        """Whether this is a compiled class, or a library's definition other than a method."""
-        if issubclass(type(definition), type) and not written_in_python(definition):
-            return True
-        name = self._modules.library_name(definition)
-        is_method = type(definition) is types.FunctionType and "." in definition.__qualname__
-        return name is not None and not is_method  # pickle does not look inside a classmethod
-
-    def reduce(self, definition: Any, reference: Reduction, with_captured: bool) -> Reduction:
-        """Return `reference`, the reduction that refers to a definition, with its bindings added.
-
-        With `with_captured`, the bindings include what a local function has captured.
-        """
-        is_module = issubclass(type(definition), types.ModuleType)
-        if not is_module and not self._modules.finds(definition):
-            self.by_value.append(definition)
-        bindings: list[Binding] = []
-        if not self._modules.library_name(definition):
-            if with_captured and self._is_local(definition):
-                bindings += _held_by(definition)
-            if self._read:
-                names = {each.name for each in bindings}
-                found = self._all_bindings(definition)
-                bindings += [x for x in found if id(x.value) in self._read and x.name not in names]
-        return (*reference, bindings, None, None, _assigned) if bindings else reference
-
-    def _is_local(self, definition: Any) -> bool:
-        """Whether this is a function, perhaps a cached one, that its module does not hold."""
-        is_function = type(definition) in (types.FunctionType, CACHED_FUNCTION)
-        return is_function and not self._modules.holds(definition)
-
-    def _all_bindings(self, definition: Any) -> list[Binding]:
-        """List what a definition leads to, such as a class's members or a function's globals."""
-        if issubclass(type(definition), type):
-            members = attributes_of(definition).items()
-            bases = [Binding(definition, "__bases__", x, "import") for x in definition.__mro__[1:]]
-            return [*(Binding(definition, name, x, "attribute") for name, x in members), *bases]
-        if type(definition) is CACHED_FUNCTION:
-            return _held_by(definition)
-        if type(definition) is not types.FunctionType:
-            return _globals(self._modules.of_namespace(namespace_of(definition)), None)
-        module = self._modules.of_namespace(definition.__globals__)
-        named = reads(definition.__code__)
-        imported = [Binding(None, name, sys.modules.get(name), "import") for name in named.imports]
-        return [*_held_by(definition), *_globals(module, named.globals), *imported]
-
-    def wrapt_wrapper(self, wrapper: Any) -> Reduction | None:
-        """Reduce the proxy that a wrapt decorator made, which poses as the wrapped function."""
-        owner = self._modules.finds(wrapper)
-        if owner and owner.library:
-            return look_up, (owner.name, wrapper.__qualname__)
-        if (instance := wrapper._self_instance) is not None:
-            return _bind, (wrapper._self_parent, instance)
-        parts = wrapper.__wrapped__, wrapper._self_wrapper, wrapper._self_enabled
-        return _wrapt_wrapper, parts
+def _all_bindings(definition: Any, modules: ModuleIndex) -> list[Binding]:
+    """List what a definition leads to, such as a class's members or a function's globals."""
+    if issubclass(type(definition), type):
+        members = attributes_of(definition).items()
+        bases = [Binding(definition, "__bases__", x, "import") for x in definition.__mro__[1:]]
+        return [*(Binding(definition, name, x, "attribute") for name, x in members), *bases]
+    if type(definition) is CACHED_FUNCTION:
+        return _held_by(definition)
+    if type(definition) is not types.FunctionType:
+        return _globals(modules.of_namespace(namespace_of(definition)), None)
+    module = modules.of_namespace(definition.__globals__)
+    named = reads(definition.__code__)
+    imported = [Binding(None, name, sys.modules.get(name), "import") for name in named.imports]
+    return [*_held_by(definition), *_globals(module, named.globals), *imported]
 
 
 def _held_by(function: Any) -> list[Binding]:
@@ -167,12 +147,14 @@ def _globals(module: ModuleInfo, names: Container[str] | None) -> list[Binding]:
     ]
 
 
-def look_up(module: str, qualname: str) -> Any:
-    """Import a module, and return its member of this dotted name."""
-    found: Any = importlib.import_module(module)
-    for name in qualname.split("."):
-        found = getattr(found, name)
-    return found
+def reduce_wrapt_wrapper(modules: ModuleIndex, wrapper: Any) -> Reduction:
+    """Reduce the proxy that a wrapt decorator made, which poses as the wrapped function."""
+    owner = modules.finds(wrapper)
+    if owner and owner.library:
+        return resolve_name, (f"{owner.name}:{wrapper.__qualname__}",)
+    if (instance := wrapper._self_instance) is not None:
+        return _bind, (wrapper._self_parent, instance)
+    return _wrapt_wrapper, (wrapper.__wrapped__, wrapper._self_wrapper, wrapper._self_enabled)
 
 
 def _bind(descriptor: Any, instance: object) -> Any:
@@ -182,7 +164,7 @@ def _bind(descriptor: Any, instance: object) -> Any:
 
 
 def _wrapt_wrapper(*parts: object) -> Any:
-    return importlib.import_module("wrapt").FunctionWrapper(*parts)
+    return resolve_name("wrapt:FunctionWrapper")(*parts)
 
 
 def is_wrapt_wrapper(cls: type) -> bool:
@@ -192,10 +174,10 @@ def is_wrapt_wrapper(cls: type) -> bool:
     return any(base in kinds for base in cls.__mro__)
 
 
-def reduce_native_class(cls: type) -> Reduction | None:
+def reduce_native_class(cls: Any) -> Reduction | None:
     """Reduce a built-in class that has no name in `builtins`, such as the class of functions."""
     is_unnamed = type(cls) is type and cls in _UNNAMED_TYPES and not hasattr(builtins, cls.__name__)
-    return (look_up, ("types", _UNNAMED_TYPES[cls])) if is_unnamed else None
+    return (resolve_name, (f"types:{_UNNAMED_TYPES[cls]}",)) if is_unnamed else None
 
 
 def reduce_native_function(function: Any) -> Reduction | None:
@@ -212,26 +194,4 @@ def reduce_native_function(function: Any) -> Reduction | None:
 
 def _native_function(module: str, name: str) -> Any:
     """A builtin, as it was before the user's code replaced it."""
-    return _NATIVE.get(module, {}).get(name) or look_up(module, name)
-
-
-def reduce_property(value: property) -> Reduction | None:
-    """Reduce an instance of a subclass of `property`. cloudpickle handles a plain `property`."""
-    if type(value) is property:
-        return None
-    parts = value.fget, value.fset, value.fdel
-    return _derived_property, (type(value), parts), dict(namespace_of(value)) or None
-
-
-def _derived_property(cls: type[property], accessors: tuple[Any, ...]) -> property:
-    result = property.__new__(cls)
-    property.__init__(result, *accessors)
-    return result
-
-
-def reduce_cached_property(value: Any) -> Reduction:
-    return type(value), (value.func,), {"attrname": value.attrname}
-
-
-def reduce_new_type(value: Any) -> Reduction:
-    return typing.NewType, (value.__qualname__, value.__supertype__)
+    return _NATIVE.get(module, {}).get(name) or resolve_name(f"{module}:{name}")

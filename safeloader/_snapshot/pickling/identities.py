@@ -19,6 +19,7 @@ import pickle
 import re
 import sys
 from collections.abc import Container, Iterable, Iterator
+from pkgutil import resolve_name
 from types import FunctionType
 from typing import Any
 
@@ -35,7 +36,6 @@ from safeloader._inspection.parts import (
     items_of,
     seed_of,
 )
-from safeloader._snapshot.pickling.definitions import look_up
 from safeloader._user_code import namespace_of
 
 # These are copied wherever they are met, unless some code tests them with `is`.
@@ -60,8 +60,8 @@ class _Substitute:
 
 # The constants that some code tests with `is`, by their ids. Both only grow.
 substitutes: dict[int, Any] = {
-    id(np.nan): _Substitute(np.nan, look_up, ("numpy", "nan")),
-    id(math.nan): _Substitute(math.nan, look_up, ("math", "nan")),
+    id(np.nan): _Substitute(np.nan, resolve_name, ("numpy:nan",)),
+    id(math.nan): _Substitute(math.nan, resolve_name, ("math:nan",)),
 }
 compared: dict[int, object] = {}  # tuples and the like, which need only be pickled once
 
@@ -82,7 +82,8 @@ def learn_constants(functions: Iterable[FunctionType], libraries: Iterable[str])
     for module in libraries:
         for name in _compared_in(module):
             if type(value := namespace_of(sys.modules.get(module)).get(name)) is str:
-                substitutes.setdefault(id(value), _Substitute(value, look_up, (module, name)))
+                named = _Substitute(value, resolve_name, (f"{module}:{name}",))
+                substitutes.setdefault(id(value), named)
     return count != len(substitutes) + len(compared)
 
 
@@ -104,11 +105,7 @@ def _value_of(node: ast.expr, function: FunctionType) -> object:
             return function.__globals__.get(name)
         case ast.Attribute(value=owner, attr=name):
             holder = _value_of(owner, function)
-            return (
-                vars(holder).get(name)
-                if isinstance(holder, type)
-                else namespace_of(holder).get(name)
-            )
+            return (vars(holder) if isinstance(holder, type) else namespace_of(holder)).get(name)
     return None
 
 

@@ -7,6 +7,7 @@ import copyreg
 import functools
 import itertools
 import marshal
+import pickle
 import struct
 import types
 import typing
@@ -44,31 +45,29 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     Args:
         attributes: Decides which attributes stay behind. With none, all are sent.
-        read: For the check, the ids of the globals and class attributes to pickle as well.
         copy_devices: Whether to copy device tensors to the host, so that the pickle can be loaded.
         most_instances: How many instances of each class to look at. The others go to `skipped`.
+        read: For the check, the ids of the globals and class attributes to pickle as well.
     """
 
     sends_captured = True  # whether what a local function has captured is in the pickle
+    dump = pickle.Pickler.dump  # cloudpickle's own would hide a RecursionError
 
     def __init__(
         self,
         file: Any,
         modules: ModuleIndex,
         attributes: AttributeFilter | None = None,
-        *,
-        read: Container[int] = (),
         copy_devices: bool = False,
         most_instances: int | None = None,
+        read: Container[int] = (),
     ) -> None:
         self.arrays = Arrays(copy_devices)
         super().__init__(file, protocol=5, buffer_callback=self.arrays.out_of_band)
-        self.modules, self.attributes = modules, attributes
-        self.definitions = definitions.Definitions(modules, read)
+        self.file, self.modules, self.attributes = file, modules, attributes
         self.handles = handles.Handles()
         self.references: list[object] = []  # the objects that the pickle only refers to
-        self.libraries: dict[str, None] = {}  # the library modules that the pickle names
-        self.library_definitions: list[object] = []  # the classes and functions named in them
+        self.library_definitions: list[object] = []  # the classes and functions that it names
         self.opens = False  # whether loading it opens a file
         self.at_start: list[object] = []  # objects that can reach a worker only as it starts
         # A mark for each kind of thing met that plain pickle may be unable to send. The loader
@@ -76,7 +75,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.carried: set[Hashable] = set()
         self.skipped: list[object] = []
         self.substitutes: dict[int, Any] = {}  # by the ids of their originals
-        self._most_instances = most_instances
+        # What a `DatasetPacker` has met, by id. A copy of pickle's memo takes far longer.
+        self.held: dict[int, object] = {}
+        self._most_instances, self._read = most_instances, read
         self._process_objects = instances.process_object_names()
         self._registered = spawning.registered_reducers()
         self._reducers: dict[type, Reducer | None] = {}
@@ -106,27 +107,24 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         """The classes whose instances have been pickled."""
         return [cls for cls in self._reducers if not issubclass(cls, _NOT_DATA)]
 
-    def refer(self, obj: object) -> Reduction:
-        """Reduce an object to its position among the `references`."""
-        self.references.append(obj)
-        return definitions.referred_to, (len(self.references) - 1,)
-
     def reduce_definition(self, definition: Any) -> Reduction | None:
         """Reduce a class, a function, a cached function or a module."""
-        if issubclass(type(definition), types.ModuleType):
-            self.carried.add(namespace_of(definition).get("__name__"))
-        elif type(definition) in copyreg.dispatch_table:
-            if issubclass(type(definition), type):
-                return None
-        elif self.definitions.is_pickled_by_name(definition):
-            if self.modules.is_library(definition):
-                self.libraries[definition.__module__] = None
+        cls, modules = type(definition), self.modules
+        if issubclass(cls, type) and cls in copyreg.dispatch_table:
+            return None
+        if definitions.is_pickled_by_name(definition, modules):
+            if modules.is_library(definition):
                 self.library_definitions.append(definition)
-            is_class = issubclass(type(definition), type)
-            return definitions.reduce_native_class(definition) if is_class else None
-        if self.attributes and type(definition) is types.FunctionType:
+            return definitions.reduce_native_class(definition)
+        if issubclass(cls, types.ModuleType):
+            self.carried.add(namespace_of(definition).get("__name__"))
+        elif not modules.finds(definition):  # closures that are made from one code share a mark
+            self.carried.add(getattr(definition, "__code__", None) or id(definition))
+        if self.attributes and cls is types.FunctionType:
             self.attributes.reach.add([definition])
-        return self.definitions.reduce(definition, self.refer(definition), self.sends_captured)
+        self.references.append(definition)
+        bindings = definitions.bindings_of(definition, modules, self.sends_captured, self._read)
+        return definitions.reference(len(self.references) - 1, bindings)
 
     def restored_attributes(self, obj: object, dropped: dict[str, Any]) -> dict[str, Any]:
         """Choose which of the attributes that an object's hook has dropped to send after all."""
@@ -143,8 +141,6 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             return _noted(adapted)
         if cls is collections.defaultdict:
             return _alone(instances.reduce_default_dict)
-        if cls is torch.Tensor:
-            return Packer._tensor
         for kinds, reducer in _REDUCERS:
             if issubclass(cls, kinds):
                 return reducer
@@ -165,11 +161,10 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if handles.is_process_bound(cls) and instances.has_default_pickling(cls):
             return _alone(handles.refuse)
         if reopen := handles.reducer_for(cls):
-            return _noted(
-                functools.partial(reopen, self.handles), opens=cls.__module__ != "_thread"
-            )
+            opens = cls.__module__ != "_thread"
+            return _noted(functools.partial(reopen, self.handles), opens)
         if definitions.is_wrapt_wrapper(cls):
-            return _noted(self.definitions.wrapt_wrapper)
+            return _noted(functools.partial(definitions.reduce_wrapt_wrapper, self.modules))
         return None
 
     def _instance_reducer(self, cls: type) -> Reducer | None:
@@ -198,13 +193,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return None
 
     def _tensor(self, tensor: torch.Tensor) -> Reduction | None:
-        return self.arrays.tensor(tensor) or self._special_tensor(tensor)
-
-    def _special_tensor(self, tensor: torch.Tensor) -> Reduction | None:
-        """Leave a tensor to torch's own pickling, and note a non-leaf that needs gradients."""
-        if tensor.requires_grad and not tensor.is_leaf:
+        """Reduce a plain tensor. A subclass's, or a sparse one, is left to torch's own pickling."""
+        reduction = self.arrays.tensor(tensor) if type(tensor) is torch.Tensor else None
+        if not reduction and tensor.requires_grad and not tensor.is_leaf:
             self.carried.add("non-leaf tensor")
-        return None
+        return reduction
 
     def _shared_list(self, items: SharedList[Any]) -> Reduction | None:
         self.arrays.shared_owners.append(items)
@@ -219,8 +212,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _at_start(self, marked: AtStart) -> Reduction:
         """List an object that workers must be given as they start, and reduce it to its id."""
-        if not any(known is marked.value for known in self.at_start):
-            self.at_start.append(marked.value)
+        self.at_start.append(marked.value)
         return spawning.given_at_start, (id(marked.value),)
 
     def _sentinel(self, obj: object) -> Reduction | None:
@@ -295,7 +287,7 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (np.ndarray, lambda packer, obj: packer.arrays.ndarray(obj)),
     (torch.UntypedStorage, lambda packer, obj: packer.arrays.storage(obj)),
     (torch.TypedStorage, lambda packer, obj: packer.arrays.typed_storage(obj)),
-    (torch.Tensor, Packer._special_tensor),
+    (torch.Tensor, Packer._tensor),
     (SharedList, Packer._shared_list),
     (DistributedDataParallel, _alone(reduce_distributed)),
     # cloudpickle would drop the file name, which tracebacks need.
@@ -305,9 +297,10 @@ _REDUCERS: list[tuple[Any, Reducer]] = [
     (memoryview, _noted(lambda view: (memoryview, (np.asarray(view),)))),
     (files.FILE_TYPES, _noted(files.reduce_file, opens=True)),
     (types.BuiltinFunctionType, _alone(definitions.reduce_native_function)),
-    (property, _noted(definitions.reduce_property)),
-    (functools.cached_property, _noted(definitions.reduce_cached_property)),
+    (property, _noted(lambda x: None if type(x) is property else instances.reduce_by_parts(x))),
+    # Before Python 3.12 it has a lock, which is held while its value is being computed.
+    (functools.cached_property, _noted(lambda x: (type(x), (x.func,), {"attrname": x.attrname}))),
     (functools.partialmethod, _alone(instances.reduce_by_parts)),
     (struct.Struct, _noted(lambda layout: (struct.Struct, (layout.format,)))),
-    (typing.NewType, _noted(definitions.reduce_new_type)),
+    (typing.NewType, _noted(lambda x: (typing.NewType, (x.__qualname__, x.__supertype__)))),
 ]

@@ -19,7 +19,7 @@ import numpy as np
 from safeloader._interrupts import without_collector
 from safeloader._snapshot.arrays.buffers import Span
 from safeloader._snapshot.keeping.shelf import KeptRef
-from safeloader._snapshot.pickling.pickler import Payload
+from safeloader._snapshot.pickling.payload import Payload
 from safeloader._snapshot.pickling.unpacking import PayloadRef
 from safeloader._transport.backends import bytes_at, libc, uses_proc
 from safeloader._transport.memory import MemoryMap, SharedFile, merge_overlaps

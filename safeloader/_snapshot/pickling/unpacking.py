@@ -127,10 +127,8 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
     True before a module is imported ahead, which may take seconds, and with False afterwards.
     """
     memory, is_first = _Memory(ref), not _overlays
-    state: State
-    state, record, references = pickle.loads(
-        memoryview(MemoryMap(ref.state[0], private=True).buffer).cast("B")[ref.state[1] :]
-    )
+    file, offset = ref.state
+    state: State = pickle.loads(_view(MemoryMap(file, private=True).buffer, offset, file.size))
     _overlays.append(overlay := _overlay if is_first else Overlay(only_adds=True))
     if is_first:
         _import_ahead(state, importing)
@@ -143,8 +141,8 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
         making.at_epochs_end(sys.meta_path.remove, hook)
         overlay.apply()
         set_variables(overlay)
-    record = record._replace(data=memory.dataset)
-    token = find_reference.set(lambda position: overlay.get(references[position]))
+    record = Record(None, "", memory.dataset, 0, state.buffers, False)
+    token = find_reference.set(lambda position: overlay.get(state.references[position]))
     try:
         entries = _kept_entries(ref.kept) if ref.kept else []
         obj, shared = memory.load(record, entries.__getitem__, True)

@@ -36,6 +36,7 @@ from safeloader._inspection.parts import (
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.pickling import identities, instances
+from safeloader._snapshot.pickling.definitions import is_pickled_by_name
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo, find
 from safeloader._snapshot.state.kinds import (
     built_by_metaclass,
@@ -54,6 +55,7 @@ from safeloader._snapshot.state.records import (
     Shadows,
     TooLarge,
     has_identity,
+    out_of_band,
     paths_in,
     refused,
 )
@@ -267,7 +269,7 @@ class Capture:
         """Whether a pickle is to refer to this object, and not hold a copy of it."""
         if kind := self._kind_of(obj):
             is_named = kind in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE)
-            return not (is_named and self.packer.definitions.is_pickled_by_name(obj))
+            return not (is_named and is_pickled_by_name(obj, self.modules))
         key = id(obj)
         if key in self.nodes:
             return has_identity(type(obj)) or type(obj) is tuple or key in identities.compared
@@ -476,7 +478,7 @@ class Capture:
         first_span = self._first_span + len(self.arrays.spans)
         self.arrays.extend(arrays)
         self.at_start += self.packer.at_start
-        buffers = tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
+        buffers = out_of_band(arrays)
         return Record(at_of(path), spell(path), data, first_span, buffers, self.packer.opens)
 
     def _section_for(

@@ -21,15 +21,15 @@ _MOST_SPLITS = 32
 
 
 class Choice:
-    """Finds the nodes that worker code reaches. A large value is pickled when it is reached."""
+    """Finds the nodes that worker code reaches. A large value is pickled when it is reached.
 
-    def __init__(self, table: Capture, reach: Reach) -> None:
+    Its name and its bytes are then added to `sizes`.
+    """
+
+    def __init__(self, table: Capture, reach: Reach, sizes: list[tuple[str, int]]) -> None:
         self.read: dict[int, None] = {}  # the keys that are reached for certain
         self.reached: set[int] = set()  # with those that a computed name may reach
-        self.sizes: list[
-            tuple[str, int]
-        ] = []  # the name and bytes of each large value that is sent
-        self._table, self._reach = table, reach
+        self._table, self._reach, self._sizes = table, reach, sizes
         self._limit, self._done, self._splits = math.inf, 0, 0
         # The values of the attributes that no code names yet, by their holders' class and name.
         self._waiting: dict[tuple[type, str], list[object]] = collections.defaultdict(list)
@@ -110,5 +110,5 @@ class Choice:
                 table.untangle(id(obj))
             if id(obj) not in table.gaps:
                 record = table.nodes[id(obj)]
-                self.sizes.append((record.where, len(record.data)))
+                self._sizes.append((record.where, len(record.data)))
         table.finish()

@@ -1,67 +1,48 @@
-"""In the trainer: takes the steps that `__init__.py` lists, and returns the finished state."""
+"""In the trainer: takes the steps that `__init__.py` lists, and adds the state to a payload."""
 
 from __future__ import annotations
 
+import pickle
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
 
 from safeloader._inspection.ownership import is_users
 from safeloader._inspection.parts import attributes_of
-from safeloader._snapshot.arrays.buffers import Arrays
 from safeloader._snapshot.handles.descriptors import logs_among
-from safeloader._snapshot.pickling.fingerprints import Unsent, fingerprint
+from safeloader._snapshot.pickling.fingerprints import fingerprint
+from safeloader._snapshot.pickling.packer import Packer
+from safeloader._snapshot.pickling.payload import Payload
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.reach import Reach
 from safeloader._snapshot.state.capture import Capture
 from safeloader._snapshot.state.choosing import Choice
 from safeloader._snapshot.state.holes import Holes
-from safeloader._snapshot.state.records import SMALL
-from safeloader._snapshot.state.table import Entry, Record, State
+from safeloader._snapshot.state.records import SMALL, out_of_band
+from safeloader._snapshot.state.table import Record, State
 from safeloader._snapshot.state.watching import Libraries
 
 
-class Described(NamedTuple):
-    """The trainer's state, and what the trainer must keep or report about it."""
+def add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) -> Capture:
+    """Add the trainer's state to a payload whose dataset has just been pickled. Return its table.
 
-    state: State
-    references: list[Entry]  # for the definitions that the dataset's pickle refers to
-    shared: list[object]  # the dataset's objects that the state refers to
-    arrays: Arrays
-    at_start: list[object]
-    definitions: list[object]  # the classes and functions that have tokens
-    unsent: Unsent
-    sizes: list[tuple[str, int]]  # the name and bytes of each large value that is sent
-    lacking: list[tuple[object, bool]]  # as in `Holes`
-    differences: list[str]  # the set-up that workers would lack
-    list_objects: Callable[[], dict[int, object]]  # those that the state describes, by id
-
-
-def describe(
-    modules: ModuleIndex,
-    reach: Reach,
-    held: Mapping[int, Any],
-    arrays: Arrays,
-    references: list[object],
-    goes_on: bool,
-) -> Described:
-    """Describe the state for a dataset that has just been pickled.
+    The state may refer to objects in the dataset's pickle, as when a global is also an attribute of
+    the dataset. A list of these is written as a second pickle after the dataset's, so that a worker
+    gets one object for both places.
 
     Args:
+        packer: Has pickled the dataset.
         reach: Has been given the dataset's classes and functions.
-        held: The objects in the dataset's pickle, by their ids.
-        arrays: The dataset's arrays.
-        references: The definitions that its pickle refers to.
         goes_on: Whether workers do without set-up that cannot be sent, as `pickling="quiet"` asks.
     """
-    table, (main, *others) = Capture(modules, held, arrays), modules.all_users()
+    modules, arrays = packer.modules, packer.arrays
+    packer.held |= {id(obj): obj for obj in arrays.carried_storages()}
+    table, (main, *others) = Capture(modules, packer.held, arrays), modules.all_users()
     libraries = Libraries(table, [main, *others])
     # The script goes last. Its section is made anew each time, and so should own few objects.
     table.add_modules([*(x for x in others if x.file), main])
-    entries = [*map(table.entry, references)]
+    references = [*map(table.entry, packer.references)]
     table.finish()
     orphans = table.add_orphans()
-    choice = Choice(table, reach)
+    choice = Choice(table, reach, payload.large_globals)
     choice.follow()
     variables = libraries.describe(reach, goes_on)
     orphans |= table.add_orphans()
@@ -72,7 +53,7 @@ def describe(
     table.finish()
     choice.follow()
     choice.follow_possible()
-    holes = Holes(table, choice, reach, goes_on)
+    holes = Holes(table, choice, reach, payload, goes_on)
     holes.decide()
     holes.reset_flags()
     calls = [
@@ -84,12 +65,11 @@ def describe(
     sections, inside, shared = table.close()
     records = [key for key in choice.reached if type(table.nodes.get(key)) is Record]
     for key in records:  # in case unpickling fails
-        holes.unsent.add(table.objects[key])
-    holes.unsent.records, holes.unsent.inside = {*table.contents}, table.inside
+        payload.withheld.add(table.objects[key])
+    payload.withheld.records, payload.withheld.inside = {*table.contents}, table.inside
     users = [x for x in sorted(reach.user_modules) if (info := modules.named(x)) and info.imported]
     streams = [x for x in (sys.stdout, sys.stderr) if is_users(x)]  # such as a `Tee`
     logs = logs_among([*holes.imported, *(x for y in streams for x in attributes_of(y).values())])
-    table.at_start += logs
     state = State(
         sections=sections,
         inside=inside,
@@ -100,13 +80,18 @@ def describe(
         calls=calls,
         resets=holes.resets,
         logs=[*map(id, logs)],
+        references=references,
+        buffers=out_of_band(arrays),
         digests=_digests(table, records, {record for record, _ in inside.values()}),
     )
-    definitions = [x for section in table.sections.values() for x in section.definitions]
-    return Described(
-        *(state, entries, shared, table.arrays, table.at_start, definitions, holes.unsent),
-        *(choice.sizes, holes.lacking, libraries.differences, table.all_objects),
-    )
+    packer.dump(shared)  # the packer has seen them all, so this points back
+    if arrays.copies_devices:  # or else nobody will load it
+        payload.state = pickle.dumps(state, 5)
+    payload.state_arrays, payload.read = table.arrays, {*state.read}
+    payload.definitions = [x for section in table.sections.values() for x in section.definitions]
+    payload.at_start += [*table.at_start, *logs]
+    payload.differences += [*libraries.differences, *table.arrays.differences()]
+    return table
 
 
 def library_modules(modules: ModuleIndex, reach: Reach) -> list[str]:

@@ -22,7 +22,8 @@ from safeloader._inspection.ownership import is_user_class, is_users
 from safeloader._inspection.parts import ENTRIES, attributes_of, base_of
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._snapshot.handles.descriptors import with_wrapped
-from safeloader._snapshot.pickling.fingerprints import Unsent, shows_its_state
+from safeloader._snapshot.pickling.fingerprints import shows_its_state
+from safeloader._snapshot.pickling.payload import Payload
 from safeloader._snapshot.program import adapters, first_use, lines
 from safeloader._snapshot.program.first_use import UNSET, FirstUse
 from safeloader._snapshot.program.reach import Reach
@@ -52,13 +53,13 @@ class Holes:
     With `goes_on`, a worker uses its own object even if that lacks the effect of a call.
     """
 
-    def __init__(self, table: Capture, choice: Choice, reach: Reach, goes_on: bool) -> None:
+    def __init__(
+        self, table: Capture, choice: Choice, reach: Reach, payload: Payload, goes_on: bool
+    ) -> None:
         self.resets: list[Reset] = []
         self.calls: list[adapters.Registration] = []
-        self.unsent = Unsent()
         self.imported: list[object] = []  # the objects of which a worker's import makes its own
-        # Each unsent object that workers read, and whether they have no replacement for it.
-        self.lacking: list[tuple[object, bool]] = []
+        self._withheld, self._lacking = payload.withheld, payload.unsent
         self._table, self._choice, self._reach, self._goes_on = table, choice, reach, goes_on
         self._making = FirstUse(reach.functions)
 
@@ -107,20 +108,20 @@ class Holes:
             is_replaced = True
         elif is_reached and not is_large:
             if not any(map(self._gives, found)) and self._remake(path):
-                self.lacking += [(obj, False)] * is_read
+                self._lacking += [(obj, False)] * is_read
                 for contents in self._table.contents.values():  # a cache may hold it too
                     if (other := contents.paths.get(key)) and at_of(other) != hole.at:
                         self._remake(other)
                 return hole
             is_replaced |= self._is_reopened(path)
         if is_read:
-            self.lacking.append((obj, is_replaced or not self._is_imported(path)))
+            self._lacking.append((obj, is_replaced or not self._is_imported(path)))
         if path is None or is_replaced:
             return hole
         if self._is_imported(path):
             self.imported += with_wrapped(obj) if is_reached and not is_large else [obj]
         if is_large or not is_reached or shows_its_state(obj):
-            self.unsent.add(obj)
+            self._withheld.add(obj)
             return hole._replace(use=Use.OWN_IF_EQUAL)
         hole = hole._replace(use=Use.OWN, prunes=True, companions=_companions(path))
         if base_of(type(obj)) is None:
@@ -133,7 +134,7 @@ class Holes:
                 raise_if_from_handler(error)
                 continue
             return hole._replace(parts=parts, needs={} if self._goes_on else self._needs(obj, path))
-        self.unsent.add(obj)
+        self._withheld.add(obj)
         return hole._replace(use=Use.OWN_IF_EQUAL)
 
     def _gives(self, line: lines.Line) -> bool:

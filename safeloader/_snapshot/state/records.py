@@ -121,8 +121,7 @@ class RecordPacker(Packer):
     def __init__(
         self, modules: ModuleIndex, copy_devices: bool, has_node: Callable[[object], bool]
     ) -> None:
-        self._file = _Limited()
-        super().__init__(self._file, modules, copy_devices=copy_devices)
+        super().__init__(_Limited(), modules, copy_devices=copy_devices)
         self.arrays.by_storage = True
         self._has_node = has_node
 
@@ -145,9 +144,9 @@ class RecordPacker(Packer):
         return self._pickle()
 
     def _pickle(self) -> tuple[bytes, Arrays, Contents]:
-        self._file.seek(0)
-        self._file.truncate()
-        self._file.room, self._contents = self._limit, Contents()
+        self.file.seek(0)
+        self.file.truncate()
+        self.file.room, self._contents = self._limit, Contents()
         self._met: dict[int, object] = {}
         self._inner: dict[int, object] = {}
         self._copies: dict[int, object] = {}
@@ -155,24 +154,24 @@ class RecordPacker(Packer):
         self.at_start, self.opens = [], False
         self.handles.met_held_lock = self._limit < math.inf  # wait only for what workers read
         try:
-            pickle.Pickler.dump(self, self._root)
+            self.dump(self._root)
             in_arrays = sum(size for _, size in self.arrays.spans)
             if self.arrays.lost_sharing and self._limit < math.inf:
                 raise TooLarge  # so that a copy is made only for code that reads it
-            self._contents.size = self._file.tell() + in_arrays
-            if in_arrays > self._file.room:
+            self._contents.size = self.file.tell() + in_arrays
+            if in_arrays > self.file.room:
                 raise TooLarge
-            self._file.room, self._contents.inner = math.inf, [*self._inner.values()]
-            pickle.Pickler.dump(self, tuple(self._contents.inner))
+            self.file.room, self._contents.inner = math.inf, [*self._inner.values()]
+            self.dump(tuple(self._contents.inner))
         finally:
             self._met, self._inner, arrays = {}, {}, self.arrays.take()
             self.memo: Any = {}  # `clear_memo` would take as long as the largest value did
-        return self._file.getvalue(), arrays, self._contents
+        return self.file.getvalue(), arrays, self._contents
 
     def persistent_id(self, obj: Any) -> Any:
         """Count an object against the budget. Return its key if it has a node of its own."""
         cls, key = type(obj), id(obj)
-        self._file.room -= _BYTES_FOR_AN_OBJECT
+        self.file.room -= _BYTES_FOR_AN_OBJECT
         if cls in PLAIN:
             return self.substitutes.get(key)
         if key not in self._met:
@@ -182,7 +181,7 @@ class RecordPacker(Packer):
                 self._contents.referred[key] = obj
                 return key
             is_many = self._shadows is Shadows.HANDLES_AND_CODE and len(self._met) > MANY_OBJECTS
-            if self._file.room < 0 or is_many:
+            if self.file.room < 0 or is_many:
                 raise TooLarge
             if cls in CONTAINERS and len(obj) * _BYTES_FOR_AN_OBJECT > self._limit:
                 if obj is self._root or self._shadows:
@@ -292,6 +291,11 @@ class RecordPacker(Packer):
             private = [x for x, y in attributes.items() if x[:1] == "_" and type(y) not in PLAIN]
             attributes |= {name: Shadow(type(attributes[name]).__name__) for name in private}
         return Shadow, (type(obj).__name__,), {"items": items_of(obj), "attributes": attributes}
+
+
+def out_of_band(arrays: Arrays) -> tuple[tuple[int, int], ...]:
+    """The span and size of each out-of-band buffer of a pickle."""
+    return tuple((span, arrays.spans[span][1]) for span in arrays.buffer_spans)
 
 
 def paths_in(

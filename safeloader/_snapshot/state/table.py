@@ -83,7 +83,7 @@ class Record(NamedTuple):
 
     at: At | None
     where: str
-    data: bytes
+    data: bytes | memoryview
     first_span: int
     buffers: tuple[tuple[int, int], ...]  # the span and size of each out-of-band buffer
     opens: bool  # whether loading it opens a file
@@ -150,5 +150,7 @@ class State(NamedTuple):
     calls: list[tuple[str, Entry, list[Entry], bool]]
     resets: list[Reset]
     logs: list[int]  # the keys of the descriptors from `logs_among`, as a worker was given them
+    references: list[Entry]  # the definitions that the dataset's pickle refers to
+    buffers: tuple[tuple[int, int], ...]  # as in a `Record`, for the dataset's pickle
     # The fingerprints of the records for which a worker's own equal object is better than a copy.
     digests: dict[int, bytes]
