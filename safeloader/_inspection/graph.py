@@ -287,3 +287,12 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from nested_code(constant)
+
+
+def reachable(starts: Iterable[_T], neighbours: Callable[[_T], Iterable[_T]]) -> set[_T]:
+    """Collect `starts`, their neighbours, those neighbours' neighbours, and so on."""
+    found, new = set[_T](), {*starts}
+    while new:
+        found |= new
+        new = {neighbour for each in new for neighbour in neighbours(each)} - found
+    return found

@@ -153,11 +153,8 @@ def _content_and_parts(obj: Any) -> tuple[Any, list[Any]]:
         return repr(obj).partition(" object at ")[0].encode(), gc.get_referents(obj)
     if cls is CACHED_FUNCTION:
         return b"", [obj.__wrapped__, *cache_entries(obj)]
-    if (
-        issubclass(cls, torch.Tensor)
-        and obj.layout is torch.strided
-        and not (obj.is_meta or obj.is_nested)
-    ):
+    is_strided = issubclass(cls, torch.Tensor) and obj.layout is torch.strided
+    if is_strided and not (obj.is_meta or obj.is_nested):
         flat = obj.detach().as_subclass(torch.Tensor).cpu().contiguous().reshape(-1)
         facts = [str(obj.dtype), tuple(obj.shape), obj.requires_grad, namespace_of(obj)]
         return flat.view(torch.uint8).numpy(), facts

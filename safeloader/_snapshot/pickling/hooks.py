@@ -7,6 +7,7 @@ that may be a handle, and that the class makes again by itself, is left to the c
 
 from __future__ import annotations
 
+import collections
 import copyreg
 from types import FunctionType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeloader._inspection.graph import ATOMS, Reduction, class_attribute, per_class
+from safeloader._inspection.graph import ATOMS, Reduction, class_attribute, per_class, reachable
 from safeloader._inspection.names import names_used_by
 from safeloader._inspection.ownership import is_user_class, user_methods
 from safeloader._inspection.parts import attributes_of, set_attribute, set_attributes
@@ -38,10 +39,8 @@ def dropped_attributes(obj: object, reduction: Reduction) -> dict[str, Any]:
     sent = state if type(state) is dict else {}
     if has_users_hook(cls):
         found = {x: y for x, y in attributes_of(obj).items() if sent.get(x, sent) is not y}
-        lazy, computed = (
-            _made_again(cls)[0],
-            _made_again(cls)[1 + (reduction[0] not in _MAKE_BLANK)],
-        )
+        lazy, by_setstate, by_constructor = _made_again(cls)
+        computed = by_setstate if reduction[0] in _MAKE_BLANK else by_constructor
         return {
             name: value
             for name, value in found.items()
@@ -77,18 +76,17 @@ def _made_again(cls: type) -> tuple[set[str], set[str], set[str]]:
     methods = [*user_methods(cls)]
     stored = {x.name for each in methods for x in assignments_in_function(each.__code__)}
     lazy = {x for x in {*stored, *vars(cls)} if FirstUse(methods).before_first_use(x, {}, cls)}
+    names = collections.defaultdict[str, set[str]](set)  # in the methods of each name
+    for each in methods:
+        names[each.__name__].update(each.__code__.co_names)
 
-    def made_by(called: set[str]) -> set[str]:
-        while (
-            more := {x for m in methods if m.__name__ in called for x in m.__code__.co_names}
-            - called
-        ):
-            called |= more
+    def made_by(*first: str) -> set[str]:
+        called = reachable(first, names.__getitem__)
         run = [each.__code__ for each in methods if each.__name__ in called]
         found = (x for code in run for x in assignments_in_function(code))
         return {x.name for x in found if x.given is Given.RESULT and not x.fills}
 
-    return lazy, made_by({"__setstate__"}), made_by({"__setstate__", "__init__", "__post_init__"})
+    return lazy, made_by("__setstate__"), made_by("__setstate__", "__init__", "__post_init__")
 
 
 def with_attributes(obj: object, reduction: Reduction, attributes: dict[str, Any]) -> Reduction:

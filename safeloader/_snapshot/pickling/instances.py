@@ -66,18 +66,6 @@ def process_object(name: str) -> object:
     return _process_objects()[name]
 
 
-class _Process:
-    """Has this process's own objects as its attributes, so that a node can name them."""
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return process_object(name)
-
-
-PROCESS = _Process()
-
-
 def process_object_names() -> dict[int, str]:
     """The names that `process_object` takes, by the id of the object."""
     return {id(value): name for name, value in _process_objects().items()}

@@ -95,10 +95,10 @@ def runs_a_librarys_code(bases: list[type]) -> bool:
 # ---- Messages ----
 
 
-def name_of(owner: Any, name: str) -> str:
-    """Spell a name of an owner, as in `app.config.FONTS` or `Settings.font`."""
-    start = owner.get("__name__") if type(owner) is dict else getattr(owner, "__qualname__", None)
-    return f"{start or getattr(owner, '__name__', type(owner).__name__)}.{name}"
+def label_of(owner: Any) -> str:
+    """What messages call a module, its globals, a definition or an instance."""
+    names = owner if type(owner) is dict else namespace_of(owner)
+    return str(getattr(owner, "__qualname__", None) or names.get("__name__", type(owner).__name__))
 
 
 def why_it_failed(error: Exception, owner: Any, name: str) -> str:

@@ -153,8 +153,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in self.dispatch_table and not instances.forwards_attributes(cls):
             self.carried.add(cls)
             return None
-        chosen = self._instance_reducer(cls)
-        return _filtered(chosen) if self.attributes and self.attributes.applies_to(cls) else chosen
+        if self.attributes and self.attributes.applies_to(cls):
+            return _filtered(self._instance_reducer(cls), self.attributes)
+        return self._instance_reducer(cls)
 
     def _handle_reducer(self, cls: type) -> Reducer | None:
         """Choose the reducer for a handle, a process-bound object or a wrapt proxy, or None."""
@@ -253,17 +254,10 @@ def _noted(reduce: Callable[[Any], Reduction | None], opens: bool = False) -> Re
     return reducer
 
 
-def _filtered(inner: Reducer | None) -> Reducer:
-    """Wrap one class's reducer, so that the packer's `AttributeFilter` can leave attributes out."""
+def _filtered(inner: Reducer | None, attributes: AttributeFilter) -> Reducer:
+    """Wrap one class's reducer, so that the filter can leave attributes out."""
     numbers = itertools.count()
-
-    def reducer(packer: Packer, obj: Any) -> Any:
-        reduction, number = inner and inner(packer, obj), next(numbers)
-        if packer.attributes and packer.attributes.wants(type(obj), number):
-            return packer.attributes.apply(obj, reduction or obj.__reduce_ex__(5), number)
-        return reduction
-
-    return reducer
+    return lambda packer, obj: attributes.apply(obj, inner and inner(packer, obj), next(numbers))
 
 
 def _bounded(inner: Reducer | None, most: int) -> Reducer:

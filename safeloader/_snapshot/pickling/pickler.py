@@ -92,16 +92,9 @@ def attribute_filter(
     return AttributeFilter(roots, modules, functools.partial(_can_pickle, modules), hints)
 
 
-class _Discard:
-    """A file that throws away whatever is written to it."""
-
-    def write(self, data: bytes) -> None:
-        pass
-
-
 def _can_pickle(modules: ModuleIndex, value: object) -> bool:
     try:
-        Packer(_Discard(), modules).dump(value)
+        Packer(io.BytesIO(), modules).dump(value)
     except Exception as error:
         raise_if_from_handler(error)
         return False

@@ -41,6 +41,11 @@ def value_of(stand_in: StandIn) -> Any:
     return object.__getattribute__(stand_in, "_StandIn__find")()
 
 
+def resolved(value: Any) -> Any:
+    """The value itself, or the one that it stands for."""
+    return value_of(value) if issubclass(type(value), StandIn) else value
+
+
 def _pass_on(use: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
     """Make a special method for `StandIn`, which calls `use` on the real value.
 
@@ -76,9 +81,7 @@ def _as_tensor_argument(function: Any, _types: object, args: Any = (), kwargs: A
     """Call a torch function, with each stand-in among its arguments replaced by the real value."""
 
     def real(value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(real, value))
-        return value_of(value) if issubclass(type(value), StandIn) else value
+        return type(value)(map(real, value)) if type(value) in (list, tuple) else resolved(value)
 
     return function(*real(args), **{name: real(x) for name, x in (kwargs or {}).items()})
 

@@ -30,8 +30,7 @@ from safeloader._inspection.ownership import is_user_class
 from safeloader._inspection.parts import attributes_of, written_in_python
 from safeloader._snapshot.pickling import hooks, instances
 from safeloader._snapshot.pickling.stand_ins import Withheld
-from safeloader._snapshot.program import first_use
-from safeloader._snapshot.program.first_use import UNSET
+from safeloader._snapshot.program.first_use import UNSET, FirstUse, may_have_settings
 from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.reach import NAMESPACES, Reach, is_indexed
 from safeloader._user_code import namespace_of
@@ -134,12 +133,14 @@ class AttributeFilter:
         self.reach.add_class(cls)
         return True
 
-    def wants(self, cls: type, number: int) -> bool:
-        """Whether to look at the attributes of an instance, the `number`th of its class."""
-        return number < _FIRST_INSTANCES or cls.__qualname__ in self._hints.suspect
-
     def apply(self, obj: object, reduction: Any, number: int) -> Any:
-        """Return `obj`'s reduction, with a stand-in for each attribute that stays behind."""
+        """Return `obj`'s reduction, with a stand-in for each attribute that stays behind.
+
+        `obj` is the `number`th instance of its class. A `reduction` of None means pickle's own.
+        """
+        if number >= _FIRST_INSTANCES and type(obj).__qualname__ not in self._hints.suspect:
+            return reduction
+        reduction = reduction or obj.__reduce_ex__(5)
         if type(reduction) is not tuple or len(reduction) < 3:
             return reduction
         return *reduction[:2], self._filter(obj, reduction[2], number), *reduction[3:]
@@ -163,16 +164,13 @@ class AttributeFilter:
         If the user's hook drops one that worker code reads and that cannot be sent, its value is a
         stand-in, since going on without it might change the samples.
         """
-        cls, found = type(obj), {}
+        cls, found, is_users = type(obj), {}, hooks.has_users_hook(type(obj))
         for name, value in dropped.items():
-            is_users = hooks.has_users_hook(cls)
             if is_users and not self._is_read(cls, name):
                 self._dropped.add((cls, name))
             elif type(value) in graph.ATOMS:
                 found[name] = value
-            elif is_users and first_use.FirstUse(self.reach.functions).before_first_use(
-                name, {}, cls
-            ):
+            elif is_users and FirstUse(self.reach.functions).before_first_use(name, {}, cls):
                 continue
             elif (is_users or not training_kind(value)) and self._can_pickle(value):
                 found[name] = value
@@ -211,9 +209,9 @@ class AttributeFilter:
         fill as a cache loses its unpicklable entries, and a `threading.local` is sent empty. The
         result is empty if nothing is to be replaced.
         """
-        value, making = state[name], first_use.FirstUse(self.reach.functions)
+        value, making = state[name], FirstUse(self.reach.functions)
         reset = making.before_first_use(name, state, type(obj))
-        if reset and is_user_class(type(value)) and first_use.may_have_settings(value):
+        if reset and is_user_class(type(value)) and may_have_settings(value):
             return {}
         is_cache = not reset and type(value) is dict and making.is_filled(name)
         own = attributes_of(value) if type(value) is threading.local else None

@@ -19,12 +19,12 @@ import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._inspection.changes import Ledger
-from safeloader._inspection.graph import Node, Step, per_code
+from safeloader._inspection.graph import Node, Step, per_code, reachable
 from safeloader._inspection.ownership import is_users
 from safeloader._inspection.parts import (
     attributes_of,
@@ -44,8 +44,8 @@ from safeloader._snapshot.state.kinds import (
     is_plain,
     is_sealed,
     kind_of_instances,
-    label_of,
     registrations,
+    root_label,
 )
 from safeloader._snapshot.state.records import (
     MANY_OBJECTS,
@@ -62,6 +62,7 @@ from safeloader._snapshot.state.records import (
 from safeloader._snapshot.state.table import (
     DEFINITIONS_OF,
     KEEP,
+    PROCESS,
     VALUES_OF,
     Entry,
     Kind,
@@ -76,6 +77,7 @@ from safeloader._transport import forks, tokens
 from safeloader._user_code import namespace_of
 
 _CLASS_BODY = "__module__", "__doc__", "__slots__", "__orig_bases__", "_type_", "_length_"
+_NAMED_KINDS = Kind.CLASS, Kind.FUNCTION, Kind.CACHE  # these have a `__qualname__`
 _TABLES = list, dict, collections.defaultdict, collections.OrderedDict
 _LONGEST_PATH = 32  # steps. Each node spells out its path, so a long chain would take square time
 _marshalled = per_code(marshal.dumps)
@@ -209,11 +211,8 @@ class Capture:
         shared = sorted(referred.difference(self.nodes, inside))
         inside |= {key: (None, position) for position, key in enumerate(shared)}
         # A kept section must not keep alive what the program deletes, such as a model.
-        passing = {
-            *shared,
-            *self.gaps,
-            *(key for key, x in self.contents.items() if not x.is_steady),
-        }
+        unsteady = (key for key, x in self.contents.items() if not x.is_steady)
+        passing = {*shared, *self.gaps, *unsteady}
         for section in self.sections.values():
             if not section.frozen:
                 is_kept = section.ledger and passing.isdisjoint(section.refers)
@@ -268,8 +267,7 @@ class Capture:
     def _has_node(self, obj: object) -> bool:
         """Whether a pickle is to refer to this object, and not hold a copy of it."""
         if kind := self._kind_of(obj):
-            is_named = kind in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE)
-            return not (is_named and is_pickled_by_name(obj, self.modules))
+            return not (kind in _NAMED_KINDS and is_pickled_by_name(obj, self.modules))
         key = id(obj)
         if key in self.nodes:
             return has_identity(type(obj)) or type(obj) is tuple or key in identities.compared
@@ -282,7 +280,7 @@ class Capture:
 
     def _name_in_library(self, obj: Any) -> Named | None:
         if name := self._process_objects.get(id(obj)):
-            return Named(instances.__name__, f"PROCESS.{name}")
+            return Named(PROCESS, name)
         if self._kind_of(obj) is Kind.SCOPE:
             module = self.modules.of_namespace(obj)
             return Named(module.name, "__dict__") if module.library else None
@@ -319,7 +317,7 @@ class Capture:
             section.ledger.add(obj)
         is_split = kind is Kind.INSTANCE and not isinstance(obj, enum.Enum)
         goes_on = is_split and path and path.depth < _LONGEST_PATH
-        root = path if goes_on and path else Node.root(label_of(kind, obj, path), obj)
+        root = path if goes_on and path else Node.root(root_label(kind, obj, path), obj)
 
         def entry(value: object, *steps: Any) -> Entry:
             if is_plain(value):
@@ -366,18 +364,15 @@ class Capture:
         is_imported_class = kind is Kind.CLASS and self.modules.finds(obj)
         kept = built_by_metaclass(obj, names) if is_imported_class else ()
         entries = {name: KEEP if name in kept else entry(x, name) for name, x in names.items()}
-        self.put(
-            obj, Owner(kind, None if is_split else at_of(path), shell, entries, token), section
-        )
+        at = None if is_split else at_of(path)
+        self.put(obj, Owner(kind, at, shell, entries, token), section)
 
     def _home(self, kind: Kind, obj: Any, section: Section) -> tuple[Node, str | None] | None:
         """The place at which a definition's own name leads to it, and the name of its section."""
         if kind is Kind.INSTANCE and isinstance(obj, enum.Enum):
             members = Node(None, Node.root("", type(obj)), Step.ATTRIBUTE, "_member_map_")
             return Node(obj, members, Step.ITEM, obj._name_), None
-        if kind not in (Kind.CLASS, Kind.FUNCTION, Kind.CACHE) or not self.modules.holds(
-            obj, False
-        ):
+        if not (kind in _NAMED_KINDS and self.modules.holds(obj, wrapped=False)):
             return None
         module = self.modules.of_definition(obj)
         assert module is not None
@@ -421,10 +416,10 @@ class Capture:
                 holders[part].add(holder)
             return found
 
-        _reachable(key, parts)
+        reachable([key], parts)
         if not holders[key]:
             return
-        circle = _reachable(key, holders.__getitem__)
+        circle = [key, *reachable([key], holders.__getitem__) - {key}]
         members = [(self.objects[x], *self._places.pop(x)) for x in circle]
         for obj, _, section in members:
             section.ledger = None
@@ -529,15 +524,6 @@ class Capture:
             if id(node.obj) not in self.nodes or type(error) is TooLarge:
                 place = self._pending.get(id(node.obj), (None, None))[1] or (path and node)
                 self.put(node.obj, Gap(node.obj, place, error, section), section)
-
-
-def _reachable(start: int, neighbours: Callable[[int], set[int]]) -> list[int]:
-    """List `start` and then each key that it leads to."""
-    found, seen = [start], {start}
-    for key in found:
-        found += (new := neighbours(key) - seen)
-        seen |= new
-    return found
 
 
 def _outline(table: Any) -> object:

@@ -26,10 +26,9 @@ from safeloader._snapshot.state.table import DELETE, KEEP, Named, Variable
 
 def set_variables(overlay: Overlay) -> None:
     """Set the variables of the libraries that are imported. The others wait for `ImportHook`."""
-    due = [x for x in overlay.state.variables if x.owner.module in sys.modules]
-    overlay.state.variables[:] = [
-        x for x in overlay.state.variables if x.owner.module not in sys.modules
-    ]
+    waiting = overlay.state.variables
+    due = [x for x in waiting if x.owner.module in sys.modules]
+    waiting[:] = [x for x in waiting if x.owner.module not in sys.modules]
     for variable in due:
         _set_variable(overlay, variable)
 

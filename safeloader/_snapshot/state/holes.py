@@ -165,9 +165,8 @@ class Holes:
     def _for_compiled(self, obj: Any, path: Node, hole: Hole) -> Hole:
         """Repeat each setter that the trainer calls on a compiled object, or else refuse it."""
         for call in self._trainers_calls(path):
-            if call.receiver == _variable_name(path) and (
-                repeat := adapters.by_getter(obj, call.name)
-            ):
+            is_direct = call.receiver == _variable_name(path)
+            if is_direct and (repeat := adapters.by_getter(obj, call.name)):
                 self.calls.append(repeat)
             elif not (self._goes_on or _NO_SETUP.match(call.name)):
                 return hole._replace(use=Use.ERROR, why=call.lost())
@@ -261,9 +260,8 @@ def _assigning_lines(path: Node, everywhere: bool, with_fills: bool) -> list[lin
         if type(node.key) is str and node.parent and node.key != "cell_contents":
             scope: Any = node.parent.obj
             is_global = node.step is Step.ATTRIBUTE and type(scope) is dict
-            every = lines.that_assign(
-                node.key, scope.get("__file__") if is_global else None, everywhere
-            )
+            home = scope.get("__file__") if is_global else None
+            every = lines.that_assign(node.key, home, everywhere)
             found += [each for each in every if is_item or not each.assignment.fills]
         is_item = node.step is not Step.ATTRIBUTE
     return found

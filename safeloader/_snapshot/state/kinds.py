@@ -11,21 +11,11 @@ from typing import Any
 
 from safeloader._inspection.graph import Node, per_class
 from safeloader._inspection.ownership import is_generated, is_user_class
-from safeloader._inspection.parts import (
-    CACHED_FUNCTION,
-    PLAIN,
-    base_of,
-)
-from safeloader._snapshot.pickling import identities, instances
+from safeloader._inspection.parts import CACHED_FUNCTION, PLAIN, base_of
+from safeloader._snapshot.pickling import identities, instances, making
 from safeloader._snapshot.program.reach import NAMESPACES
-from safeloader._snapshot.state.records import (
-    SMALL,
-)
-from safeloader._snapshot.state.table import (
-    Kind,
-    spell,
-)
-from safeloader._user_code import namespace_of
+from safeloader._snapshot.state.records import SMALL
+from safeloader._snapshot.state.table import Kind, spell
 
 _COLLATED = collections.abc.Mapping, collections.abc.Sequence  # default_collate asks about these
 
@@ -66,13 +56,12 @@ def is_sealed(cls: type) -> bool:
     return not (is_open or is_user_class(cls))
 
 
-def label_of(kind: Kind, obj: Any, path: Node | None) -> str:
-    """What messages call an owner. A cell has the name of its variable."""
+def root_label(kind: Kind, obj: Any, path: Node | None) -> str:
+    """The name with which the paths inside an owner begin. A cell has that of its variable."""
     if kind is Kind.CELL and path and (function := path.chain()[0]).obj is not obj:
         names = getattr(getattr(function.obj, "__code__", None), "co_freevars", None)
         return f"{function.key}.{names[path.key]}" if names else spell(path)
-    names = obj if kind is Kind.SCOPE else namespace_of(obj)
-    return str(getattr(obj, "__qualname__", None) or names.get("__name__") or type(obj).__name__)
+    return making.label_of(obj)
 
 
 def registrations(cls: type) -> list[tuple[type, type]]:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from typing import Any
 
 from safeloader._inspection.changes import Ledger, Saved
-from safeloader._inspection.graph import Edge, Node, walk
+from safeloader._inspection.graph import Edge, Node, reachable, walk
 from safeloader._inspection.parts import (
     ABSENT,
     COLLECTIONS,
@@ -80,8 +80,9 @@ class Merge:
             return found
 
         shadows = [x.obj for x in walk({"": copy}, edges) if type(x.obj) is Shadow]
-        self._incomplete = _leading_to(shadows, holders)
-        self._with_handles = _leading_to([x for x in shadows if x.attributes is None], holders)
+        compiled = [x for x in shadows if x.attributes is None]
+        self._incomplete = reachable(map(id, shadows), holders.__getitem__)
+        self._with_handles = reachable(map(id, compiled), holders.__getitem__)
         result = self._merge(own, copy, in_place)
         for pair in self._pending:  # grows
             self._update(*pair)
@@ -126,11 +127,7 @@ class Merge:
         is_shadow = type(new) is Shadow
         items = new.items if is_shadow else items_of(new)
         if len(items) < _LONG or id(new) in self._incomplete:
-            items = (
-                self._entries(saved.items, items)
-                if is_mapping(own)
-                else self._members(saved, items)
-            )
+            items = self._entries(saved, items) if is_mapping(own) else self._members(saved, items)
         if not are_same(items, saved.items):
             set_items(own, items)
         attributes = new.attributes if is_shadow else attributes_of(new)
@@ -153,9 +150,9 @@ class Merge:
             set_attribute(own, name, ABSENT)
         self._ledger.add(own)
 
-    def _entries(self, own: list[Any], new: list[Any]) -> list[Any]:
+    def _entries(self, saved: Saved, new: list[Any]) -> list[Any]:
         """The keys and values that a mapping is to have, alternating."""
-        left, found = dict(zip(own[::2], own[1::2], strict=True)), []
+        left, found = dict(zip(saved.items[::2], saved.items[1::2], strict=True)), []
         for key, value in zip(new[::2], new[1::2], strict=True):
             if id(key) not in self._incomplete:
                 mine = left.pop(key, ABSENT)
@@ -167,10 +164,7 @@ class Merge:
         # An entry that only the worker has may come from a plug-in that only it has imported.
         # A key that is an address or an instance differs between processes, and tells nothing.
         pruned = (str, bytes, tuple, *DEFINITIONS) if self._prunes else ()
-        return [
-            *found,
-            *(x for pair in left.items() if not isinstance(pair[0], pruned) for x in pair),
-        ]
+        return found + [x for pair in left.items() if not isinstance(pair[0], pruned) for x in pair]
 
     def _members(self, saved: Saved, new: list[Any]) -> list[Any]:
         """The items that a list, a deque or a set is to have."""
@@ -207,12 +201,3 @@ def _is_process_number(name: str, own: object, value: object) -> bool:
         return False
     is_descriptor = not {"fd", "fileno"}.isdisjoint(name.split("_"))
     return is_descriptor or (own in _ADDRESSES and value in _ADDRESSES)
-
-
-def _leading_to(objects: list[Any], holders: dict[int, list[int]]) -> set[int]:
-    """The ids of these objects, of their holders, of those holders' holders, and so on."""
-    found, new = set[int](), {*map(id, objects)}
-    while new:
-        found |= new
-        new = {holder for key in new for holder in holders.get(key, ())} - found
-    return found

@@ -17,7 +17,7 @@ import marshal
 import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from safeloader._inspection.parts import (
     ABSENT,
@@ -33,14 +33,16 @@ from safeloader._inspection.parts import (
 )
 from safeloader._snapshot.pickling import making
 from safeloader._snapshot.pickling.fingerprints import fingerprint
-from safeloader._snapshot.pickling.instances import hook_owners
-from safeloader._snapshot.pickling.stand_ins import Refusal, StandIn, refuse, value_of
+from safeloader._snapshot.pickling.instances import hook_owners, process_object
+from safeloader._snapshot.pickling.making import label_of
+from safeloader._snapshot.pickling.stand_ins import Refusal, StandIn, refuse, resolved
 from safeloader._snapshot.program.modules import find
 from safeloader._snapshot.state.merging import UNMATCHED, Merge
 from safeloader._snapshot.state.records import has_identity
 from safeloader._snapshot.state.sections import Applied, Later, Sections
 from safeloader._snapshot.state.table import (
     KEEP,
+    PROCESS,
     At,
     Entry,
     Hole,
@@ -109,7 +111,8 @@ class Overlay(Sections):
         self._replaced, self.borrowed, self.originals, self.with_finalizers = [], [], {}, []
 
     def _make(self, key: int, node: Any, force: bool) -> Any:
-        return _MAKERS[type(node)](self, key, node, force)
+        makers = {Owner: self._owner, Named: self._named, Record: self._record, Hole: self._hole}
+        return cast(Any, makers[type(node)])(key, node, force)
 
     # ---- Owners ----
 
@@ -117,17 +120,12 @@ class Overlay(Sections):
         if self._only_adds and node.token in tokens.copies:
             return tokens.copies[node.token]
         section = self._section_of[key]
-
-        def get(entry: Entry, force: bool = force) -> Any:
-            value = self.get(entry, force, section)
-            return value_of(value) if issubclass(type(value), StandIn) else value
-
         if node.at and not force and self._is_in_missing_module(node.at[0]):
             raise Later
         own = self.own(node.at)
         own = own.__func__ if type(own) in (staticmethod, classmethod) else own
         own = ABSENT if id(own) in self._claimed else own
-        obj, is_own = _SHELLS[node.kind](self, section, own, get, force, node.shell)
+        obj, is_own = self._from_shell(node, own, section, force)
         if key in self.made:  # its shell refers to it
             return self.made[key]
         self.made[key] = obj
@@ -142,13 +140,12 @@ class Overlay(Sections):
         if is_own and node.kind is not Kind.MODULE:
             self._claimed.add(id(obj))
             section.undos.append(functools.partial(self._put_back, obj, self._before[key]))
-        fill = functools.partial(self._fill, key, node, section)
         # Modules refer to each other in long chains, and so may instances.
         is_imported = node.kind is Kind.SCOPE and is_own and node.shell.is_importable
         if is_imported or (node.kind is Kind.INSTANCE and self._depth > _DEEPEST):
-            self._unfilled.append(fill)
+            self._unfilled.append(functools.partial(self._fill, key, node, section))
         elif node.kind is not Kind.MODULE:
-            fill()
+            self._fill(key, node, section)
         return obj
 
     def _is_in_missing_module(self, key: int) -> bool:
@@ -195,10 +192,9 @@ class Overlay(Sections):
 
         def use() -> Any:
             try:
-                found = self.get(entry, True, section)
+                found = resolved(self.get(entry, True, section))
             except Later:
-                refuse(making.name_of(obj, name), _TOO_EARLY if self._held is None else _CIRCULAR)
-            found = value_of(found) if issubclass(type(found), StandIn) else found
+                refuse(f"{label_of(obj)}.{name}", _TOO_EARLY if self._held is None else _CIRCULAR)
             if _names_of(obj).get(name) is value:
                 set_name(obj, name, found)
             return found
@@ -209,13 +205,43 @@ class Overlay(Sections):
             self.postpone(functools.partial(self._set, obj, name, entry, section))
             value = StandIn(use)
         except Exception as error:
-            value = Refusal(making.name_of(obj, name), making.why_it_failed(error, obj, name))
+            value = Refusal(f"{label_of(obj)}.{name}", making.why_it_failed(error, obj, name))
             if entry[0] in self._section_of:  # or each of its holders would try again
                 self.made.setdefault(entry[0], value)
         if not (name in _NO_STAND_INS and issubclass(type(value), StandIn)):
             set_name(obj, name, value)
 
-    def _scope(self, section: Applied, own: Any, get: Any, force: bool, scope: Scope) -> Any:
+    def _from_shell(self, node: Owner, own: Any, section: Applied, force: bool) -> tuple[Any, bool]:
+        """Return the object for an owner's shell, and whether that is the worker's own."""
+
+        def get(entry: Entry, force: bool = force) -> Any:
+            return resolved(self.get(entry, force, section))
+
+        match node.kind, node.shell:
+            case Kind.SCOPE, scope:
+                return self._scope(scope, own, section, force)
+            case Kind.MODULE, (entry,):
+                if id(scope := get(entry)) in self._modules:
+                    section.version = 0
+                    return self._modules[id(scope)], False
+                listed = sys.modules.get(self._node(entry[0]).shell.name)
+                return listed if namespace_of(listed) is scope else own, True
+            case Kind.CLASS, shell:
+                return _class(shell, own, get, force)
+            case Kind.FUNCTION, (code, entry, cells):
+                obj = _function(marshal.loads(code), get(entry), [*map(get, cells)], own)
+                if obj is not own and id(obj.__globals__) in self._modules:
+                    section.version = 0  # those globals last for one epoch
+            case Kind.CELL, _:
+                obj = own if type(own) is types.CellType else types.CellType()
+            case Kind.CACHE, (wrapped, parameters):
+                obj = new_cache(get(wrapped), parameters)
+            case Kind.INSTANCE, (entry, seed):
+                cls, seed = get(entry), [*map(get, seed)]
+                obj = own if type(own) is cls else make(cls, base_of(cls) or object, seed)
+        return obj, obj is own
+
+    def _scope(self, scope: Scope, own: Any, section: Applied, force: bool) -> tuple[Any, bool]:
         if scope.is_listed and scope.name in sys.modules:
             own = namespace_of(sys.modules[scope.name])
             if not scope.is_importable:
@@ -234,61 +260,17 @@ class Overlay(Sections):
             section.undos.append(functools.partial(making.unimport, scope.name))
         return vars(module), False
 
-    def _module(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        scope = get(shell[0])
-        if id(scope) in self._modules:
-            section.version = 0
-            return self._modules[id(scope)], False
-        listed = sys.modules.get(self._node(shell[0][0]).shell.name)
-        return listed if namespace_of(listed) is scope else own, True
-
-    def _class(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        qualname, entries, body, _ = shell
-        metaclass, *bases = map(get, entries)
-        metaclass = metaclass or type(bases[0])
-        is_alike = type(own) is metaclass and own.__qualname__ == qualname
-        if is_alike and are_same(own.__bases__, bases):
-            return own, True
-        if not force and making.runs_a_librarys_code(bases):
-            raise Later
-        body = {name: get(entry, True) for name, entry in body.items()} | {"__qualname__": qualname}
-        return making.empty_class(metaclass, qualname.rpartition(".")[2], bases, body), False
-
-    def _function(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        code, scope, cells = marshal.loads(shell[0]), get(shell[1]), [*map(get, shell[2])]
-        is_alike = type(own) is types.FunctionType and own.__code__ == code
-        if is_alike and own.__globals__ is scope and are_same(own.__closure__ or (), cells):
-            return own, True
-        if id(scope) in self._modules:  # those globals last for one epoch
-            section.version = 0
-        made = types.FunctionType(code, scope, None, None, tuple(cells))
-        if is_alike:
-            with contextlib.suppress(Exception):  # since Python 3.14, this evaluates them
-                made.__annotations__ = own.__annotations__
-        return made, False
-
-    def _cell(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        return (own, True) if type(own) is types.CellType else (types.CellType(), False)
-
-    def _cache(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        return new_cache(get(shell[0]), shell[1]), False
-
-    def _instance(self, section: Applied, own: Any, get: Any, force: bool, shell: Any) -> Any:
-        cls, seed = get(shell[0]), [*map(get, shell[1])]
-        return (own, True) if type(own) is cls else (make(cls, base_of(cls) or object, seed), False)
-
     # ---- Other values ----
 
     def _named(self, key: int, node: Named, force: bool) -> Any:
+        if node.module == PROCESS:
+            self._section_of[key].version = 0  # `sys.stdout`, for one, may be replaced
+            return process_object(node.path)
         module, first = sys.modules.get(node.module), node.path.partition(".")[0]
         # Some packages import a submodule only when one of its names is asked for.
-        is_loaded = module is not None and (
-            first in ("", "__dict__") or first in namespace_of(module)
-        )
-        if not (force or is_loaded):
+        is_there = first in ("", "__dict__") or first in namespace_of(module)
+        if not force and (module is None or not is_there):
             raise Later
-        if node.path.startswith("PROCESS."):  # `sys.stdout`, for one, may be replaced
-            self._section_of[key].version = 0
         if node in self.originals:
             return self.originals[node]
         return find(module or importlib.import_module(node.module), node.path)
@@ -389,6 +371,30 @@ class Overlay(Sections):
         return StandIn(checked)
 
 
+def _class(shell: Any, own: Any, get: Callable[..., Any], force: bool) -> tuple[Any, bool]:
+    qualname, entries, body, _ = shell
+    metaclass, *bases = map(get, entries)
+    metaclass = metaclass or type(bases[0])
+    if type(own) is metaclass and own.__qualname__ == qualname and are_same(own.__bases__, bases):
+        return own, True
+    if not force and making.runs_a_librarys_code(bases):
+        raise Later
+    body = {name: get(entry, True) for name, entry in body.items()} | {"__qualname__": qualname}
+    return making.empty_class(metaclass, qualname.rpartition(".")[2], bases, body), False
+
+
+def _function(code: types.CodeType, scope: dict[str, Any], cells: list[Any], own: Any) -> Any:
+    """The worker's own function if it has this code, globals and cells, or else a new one."""
+    is_alike = type(own) is types.FunctionType and own.__code__ == code
+    if is_alike and own.__globals__ is scope and are_same(own.__closure__ or (), cells):
+        return own
+    made = types.FunctionType(code, scope, None, None, tuple(cells))
+    if is_alike:
+        with contextlib.suppress(Exception):  # since Python 3.14, this evaluates them
+            made.__annotations__ = own.__annotations__
+    return made
+
+
 def _names_of(obj: Any) -> dict[str, Any]:
     return globals_in(obj) if type(obj) is dict else attributes_of(obj)
 
@@ -411,21 +417,3 @@ def set_name(obj: Any, name: str, value: Any) -> None:
         obj[name] = value
     elif not _is_submodule(obj, name, obj.get(name)):
         obj.pop(name, None)
-
-
-_MAKERS: dict[type, Callable[..., Any]] = {
-    Owner: Overlay._owner,
-    Named: Overlay._named,
-    Record: Overlay._record,
-    Hole: Overlay._hole,
-}
-# Each returns the object for an owner's shell, and whether that is the worker's own.
-_SHELLS: dict[Kind, Callable[..., tuple[Any, bool]]] = {
-    Kind.SCOPE: Overlay._scope,
-    Kind.MODULE: Overlay._module,
-    Kind.CLASS: Overlay._class,
-    Kind.FUNCTION: Overlay._function,
-    Kind.CELL: Overlay._cell,
-    Kind.CACHE: Overlay._cache,
-    Kind.INSTANCE: Overlay._instance,
-}

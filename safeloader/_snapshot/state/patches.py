@@ -50,9 +50,8 @@ class _Patches:
         # Lists compare their items by identity first, so only a new value's `__eq__` runs. It may
         # raise, and then every owner is searched.
         try:
-            positions = [
-                *itertools.compress(itertools.count(), map(operator.ne, now, self._before))
-            ]
+            differ = map(operator.ne, now, self._before)
+            positions = [*itertools.compress(itertools.count(), differ)]
         except Exception:
             positions = [*range(len(self._views))]
         is_patch, owners = _patch_test(), [*self._owners.values()]

@@ -143,9 +143,8 @@ def _variables_behind(
         package = module_name(module).partition(".")[0]
         is_skipped = package in adapters.COVERED or (package in CORE_PACKAGES and package != home)
         for place in () if is_skipped else mentions([module, owner], names_in(function.__code__)):
-            if (
-                place.package == home or place.package not in CORE_PACKAGES
-            ) and place.is_variable():
+            is_followed = place.package == home or place.package not in CORE_PACKAGES
+            if is_followed and place.is_variable():
                 found[place] = None
             cls = place.owner if issubclass(type(place.owner), type) else None
             for inner in functions_in(place.value) if depth < _DEPTH else ():

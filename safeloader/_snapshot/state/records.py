@@ -86,9 +86,7 @@ class Shadows(enum.IntEnum):
     NONE = 0
     HANDLES = 1  # those that would otherwise be culprits
     HANDLES_AND_CODE = 2  # and the classes and functions that a library has made at run time
-    ALL_PRIVATE = (
-        3  # and whatever a library's object keeps in private attributes, unless it is plain
-    )
+    ALL_PRIVATE = 3  # and the private attributes of a library's object, unless they are plain
 
 
 @dataclass
@@ -338,11 +336,8 @@ class _Limited(io.BytesIO):
 @per_class
 def _is_constant(cls: type) -> bool:
     is_marker = cls.__name__ in ("_FIELD_BASE", "_tuplegetter", "_Substitute")
-    return (
-        is_marker
-        or cls.__module__ in ("typing", "typing_extensions")
-        or issubclass(cls, _CONSTANTS)
-    )
+    is_typing = cls.__module__ in ("typing", "typing_extensions")
+    return is_marker or is_typing or issubclass(cls, _CONSTANTS)
 
 
 @per_class

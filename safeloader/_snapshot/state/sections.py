@@ -16,11 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._inspection.changes import Ledger
-from safeloader._inspection.parts import (
-    ABSENT,
-    SHELL_FIELDS,
-    follow,
-)
+from safeloader._inspection.parts import ABSENT, SHELL_FIELDS, follow
 from safeloader._snapshot.pickling.fingerprints import Compare
 from safeloader._snapshot.pickling.stand_ins import Refusal
 from safeloader._snapshot.state.table import (

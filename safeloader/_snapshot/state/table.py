@@ -18,6 +18,7 @@ Entry = Any
 At = tuple[Any, ...]
 KEEP: Entry = [0]  # the entry for a name that keeps the value which the worker's import gave it
 ITEMS = "[]"  # in `Hole.needs`: stands for the items of any container in the object
+PROCESS = "<process>"  # in a `Named`: the module of an object such as `sys.stdout`
 DELETE: Entry = [-1]  # in a `Reset`: the attribute or item is to be deleted
 # A module has three sections, so that one value which must be sent again does not cost a new look
 # at all the rest. Its globals have the module's name. These endings follow that name for its
@@ -39,7 +40,7 @@ def spell(path: Node | None) -> str:
 
 
 class Named(NamedTuple):
-    """Something that a library owns. A worker looks it up."""
+    """Something that a library or the process owns. A worker looks it up."""
 
     module: str
     path: str
@@ -107,8 +108,8 @@ class Hole(NamedTuple):
     class_name: str
     use: Use = Use.ERROR
     parts: Record | None = None  # a pickle with a `Shadow` for each part that cannot be sent
-    is_rebound: bool = False  # whether a library's variable may now hold another object
     prunes: bool = False  # whether entries that only the worker has are to be deleted
+    is_rebound: bool = False  # whether a library's variable may now hold another object
     # Plain attributes that the holder of the worker's own object must have, for that to be usable.
     companions: dict[str, Any] = {}
     # By attribute: why the worker's own object is useless unless that attribute can be updated.

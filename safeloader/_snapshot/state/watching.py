@@ -45,6 +45,11 @@ from safeloader._snapshot.state.places import (
 from safeloader._snapshot.state.records import MODERATE, SMALL, Shadows, has_identity
 from safeloader._snapshot.state.table import ITEMS, KEEP, Hole, Named, Use, Variable, at_of
 
+_UNPICKLABLE = (
+    'its value cannot be pickled. Fix: set it in worker_init_fn, or pass pickling="quiet" to go on '
+    "without it."
+)
+
 
 class _Mentions(NamedTuple):
     """The places in libraries that the code of one of the user's modules names."""
@@ -92,7 +97,7 @@ class Libraries:
         for module, found in self._mentions.items():
             for package in sorted(found.callees.keys() & {"", *in_use}):
                 for place in found.callees[package]:
-                    self._add_call(module, place, found.files, is_stdlib=not package)
+                    self._add_call(module, place, found.files)
         for owner, name, repeated_by in adapters.variables(in_use):
             self._places[place := Place(owner, name)] = None
             self._by_workers.add(place)
@@ -105,19 +110,16 @@ class Libraries:
             value, is_own = place.value, place in self._registered
             if _is_librarys(place):
                 is_read = place in self._by_workers or id(value) in read
-                limit = (
-                    math.inf if is_read else MODERATE if place in self._behind_workers else SMALL
-                )
-                self._add_hole(place, None if is_own else limit, place in pruned)
+                unread_limit = MODERATE if place in self._behind_workers else SMALL
+                limit = 0 if is_own else math.inf if is_read else unread_limit
+                self._add_hole(place, limit, place in pruned)
             is_flag = type(value) in (bool, int) and value > 0 and place not in self._by_workers
             is_flag = is_flag and first_use.is_done_flag(*place)
             entry = KEEP if is_flag or is_own else self._table.entry(value, self._path(place))
             self._table.finish()
             contents = self._table.contents.get(id(value))
-            is_lacking = (
-                is_flag or id(value) in self._table.gaps or (contents and contents.has_shadows)
-            )
-            error = self._error(place) if is_lacking and not goes_on else ""
+            is_cut = id(value) in self._table.gaps or (contents and contents.has_shadows)
+            error = self._error(place) if (is_flag or is_cut) and not goes_on else ""
             variables.append(Variable(place.address, place.name, entry, error))
             # The library may call whatever the user has put into it.
             reach.add([value] if is_users(value) or place in self._patched else [])
@@ -129,16 +131,12 @@ class Libraries:
         places: list[Place] = []
         for function in reach.functions:
             found = reads(function.__code__)
-            named = [
-                *map(function.__globals__.get, found.globals),
-                *map(sys.modules.get, found.imports),
-            ]
+            named = [*map(function.__globals__.get, found.globals)]
+            named += map(sys.modules.get, found.imports)
             places += mentions(named, found.dotted)
-            places += [
-                Place(sys.modules.get(x.__module__), x.__name__)
-                for x in named
-                if type(x) is types.FunctionType and is_library(module_name(x))
-            ]
+            for each in named:
+                if type(each) is types.FunctionType and is_library(module_name(each)):
+                    places.append(Place(sys.modules.get(each.__module__), each.__name__))
         for place in places:
             self._called_by_workers.add(id(place.value))
             if place.is_variable():
@@ -150,15 +148,12 @@ class Libraries:
                 self._registered.update(x for x in behind if isinstance(x.value, dict | list | set))
         return {*map(module_name, reach.from_libraries), *(x.address.module for x in places)}
 
-    def _add_call(
-        self, module: ModuleInfo, place: Place, files: list[str], is_stdlib: bool
-    ) -> None:
+    def _add_call(self, module: ModuleInfo, place: Place, files: list[str]) -> None:
         """Add the variables that a library's function may set when `module` calls it."""
         callee, owners = place.value, [place.owner]
         is_repeated = id(callee) in self._called_by_workers
-        if (
-            type(callee) is classmethod
-        ):  # it may set a variable of the subclass that it is called on
+        is_stdlib = place.package in sys.stdlib_module_names
+        if type(callee) is classmethod:  # it may set a variable of the subclass that it is given
             for cls in owners:  # grows
                 owners += type.__subclasses__(cls)
             owners[1:] = [cls for cls in owners[1:] if cls.__name__ in module.names()]
@@ -176,15 +171,11 @@ class Libraries:
 
     def _path(self, place: Place) -> Node:
         self._table.entry(place.owner)
-        return Node(
-            place.value,
-            Node.root(".".join(filter(None, place.address)), place.owner),
-            Step.ATTRIBUTE,
-            place.name,
-        )
+        root = Node.root(".".join(filter(None, place.address)), place.owner)
+        return Node(place.value, root, Step.ATTRIBUTE, place.name)
 
-    def _add_hole(self, place: Place, limit: float | None, prunes: bool) -> None:
-        """Describe a library's own object. With no limit given, a worker keeps its own as it is."""
+    def _add_hole(self, place: Place, limit: float, prunes: bool) -> None:
+        """Describe a library's own object. With a `limit` of 0, a worker keeps its own as it is."""
         table, value, name = self._table, place.value, str(place)
         root = id(value), limit, prunes
         if id(value) in table.nodes or id(value) in table.inside:
@@ -199,12 +190,10 @@ class Libraries:
             raise_if_from_handler(error)
             parts = None
         why = "it cannot be pickled. Fix: set it in worker_init_fn."
-        hole = Hole(at_of(path), name, why, type(value).__name__, Use.VARIABLE, parts)
         is_filled = parts and table.contents[id(value)].has_shadows and _later_lines(place)
-        needs = {ITEMS: why} if is_filled else {}
-        table.put(
-            value, hole._replace(is_rebound=_is_rebound(place), prunes=prunes, needs=needs), section
-        )
+        hole = Hole(at_of(path), name, why, type(value).__name__, Use.VARIABLE, parts, prunes)
+        hole = hole._replace(is_rebound=_is_rebound(place), needs={ITEMS: why} if is_filled else {})
+        table.put(value, hole, section)
 
     def _error(self, place: Place) -> str:
         """The error for using a variable whose value a worker lacks, or "" if it can make that."""
@@ -212,11 +201,8 @@ class Libraries:
             if place.name in first_use.set_up_by(*callee):
                 for call in (x for file in files for x in lines.calls_of(callee.name, file)):
                     return call.lost()
-        later = [f"{line}: " for line in _later_lines(place)]
-        return (
-            f"{''.join(later[:1])}its value cannot be pickled. Fix: set it in worker_init_fn, or "
-            'pass pickling="quiet" to go on without it.'
-        ) * bool(later or place in self._by_workers)
+        later = "".join(f"{line}: " for line in _later_lines(place)[:1])
+        return later + _UNPICKLABLE if later or place in self._by_workers else ""
 
 
 def _mentions_in(module: ModuleInfo, changed: set[int]) -> _Mentions:
@@ -234,15 +220,12 @@ def _mentions_in(module: ModuleInfo, changed: set[int]) -> _Mentions:
     found = _Mentions(stamp, module.files(), {id(x.owner) for x in places}, [], [], {}, {})
     for place in places:
         value, is_stdlib = place.value, place.package in sys.stdlib_module_names
+        is_descriptor = class_attribute(type(value), "__get__")
         if place.is_variable():
             found.variables.append(place)
             if isinstance(value, dict | list | set) and lines.deletes_from(place.name, found.files):
                 found.pruned.append(place)
-        elif (
-            _is_librarys(place)
-            and place.is_addressable()
-            and not class_attribute(type(value), "__get__")
-        ):
+        elif _is_librarys(place) and place.is_addressable() and not is_descriptor:
             module_of, path = place.address
             found.objects[id(value)] = Named(module_of, f"{path}.{place.name}".lstrip("."))
         elif not is_stdlib:
