@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from safeloader._snapshot.keeping.plain_data import DEFINED, Watch, is_long
+from safeloader._snapshot.keeping.shelf import KeptRef
 from safeloader._snapshot.pickling import identities
 from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.program.modules import ModuleIndex
@@ -23,18 +24,18 @@ class Stored:
     """The second pickle. Workers keep its data for as long as this object lives."""
 
     def __init__(self, data: memoryview, references: list[object]) -> None:
-        self.token, self.references, self.size = os.urandom(16), references, len(data)
+        self.token, self._references, self.size = os.urandom(16), references, len(data)
         self._data = data
         self._file: SharedFile | None = None
 
-    def file(self) -> SharedFile:
-        """The shared memory: a byte that is set when this object is freed, then the pickle."""
+    def share(self) -> KeptRef:
+        """Put the pickle into shared memory, the first time, and say where workers find it."""
         if self._file is None:
             file = SharedFile(1 + self.size)
             file.write(1, self._data)
             weakref.finalize(self, _mark_unused, file, os.getpid()).atexit = False
             self._file, self._data = file, memoryview(b"")
-        return self._file
+        return KeptRef(self.token, self._file, [*map(id, self._references)])
 
 
 def _mark_unused(file: SharedFile, owner: int) -> None:

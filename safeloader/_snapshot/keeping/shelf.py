@@ -25,8 +25,8 @@ class KeptRef(NamedTuple):
     """Tells a worker of the pickle of some kept data."""
 
     token: bytes
-    file: SharedFile  # see `Stored.file`
-    references: list[int]  # for each class in the pickle, its place among the dataset's references
+    file: SharedFile  # a byte that is set once the trainer has no more use for it, then the pickle
+    references: list[int]  # the keys of the classes in the pickle
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """Reduces the functions, classes and modules that a pickle meets. These are called *definitions*.
 
 A library's definitions are pickled by name. Any other is only *referred to*: the pickle holds its
-position in a list, and the trainer's state describes it. So in a worker, the dataset and the
-globals have the very same classes.
+id, which is the key of the node that describes it in the trainer's state. So in a worker, the
+dataset and the globals have the very same classes.
 
 The values that a lambda or a local function has captured do go into the pickle, as `Binding`s. They
 are as much a part of the dataset as its attributes are, so they must be checked and sent in the
@@ -37,17 +37,18 @@ _NATIVE = {
     name: dict(vars(sys.modules[name])) for name in sys.builtin_module_names if name in sys.modules
 }
 
-# While a worker unpickles: gives the object at a position in the list of references.
+# While a worker unpickles: gives the object for a node's key.
 find_reference: contextvars.ContextVar[Callable[[int], Any]] = contextvars.ContextVar("reference")
 
 
-def reference(position: int, bindings: list[Binding]) -> Reduction:
-    """Reduce a definition to its position in the pickle's list of references, with its bindings."""
-    return _referred_to, (position,), bindings or None, None, None, _assigned if bindings else None
+def reference(definition: object, bindings: list[Binding]) -> Reduction:
+    """Reduce a definition to its key, followed by its bindings."""
+    named = _referred_to, (id(definition),)
+    return (*named, bindings, None, None, _assigned) if bindings else named
 
 
-def _referred_to(position: int) -> Any:
-    return find_reference.get()(position)
+def _referred_to(key: int) -> Any:
+    return find_reference.get()(key)
 
 
 @dataclass(eq=False)

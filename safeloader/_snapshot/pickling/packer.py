@@ -124,7 +124,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.attributes.reach.add([definition])
         self.references.append(definition)
         bindings = definitions.bindings_of(definition, modules, self.sends_captured, self._read)
-        return definitions.reference(len(self.references) - 1, bindings)
+        return definitions.reference(definition, bindings)
 
     def restored_attributes(self, obj: object, dropped: dict[str, Any]) -> dict[str, Any]:
         """Choose which of the attributes that an object's hook has dropped to send after all."""

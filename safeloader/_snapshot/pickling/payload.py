@@ -23,7 +23,6 @@ class Payload:
     arrays: Arrays
     script: Script | None
     at_start: list[object]  # objects, such as locks, that a worker can only get as it starts
-    references: list[object]  # the definitions that the pickle refers to
     # A mark for each thing that plain pickle may fail on. If there is none, it would surely work.
     carried: set[Hashable]
     left_behind: list[LeftBehind]

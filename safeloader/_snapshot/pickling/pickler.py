@@ -131,7 +131,6 @@ def _attempt(
         arrays=packer.arrays,
         script=modules.script,
         at_start=packer.at_start,
-        references=packer.references,
         carried=packer.carried,
         left_behind=attributes.left if attributes else [],
         skipped=packer.skipped,

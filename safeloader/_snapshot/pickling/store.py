@@ -18,7 +18,6 @@ import numpy as np
 
 from safeloader._interrupts import without_collector
 from safeloader._snapshot.arrays.buffers import Span
-from safeloader._snapshot.keeping.shelf import KeptRef
 from safeloader._snapshot.pickling.payload import Payload
 from safeloader._snapshot.pickling.unpacking import PayloadRef
 from safeloader._transport.backends import bytes_at, libc, uses_proc
@@ -127,7 +126,7 @@ class PayloadCache:
             places=(offsets[0], len(places)),
             pickle=(offsets[1], data.nbytes),
             state=(self._blocks[-1].file, state_offset),
-            kept=_kept_ref(payload),
+            kept=payload.plain_data.share() if payload.plain_data else None,
         )
         owners = *payload.arrays.shared_owners, *payload.state_arrays.shared_owners
         return SharedPayload(ref, self._blocks, [*payload.definitions, *owners, payload.plain_data])
@@ -144,13 +143,6 @@ class PayloadCache:
 
 def _kind(size: int) -> Hashable:
     return os.getpid(), uses_proc(), size
-
-
-def _kept_ref(payload: Payload) -> KeptRef | None:
-    if not (stored := payload.plain_data):
-        return None
-    positions = {id(definition): at for at, definition in enumerate(payload.references)}
-    return KeptRef(stored.token, stored.file(), [positions[id(x)] for x in stored.references])
 
 
 def _add(pieces: list[_Piece], address: int, size: int) -> int:

@@ -142,7 +142,7 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
         overlay.apply()
         set_variables(overlay)
     record = Record(None, "", memory.dataset, 0, state.buffers, False)
-    token = find_reference.set(lambda position: overlay.get(state.references[position]))
+    token = find_reference.set(lambda key: overlay.get([key]))
     try:
         entries = _kept_entries(ref.kept) if ref.kept else []
         obj, shared = memory.load(record, entries.__getitem__, True)
@@ -165,11 +165,7 @@ def unpack(ref: PayloadRef, importing: Callable[[bool], None] = lambda _: None) 
 def _kept_entries(ref: KeptRef) -> list[Any]:
     """Return the data that the dataset's pickle refers to, from an earlier epoch if possible."""
     classes = [*map(find_reference.get(), ref.references)]
-    token = find_reference.set(classes.__getitem__)
-    try:
-        return shelf.take(ref, classes, lambda data: _Unpickler(io.BytesIO(data)).load())
-    finally:
-        find_reference.reset(token)
+    return shelf.take(ref, classes, lambda data: _Unpickler(io.BytesIO(data)).load())
 
 
 def definition(key: int) -> Any:

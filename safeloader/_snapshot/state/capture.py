@@ -231,6 +231,12 @@ class Capture:
 
     # ---- Nodes ----
 
+    def add(self, values: Iterable[object]) -> list[Entry]:
+        """Describe values that no module need hold, and return their entries."""
+        entries = [*map(self.entry, values)]
+        self.finish()
+        return entries
+
     def entry(self, value: Any, path: Node | None = None, section: Section | None = None) -> Entry:
         """The entry for a value. If it needs a node, `finish` will make that in this section."""
         if is_plain(value):

@@ -74,8 +74,7 @@ class Choice:
         if self._limit == math.inf:
             self.read[key] = None
         if issubclass(type(obj), type) and is_user_class(obj):  # as from `__subclasses__`
-            table.entry(obj)
-            table.finish()
+            table.add([obj])
         if key in table.gaps:
             self._send(table.gaps[key])
         node = table.nodes.get(key)

@@ -39,28 +39,23 @@ def add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) -> 
     libraries = Libraries(table, [main, *others])
     # The script goes last. Its section is made anew each time, and so should own few objects.
     table.add_modules([*(x for x in others if x.file), main])
-    references = [*map(table.entry, packer.references)]
-    table.finish()
+    table.add(packer.references)
     orphans = table.add_orphans()
     choice = Choice(table, reach, payload.large_globals)
     choice.follow()
     variables = libraries.describe(reach, goes_on)
     orphans |= table.add_orphans()
-    for call in libraries.calls:
-        for argument in call.arguments:
-            table.entry(argument)
-        reach.add(call.arguments)
-    table.finish()
+    table.add(arguments := [x for call in libraries.calls for x in call.arguments])
+    reach.add(arguments)
     choice.follow()
     choice.follow_possible()
     holes = Holes(table, choice, reach, payload, goes_on)
     holes.decide()
     holes.reset_flags()
     calls = [
-        (call.name, table.entry(call.apply), [*map(table.entry, call.arguments)], not goes_on)
+        (call.name, table.add([call.apply, *call.arguments]), not goes_on)
         for call in (*libraries.calls, *holes.calls)
     ]
-    table.finish()
     holes.decide()
     sections, inside, shared = table.close()
     records = [key for key in choice.reached if type(table.nodes.get(key)) is Record]
@@ -80,7 +75,6 @@ def add_state(payload: Payload, packer: Packer, reach: Reach, goes_on: bool) -> 
         calls=calls,
         resets=holes.resets,
         logs=[*map(id, logs)],
-        references=references,
         buffers=out_of_band(arrays),
         digests=_digests(table, records, {record for record, _ in inside.values()}),
     )

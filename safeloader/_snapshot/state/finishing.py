@@ -80,7 +80,7 @@ def reset_names(overlay: Overlay) -> None:
 
 def repeat_calls(overlay: Overlay) -> None:
     """Repeat the trainer's set-up calls, such as the registration of a Pillow plug-in."""
-    for name, function, arguments, is_needed in overlay.state.calls:
+    for name, (function, *arguments), is_needed in overlay.state.calls:
         try:
             overlay.get(function)(*map(overlay.get, arguments))
         except Exception as error:

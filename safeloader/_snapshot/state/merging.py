@@ -9,10 +9,10 @@ from __future__ import annotations
 import collections
 import functools
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import Any
 
-from safeloader._inspection.changes import Ledger, Saved
+from safeloader._inspection.changes import Saved
 from safeloader._inspection.graph import Edge, Node, reachable, walk
 from safeloader._inspection.parts import (
     ABSENT,
@@ -35,6 +35,7 @@ from safeloader._snapshot.pickling.fingerprints import are_equal
 from safeloader._snapshot.pickling.stand_ins import StandIn
 from safeloader._snapshot.program.first_use import is_done_flag
 from safeloader._snapshot.state.records import Shadow
+from safeloader._snapshot.state.sections import Applied
 from safeloader._snapshot.state.table import ITEMS
 
 UNMATCHED: Any = object()  # the result where the trainer has a handle that the worker lacks
@@ -48,22 +49,16 @@ class Merge:
     Args:
         final: The ids of the objects in the copy that other nodes have made. They stay as they are.
         taken: The ids of the own objects that any merge has updated. None is updated twice.
-        undos: Collects the calls that put the own objects back.
+        section: Puts the own objects back when it is undone.
         prunes: Whether to delete the entries and attributes that only the worker has.
     """
 
     def __init__(
-        self,
-        final: Container[int],
-        taken: set[int],
-        undos: list[Callable[[], object]],
-        ledger: Ledger,
-        prunes: bool,
+        self, final: Container[int], taken: set[int], section: Applied, prunes: bool
     ) -> None:
         self.results: dict[int, Any] = {}  # by the id of a copy: the object that took its place
         self.withheld: set[str] = set()  # the attributes that could not be updated
-        self._final, self._taken, self._undos, self._ledger = final, taken, undos, ledger
-        self._prunes = prunes
+        self._final, self._taken, self._section, self._prunes = final, taken, section, prunes
         self._incomplete: set[int] = set()  # the copy's shadows, and all that leads to them
         self._with_handles: set[int] = set()  # the same for the shadows of compiled objects
         self._equal: dict[tuple[int, int], Any] = {}
@@ -123,7 +118,7 @@ class Merge:
         """Give an own object the items and attributes of its copy, until that is undone."""
         saved = Saved(own)
         cls: Any = type(own)
-        self._undos.append(functools.partial(self._restore, saved, cls, len(sys.modules)))
+        self._section.undos.append(functools.partial(self._restore, saved, cls, len(sys.modules)))
         is_shadow = type(new) is Shadow
         items = new.items if is_shadow else items_of(new)
         if len(items) < _LONG or id(new) in self._incomplete:
@@ -148,7 +143,7 @@ class Merge:
                 set_attribute(own, name, value)
         for name in saved.attributes.keys() - values.keys() if self._prunes else ():
             set_attribute(own, name, ABSENT)
-        self._ledger.add(own)
+        self._section.ledger.add(own)
 
     def _entries(self, saved: Saved, new: list[Any]) -> list[Any]:
         """The keys and values that a mapping is to have, alternating."""

@@ -322,10 +322,9 @@ class Overlay(Sections):
         own, fresh, copy = self.own(at), [object()], self.made.get(key)
         unheld = fresh[0]  # as `own` is if only its module's former names hold it
         is_held = sys.getrefcount(own) > sys.getrefcount(unheld)
-        if is_held and type(own) is type(copy) and has_identity(type(own)):
-            section = self._section_of[key]
-            if id(own) not in self._claimed and not hook_owners(type(own)):
-                Merge((), self._claimed, section.undos, section.ledger, True).run(own, copy, True)
+        can_update = has_identity(type(own)) and not hook_owners(type(own))
+        if is_held and can_update and type(own) is type(copy) and id(own) not in self._claimed:
+            Merge((), self._claimed, self._section_of[key], True).run(own, copy, True)
 
     def _hole(self, key: int, node: Hole, force: bool) -> Any:
         own, refusal = self.own(node.at), Refusal(node.where, node.why)
@@ -339,7 +338,6 @@ class Overlay(Sections):
                 return refusal
         if node.parts is None:
             return own if is_alike else refusal
-        section = self._section_of[key]
         try:
             copy, final = self._load(key, node.parts, True)
         except Later:
@@ -349,7 +347,7 @@ class Overlay(Sections):
                 return own if is_alike else refusal
             why = f"unpickling its parts here raised {error!r}. Fix: make it in worker_init_fn."
             return self._if_equal(key, own, node.where, why)
-        merge = Merge(final, self._claimed, section.undos, section.ledger, node.prunes)
+        merge = Merge(final, self._claimed, self._section_of[key], node.prunes)
         result = merge.run(own, copy, in_place=not node.is_rebound)
         self._inner[key] = [merge.results.get(id(x), x) for x in self._inner[key]]
         self._watch(key)

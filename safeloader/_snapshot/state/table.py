@@ -147,11 +147,10 @@ class State(NamedTuple):
     read: dict[int, None]  # the nodes that worker code is seen to reach, in that order
     imports: list[str]
     variables: list[Variable]
-    # Set-up to repeat: a name, a function, its arguments, and whether a failure is an error.
-    calls: list[tuple[str, Entry, list[Entry], bool]]
+    # Set-up to repeat: a name, a function with its arguments, and whether a failure is an error.
+    calls: list[tuple[str, list[Entry], bool]]
     resets: list[Reset]
     logs: list[int]  # the keys of the descriptors from `logs_among`, as a worker was given them
-    references: list[Entry]  # the definitions that the dataset's pickle refers to
     buffers: tuple[tuple[int, int], ...]  # as in a `Record`, for the dataset's pickle
     # The fingerprints of the records for which a worker's own equal object is better than a copy.
     digests: dict[int, bytes]
