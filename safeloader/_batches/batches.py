@@ -16,6 +16,7 @@ can be traced to the very sample. It also looks there whether the epoch has been
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import reprlib
@@ -32,20 +33,10 @@ from safeloader._batches.failures import Failure, LocalFailure
 from safeloader._batches.fetch_threads import FetchThreads
 from safeloader._batches.messages import Batching, Done, Snapshot
 from safeloader._batches.tensor_rows import select_rows
-from safeloader._interrupts import raise_if_from_handler
+from safeloader._process import status
 from safeloader._process.debugging import is_from_debugger
 from safeloader._process.signals import raised_by_handler
-from safeloader._process.status import (
-    COLLATING,
-    DOING,
-    DROPS_DONE,
-    DROPS_SENT,
-    FETCHING,
-    POSITION,
-    STAGE,
-    WHOLE_BATCH,
-    positions,
-)
+from safeloader._process.status import DOING, DROPS_SENT, FETCHING, POSITION, STAGE, WHOLE_BATCH
 from safeloader._snapshot.program.generators import all_generators
 
 # Stands for a batch that is empty, has failed, or lies past a stream's end.
@@ -85,6 +76,13 @@ def show(index: Any) -> str:
     return shown.repr(index.tolist() if hasattr(index, "tolist") else index)
 
 
+def length_of(obj: Any) -> int | None:
+    """The length of a loader or a dataset, or None if it has none."""
+    with contextlib.suppress(TypeError, NotImplementedError):
+        return len(obj)
+    return None
+
+
 def reads_whole_batches(dataset: Any) -> bool:
     """Whether batches are fetched with the dataset's `__getitems__`.
 
@@ -108,14 +106,14 @@ class BatchMaker:
         dataset: Any,
         collate_fn: Callable[[Any], Any],
         batching: Batching,
-        words: memoryview,
+        words: memoryview | None = None,
         capture: Capture | None = None,
     ) -> None:
-        """Set up the maker. `words` is the status page, on which it notes each sample.
+        """Set up the maker.
 
-        A worker passes `capture`, which turns an error into a `Failure` that can be sent. The
-        trainer passes none. Errors are then kept as they are, and with `seeding="batch"` the
-        generators are restored after each batch.
+        A worker passes `words`, its status page, and `capture`, which turns an error into a
+        `Failure` that can be sent. The trainer passes neither. Errors are then kept as they are,
+        and with `seeding="batch"` the generators are restored after each batch.
         """
         self.dataset, self.collate_fn, self.batching = dataset, collate_fn, batching
         self.samples: Any = None  # of the batch that is being made
@@ -131,8 +129,9 @@ class BatchMaker:
         self._count = 0  # of the samples in the batch
         self._in_trainer = capture is None
         self._capture = capture or _as_itself
-        self._words = words
-        self._drops = words[DROPS_DONE]  # once the trainer has sent more, the epoch is abandoned
+        self._words = words or status.private_words()
+        # Once the trainer has sent more drops than these, the epoch is abandoned.
+        self._drops = self._words[status.DROPS_DONE]
         self._iterator: Any = None
         self._whole_batches = self._has_tensor_rows = False
         self._threads: FetchThreads | None = None
@@ -255,8 +254,8 @@ class BatchMaker:
         except Exception as error:
             if self._in_trainer and raised_by_handler(error):
                 raise
-            doing = describe(self.batching, self._words[STAGE], positions(self._words), indices)
-            failure = self._capture(error, doing)
+            stage, places = self._words[STAGE], status.positions(self._words)
+            failure = self._capture(error, describe(self.batching, stage, places, indices))
         finally:
             self.samples = None
         skipped: Any = ()
@@ -280,18 +279,20 @@ class BatchMaker:
             if self.batching.iterable:
                 samples = self._draw(self.batching.size) or NO_BATCH
             elif not auto:
-                samples = self._get_each([indices])
+                samples = self._get_each(self.dataset, [indices])
             elif self._has_tensor_rows and (batch := self._get_rows(indices)):
                 return batch
             elif self._whole_batches:
                 samples = self._get_together(indices)
             elif threaded and self.batching.threads > 1:
-                samples = self._get_on_threads(indices)
+                self._threads = self._threads or FetchThreads(self.batching.threads, self._words)
+                fetched = self._threads.fetch(self.dataset, list(indices))
+                samples = self._get_each(fetched, range(len(fetched.indices)))
             else:
-                samples = self._get_each(indices)
+                samples = self._get_each(self.dataset, indices)
             if samples is NO_BATCH:
                 return NO_BATCH
-            self._words[STAGE] = COLLATING
+            self._words[STAGE] = status.COLLATING
             self.samples = samples
             return self.collate_fn(samples if auto else samples[0])
         except StopIteration as error:
@@ -307,8 +308,9 @@ class BatchMaker:
             raise error
         self.skipped.append((position, error))
 
-    def _get_each(self, indices: Any) -> Any:
-        dataset, words, drops, samples = self.dataset, self._words, self._drops, []
+    def _get_each(self, dataset: Any, indices: Any) -> Any:
+        """Return the samples, or NO_BATCH if all were skipped or the epoch is abandoned."""
+        words, drops, samples = self._words, self._drops, []
         for words[POSITION], index in enumerate(indices):
             if words[DROPS_SENT] > drops:
                 return NO_BATCH
@@ -316,7 +318,8 @@ class BatchMaker:
                 samples.append(dataset[index])
             except Exception as error:
                 self._skip(words[POSITION], error)
-        return self._counted(samples)
+        self._count = len(samples)
+        return samples if samples or not self.skipped else NO_BATCH
 
     def _get_rows(self, indices: Any) -> Any:
         """Return a `TensorDataset`'s collated batch, or None if it must be fetched by samples."""
@@ -324,26 +327,6 @@ class BatchMaker:
         if batch := select_rows(self.dataset, self.collate_fn, indices):
             self._count = len(indices)
         return batch
-
-    def _get_on_threads(self, indices: Any) -> Any:
-        words, samples = self._words, []
-        self._threads = self._threads or FetchThreads(self.batching.threads, words)
-        results = self._threads.fetch(self.dataset, list(indices))
-        if words[DROPS_SENT] > self._drops:
-            return NO_BATCH
-        for words[POSITION], (sample, error) in enumerate(results):
-            if error is None:
-                samples.append(sample)
-            elif isinstance(error, Exception):
-                self._skip(words[POSITION], error)
-            else:
-                raise error
-        return self._counted(samples)
-
-    def _counted(self, samples: list[Any]) -> Any:
-        """Count the samples and return them, or NO_BATCH if all were skipped."""
-        self._count = len(samples)
-        return samples if samples or not self.skipped else NO_BATCH
 
     def _get_together(self, indices: Any) -> Any:
         """Fetch a whole batch with the dataset's `__getitems__`.
@@ -412,7 +395,7 @@ class BatchMaker:
         notice. That is assumed if the error passed through a generator, and the stream ended right
         after it but not at its stated length.
         """
-        if position != self.drawn - 2 or position + 1 == _stream_length(self.dataset):
+        if position != self.drawn - 2 or position + 1 == length_of(self.dataset):
             return False
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)
@@ -420,15 +403,6 @@ class BatchMaker:
 
 def _as_itself(error: Exception, doing: str) -> LocalFailure:
     return LocalFailure(error, f"The DataLoader was {doing}.")
-
-
-def _stream_length(dataset: Any) -> int | None:
-    """The length that an iterable dataset states, if it states one."""
-    try:
-        return len(dataset)
-    except Exception as error:
-        raise_if_from_handler(error)
-        return None
 
 
 def _is_never_skipped(error: Exception) -> bool:

@@ -17,7 +17,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safeloader._errors import PicklabilityError, WorkerCudaError
-from safeloader._interrupts import raise_if_from_handler
 from safeloader._process.debugging import debugger_advice
 from safeloader._snapshot.program.advice import setup_advice
 from safeloader._user_code import is_user_file, user_line
@@ -49,13 +48,13 @@ class Failure(NamedTuple):
         text = self.text + advice
         if self.report is not None:
             return PicklabilityError(text, self.report)
-        try:
+        with contextlib.suppress(Exception):
             kind = pickle.loads(self.kind)
             error = kind(_Verbatim(text) if issubclass(kind, KeyError) else text)
             if isinstance(error, Exception) and not isinstance(error, StopIteration):
-                return error if self.text.partition("\n")[0] in str(error) else _caused(error, text)
-        except Exception as refusal:
-            raise_if_from_handler(refusal)
+                if self.text.partition("\n")[0] not in str(error):  # it has ignored its argument
+                    error.__cause__ = RuntimeError(text)
+                return error
         return RuntimeError(text)
 
     def discard(self) -> None:
@@ -101,8 +100,7 @@ def detached(error: Exception) -> Exception:
     """A copy of an error that refers to no frame, and so may be kept, or raised again."""
     try:
         twin = copy.copy(error)
-    except Exception as refusal:  # its constructor does not take its `args`
-        raise_if_from_handler(refusal)
+    except Exception:  # its constructor does not take its `args`
         twin = RuntimeError(summarise(error))
     twin.__suppress_context__ = True
     return twin
@@ -131,12 +129,6 @@ def clear_own_frames(error: BaseException) -> None:
 def _is_own(frame: FrameType) -> bool:
     is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR  # clearing would close it
     return str(frame.f_globals.get("__name__")).startswith("safeloader.") and not is_generator
-
-
-def _caused(error: Exception, text: str) -> Exception:
-    """Attach the text as a cause, for a class whose message ignores its argument."""
-    error.__cause__ = RuntimeError(text)
-    return error
 
 
 def summarise(error: BaseException) -> str:

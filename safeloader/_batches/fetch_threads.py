@@ -11,28 +11,32 @@ from typing import Any
 
 import torch
 
-from safeloader._process.status import (
-    DROPS_DONE,
-    DROPS_SENT,
-    MOST_THREADS,
-    POSITION,
-    SEVERAL,
-    THREADS,
-)
-
-_Result = tuple[Any, BaseException | None]  # a sample, or the error in its place
+from safeloader._process import status
 
 
-class _ThreadedBatch:
-    """A batch whose samples are being fetched on threads."""
+class ThreadedBatch:
+    """A batch whose samples are fetched on threads. It then serves as a dataset of just those.
+
+    It has the settings that torch keeps for each thread, which a fetching thread must take over.
+    """
 
     def __init__(self, dataset: Any, indices: list[Any]) -> None:
         self.dataset, self.indices = dataset, indices
-        self.results: list[_Result] = [(None, None)] * len(indices)
-        self.modes = _torch_modes()
+        self.samples: dict[int, Any] = {}  # these two are by the position in the batch
+        self.errors: dict[int, BaseException] = {}
+        self.has_grad = torch.is_grad_enabled()
+        self.autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
         self.is_wanted = True
         self.answered = itertools.count(1)
         self.finished: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def __getitem__(self, position: int) -> Any:
+        if position in self.errors:
+            raise self.errors.pop(position)
+        return self.samples[position]
+
+
+_Jobs = queue.SimpleQueue[tuple[ThreadedBatch, int] | None]  # a position in a batch, or the end
 
 
 class FetchThreads:
@@ -44,20 +48,17 @@ class FetchThreads:
 
     def __init__(self, count: int, words: memoryview) -> None:
         self._words = words
-        self._jobs: queue.SimpleQueue[tuple[_ThreadedBatch, int] | None] = queue.SimpleQueue()
+        self._jobs: _Jobs = queue.SimpleQueue()
         self.close = weakref.finalize(self, self._jobs.put, None)
         for number in range(count):
-            arguments = _work, self._jobs, words, THREADS + number % MOST_THREADS
+            arguments = _work, self._jobs, words, status.THREADS + number % status.MOST_THREADS
             run = contextvars.copy_context().run
             threading.Thread(None, run, "safeloader-fetch", arguments, daemon=True).start()
 
-    def fetch(self, dataset: Any, indices: list[Any]) -> list[_Result]:
-        """Fetch these samples, and return them in order.
-
-        If the epoch is abandoned, some are missing.
-        """
-        batch = _ThreadedBatch(dataset, indices)
-        self._words[POSITION] = SEVERAL
+    def fetch(self, dataset: Any, indices: list[Any]) -> ThreadedBatch:
+        """Fetch these samples. If the epoch is abandoned, some are missing."""
+        batch = ThreadedBatch(dataset, indices)
+        self._words[status.POSITION] = status.SEVERAL
         try:
             for position in range(len(indices)):
                 self._jobs.put((batch, position))
@@ -65,39 +66,25 @@ class FetchThreads:
                 batch.finished.get()
         finally:
             batch.is_wanted = False
-        return batch.results
+        return batch
 
 
-def _work(
-    jobs: queue.SimpleQueue[tuple[_ThreadedBatch, int] | None], words: memoryview, word: int
-) -> None:
+def _work(jobs: _Jobs, words: memoryview, word: int) -> None:
     """Fetch samples until told to end. `word` is this thread's word in the status page."""
-    modes = None
     while job := jobs.get():
         batch, position = job
-        if batch.modes != modes:
-            _set_torch_modes(*(modes := batch.modes))
-        if batch.is_wanted and words[DROPS_SENT] <= words[DROPS_DONE]:
+        if batch.is_wanted and words[status.DROPS_SENT] <= words[status.DROPS_DONE]:
+            torch.set_grad_enabled(batch.has_grad)
+            torch.set_autocast_enabled("cpu", batch.autocast[0])
+            torch.set_autocast_dtype("cpu", batch.autocast[1])
             words[word] = position + 1
             try:
-                batch.results[position] = batch.dataset[batch.indices[position]], None
+                batch.samples[position] = batch.dataset[batch.indices[position]]
             except BaseException as error:
-                batch.results[position] = None, error
+                batch.errors[position] = error
             words[word] = 0
         finished = batch.finished if next(batch.answered) == len(batch.indices) else None
         del job, batch  # an idle thread must not keep the dataset
         if finished:
             finished.put(None)
     jobs.put(None)  # for the next thread
-
-
-def _torch_modes() -> tuple[bool, bool, torch.dtype]:
-    """The settings that torch keeps for each thread, which a fetching thread must take over."""
-    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), *autocast
-
-
-def _set_torch_modes(grad: bool, autocast: bool, dtype: torch.dtype) -> None:
-    torch.set_grad_enabled(grad)
-    torch.set_autocast_enabled("cpu", autocast)
-    torch.set_autocast_dtype("cpu", dtype)

@@ -99,7 +99,7 @@ class ReplayLog(NamedTuple):
 
     def after(self, done: Done, indices: bytes | None) -> ReplayLog:
         """The log once a worker has also made this batch. A stream's batch has no indices."""
-        snapshot, since, streamed, _, batches, checksums, origin, _ = self
+        snapshot, since, streamed, _, batches, checksums, origin, before = self
         if indices is None and batches is not None:
             batches += 1
             if done.checksum is not None:
@@ -110,7 +110,8 @@ class ReplayLog(NamedTuple):
             streamed += 1
         else:
             since += ((done.number, indices),)
-        return ReplayLog(snapshot, since, streamed, done.exhausted, batches, checksums, origin)
+        ended = done.exhausted
+        return ReplayLog(snapshot, since, streamed, ended, batches, checksums, origin, before)
 
     def converted(self, convert: Callable[[Any], Any]) -> ReplayLog:
         """The log with its snapshots and indices pickled, or unpickled, by `convert`."""

@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from safeloader._batches.batches import length_of
 from safeloader._cli import reports
 from safeloader._compat import processes
 from safeloader._engine.iterator import EpochIterator
 from safeloader._engine.loader_state import LoaderState, state_of
-from safeloader._engine.resume.saved_state import length_of
 from safeloader._engine.stats import Figures, Verdict, Verification
 from safeloader._loader import interception
 from safeloader._loader.adoption import building_lines, describe
@@ -44,7 +44,7 @@ class _Totals(NamedTuple):
     longest: Figures | None = None  # by batches. A tie goes to the latest, whose workers are warm.
 
     def plus(self, epoch: Figures) -> _Totals:
-        starting = epoch.timeline.startup if epoch.choice.count else 0.0
+        starting = epoch.timeline.startup if epoch.workers.count else 0.0
         both = epoch, self.longest or epoch
         longest = max(both, key=lambda each: (each.handed_out.batches, each.timeline.began))
         return _Totals(self.starting + starting, self.waiting + epoch.timeline.waited, longest)
@@ -107,7 +107,7 @@ class Entry:
         epochs += f" of {self._loaders} loaders" if self._loaders > 1 else ""
         for each in self._verifications:  # a doubt matters more than the longest epoch's outcome
             if each.verdict is Verdict.NOT_VERIFIED:
-                longest = longest._replace(verification=each)
+                longest = dataclasses.replace(longest, verification=each)
         stats = dataclasses.replace(longest.stats(), _on_starting="")  # `_text` gives that once
         return f"{title}, {epochs}\n" + textwrap.indent(f"{stats}\nIn all: {times}.", "  ")
 

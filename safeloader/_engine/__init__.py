@@ -17,6 +17,7 @@ The scheduler decides and does no I/O, and the group does the I/O and decides no
 order of arrivals, deaths and timeouts can be tested without a process.
 
     arguments, options   the table of the loader's own arguments, and a loader's values for them
+    tasks                a batch to be made, the queue of open tasks, and the epoch's position
     loader_state         what lasts from one epoch of a loader to the next
     delivery             pickles the dataset for workers
     stats                each part's figures, and the user's `Stats`

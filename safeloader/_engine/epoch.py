@@ -24,17 +24,17 @@ from safeloader._batches.batches import NO_BATCH, index_at, show
 from safeloader._batches.failures import ReceivingFailure, detached
 from safeloader._batches.messages import Done
 from safeloader._device import Transfer
-from safeloader._engine.resume import Delivered, Position, Progress
+from safeloader._engine.resume import Delivered, Progress
 from safeloader._engine.stats import Figures
+from safeloader._engine.tasks import Position
 from safeloader._errors import warn
 from safeloader._process.signals import raised_by_handler
 
 _T = TypeVar("_T")
 
-_CLOSED = "This iterator's DataLoader was closed. Fix: call iter(loader) to start a new epoch."
-_KEPT = (
-    " {name} has an __iter__ of its own: if that keeps one iterator for all epochs, it cannot "
-    "start another. Then build a new {name}, or call close() only after the last epoch."
+CLOSED = (
+    "This iterator's DataLoader was closed. Fix: call iter(loader) to start a new epoch. If the "
+    "loader's class keeps one iterator for all epochs, build a new loader."
 )
 _ENDED_THE_STREAM = (
     " The stream ended right after it: if the error put an end to the iterator, the rest is lost."
@@ -47,15 +47,8 @@ class Taken(NamedTuple):
     position: Position  # where the epoch stands after it
     done: Done
     indices: Any
-
-
-class EpochParts(NamedTuple):
-    """What any epoch has, with workers or without."""
-
-    progress: Progress
-    figures: Figures
-    transfer: Transfer | None  # None if batches stay as they are
-    loader_class: type
+    # The batches that have already come and will be handed out later, each with its number.
+    upcoming: Iterable[tuple[int, Any]] = ()
 
 
 def outside_inference_mode(work: Callable[..., _T], *arguments: Any) -> _T:
@@ -70,16 +63,18 @@ def outside_inference_mode(work: Callable[..., _T], *arguments: Any) -> _T:
 
 
 class Epoch(abc.ABC):
-    """One pass over a loader. It does not refer to the loader, only to the loader's class.
+    """One pass over a loader. It does not refer to the loader.
 
     A batch is handed out in two steps. `next_batch` makes it the `outcome`. As `next()` returns,
     the iterator clears the outcome, and moves `progress` on to `after_outcome`. If Ctrl-C comes
     between the two steps, the outcome is still there for the next call.
     """
 
-    def __init__(self, parts: EpochParts) -> None:
-        self.progress, self.figures, self._transfer, self._loader_class = parts
-        self.outcome: tuple[Any, Exception | None] | None = None  # see `_open`
+    def __init__(self, progress: Progress, figures: Figures, transfer: Transfer | None) -> None:
+        self.progress, self.figures = progress, figures
+        self._transfer = transfer  # None if batches stay as they are
+        # A batch, or else NO_BATCH and perhaps an error.
+        self.outcome: tuple[Any, Exception | None] | None = None
         self.after_outcome = self.progress.delivered
         self._batching, self._counts = self.progress.batching, self.figures.handed_out
         self._failure: Exception | None = None  # why no more batches can come
@@ -93,7 +88,8 @@ class Epoch(abc.ABC):
         progress, began = self.progress, time.perf_counter()
         try:
             while not progress.ended:
-                self._raise_if_failed()
+                if self._failure is not None:
+                    raise detached(self._failure)
                 if self.outcome is None:
                     self._advance(began)
                 if self.outcome is not None:
@@ -117,15 +113,18 @@ class Epoch(abc.ABC):
             progress.ended = True
             self._finish()
             return
-        outcome = self._open(taken.done, taken.indices)
-        for _, failure in taken.done.skipped:
-            failure.discard()
-        if taken.done.caches:
-            self._counts.note_caches(taken.done.caches)
-        batches += outcome[0] is not NO_BATCH
+        batch, failure = NO_BATCH, None
+        try:
+            batch = self._open(taken)
+        except Exception as error:
+            if raised_by_handler(error):
+                raise
+            failure = error
+        for _, skipped in taken.done.skipped:
+            skipped.discard()
+        batches += batch is not NO_BATCH
         self.after_outcome = Delivered(taken.position, batches, self._skipped)
-        self.outcome = outcome
-        del outcome  # its error may refer to this frame, and the cycle would keep the caller's too
+        self.outcome = batch, failure
 
     def drop(self, count: int) -> None:
         """Take the epoch's first batches and drop them, since an earlier run has used them."""
@@ -145,10 +144,6 @@ class Epoch(abc.ABC):
     def _take(self) -> Taken | None:
         """Wait for the next result, and return it. Returns None if the epoch is over."""
 
-    def _upcoming(self) -> Iterable[tuple[int, Any]]:
-        """The batches that have already come and will be handed out later, each with its number."""
-        return ()
-
     def _finish(self) -> None:
         """Let go of what only this epoch needs, which is all but its workers."""
         transfer, self._transfer = self._transfer, None
@@ -164,51 +159,39 @@ class Epoch(abc.ABC):
         self._fail(None)
         self._finish()
 
-    def _open(self, done: Done, indices: Any) -> tuple[Any, Exception | None]:
-        """Unpack a result: warn of its skipped samples, and copy its batch to the device.
+    def _open(self, taken: Taken) -> Any:
+        """Return a result's batch, on the device, or raise its error. Warn of its skipped samples.
 
-        Returns `(batch, None)`, or `(NO_BATCH, error)` if the batch has failed. An empty result,
-        such as one whose samples were all skipped, gives `(NO_BATCH, None)`.
+        A result that is empty, as when all its samples were skipped, gives NO_BATCH.
         """
+        (_, done, indices, upcoming), counts = taken, self._counts
+        if done.caches:
+            counts.note_caches(done.caches)
         for position, failure in done.skipped:
             if self._skipped >= self._batching.max_skipped:
-                return NO_BATCH, failure.exception(self._over_limit())
+                raise failure.exception(self._over_limit())
             last = done.exhausted and position == done.skipped[-1][0]
             cause = failure.summary + (_ENDED_THE_STREAM if last else "")
-            if error := self._skip(index_at(self._batching, position, indices), cause):
-                return NO_BATCH, error
+            self._skip(index_at(self._batching, position, indices), cause)
+        if isinstance(done.failure, ReceivingFailure):
+            raise done.failure.exception(f" indices {show(indices)}.")
         if done.failure:
-            receiving = isinstance(done.failure, ReceivingFailure)
-            advice = f" indices {show(indices)}." if receiving else self._over_limit()
-            return NO_BATCH, done.failure.exception(advice)
-        batch = done.batch
-        if self._transfer and batch is not NO_BATCH:
-            upcoming = self._upcoming()
-            try:
-                batch = outside_inference_mode(self._transfer.deliver, done.number, batch, upcoming)
-            except Exception as refusal:
-                if raised_by_handler(refusal):
-                    raise
-                return NO_BATCH, refusal
-            self._counts.transfer = self._transfer.route, self._transfer.reason
-        self._counts.batches += batch is not NO_BATCH
-        self._counts.samples += done.samples
-        return batch, None
+            raise done.failure.exception(self._over_limit())
+        batch, transfer = done.batch, self._transfer
+        if transfer and batch is not NO_BATCH:
+            batch = outside_inference_mode(transfer.deliver, done.number, batch, upcoming)
+            counts.transfer = transfer.route, transfer.reason
+        counts.batches += batch is not NO_BATCH
+        counts.samples += done.samples
+        return batch
 
-    def _skip(self, index: Any, cause: str) -> Warning | None:
-        """Count a sample that has failed, and warn.
-
-        Returns the warning if a filter makes it an error.
-        """
+    def _skip(self, index: Any, cause: str) -> None:
+        """Count a sample that has failed, and warn."""
         self._skipped += 1
         self._counts.skipped.append(index)
         what = "item at position" if self._batching.iterable else "sample at index"
         count = f"{self._skipped} of max_skipped={self._batching.max_skipped}"
-        try:
-            warn(f"Skipped the {what} {show(index)} ({count}): {cause}")
-        except Warning as warning:
-            return warning
-        return None
+        warn(f"Skipped the {what} {show(index)} ({count}): {cause}")
 
     def _over_limit(self) -> str:
         """The words to add to a sample's error if `max_skipped` is used up, and otherwise ""."""
@@ -222,10 +205,7 @@ class Epoch(abc.ABC):
 
     def close(self, keep_warm: bool) -> None:
         """End the epoch. A loop that is still running over it gets an error."""
-        owner = next(cls for cls in self._loader_class.__mro__ if "__iter__" in vars(cls))
-        own = not owner.__module__.startswith(("torch.", "safeloader."))
-        advice = _KEPT.format(name=self._loader_class.__name__) if own else ""
-        self._failure = self._failure or RuntimeError(_CLOSED + advice)
+        self._fail(RuntimeError(CLOSED))
         self._release(keep_warm)
 
     def abandon(self) -> None:

@@ -26,16 +26,16 @@ from safeloader._batches import messages
 from safeloader._batches.batches import NO_BATCH, show
 from safeloader._batches.failures import LocalFailure
 from safeloader._batches.replay import SlowReplayNotice
-from safeloader._engine import limits, scheduling
+from safeloader._engine import limits
 from safeloader._engine.delivery import Shipment
-from safeloader._engine.epoch import outside_inference_mode
+from safeloader._engine.epoch import CLOSED, outside_inference_mode
 from safeloader._engine.loader_state import LoaderState
 from safeloader._engine.pool import Died, Worker, close_all, death_of, shared_pool, stacks_of
-from safeloader._engine.resume import Position
-from safeloader._engine.scheduling import Balancing, Rotation, Silence, Task, commands
-from safeloader._engine.stats import Timeline, WorkerFigures
+from safeloader._engine.scheduling import Balancing, Rotation, Silence, commands
+from safeloader._engine.stats import Figures
+from safeloader._engine.tasks import Position, Task
 from safeloader._errors import warn
-from safeloader._interrupts import interruptible, raise_if_from_handler, without_interrupts
+from safeloader._interrupts import interruptible, without_interrupts
 from safeloader._machine.resources import private_bytes
 from safeloader._process import status
 from safeloader._snapshot.handles.spawning import is_spawn_only
@@ -51,7 +51,6 @@ _SHARED_LOCK = (
     "It is not replaced, whatever max_restarts says, since it shared a lock or a queue with other "
     "processes. It may have left the lock held, or taken samples from the queue."
 )
-_CLOSED = "The DataLoader was closed while it was in use. Fix: call iter(loader) again."
 _EXITING = (
     "This iterator's workers have ended, because the program is exiting. "
     "Fix: call iter(loader) to start a new epoch."
@@ -66,19 +65,20 @@ class WorkerGroup:
     """
 
     config: messages.WorkerConfig
-    _timeline: Timeline
+    figures: Figures
 
     def __init__(
         self, owner: object, state: LoaderState, scheduler: Rotation | Balancing, shipment: Shipment
     ) -> None:
         self.scheduler = scheduler
         self.notices: deque[Any] = deque()
-        self.figures, self.sending = WorkerFigures(), shipment.figures
         self.closed = False
+        # True while the group waits or warns. An exception at such a time leaves no message half
+        # handled, so whoever catches it may reset this flag and go on.
+        self.is_waiting = False
         self._shipment: Shipment | None = shipment
         self._state = state
         self._workers: dict[int, Worker] = {}
-        self._is_waiting = False  # true only where an exception would lose nothing
         self._replay_notice: SlowReplayNotice | None = None
         self._has_room = False  # whether the memory for its workers has been checked
         self._waiter = Waiter()
@@ -90,7 +90,7 @@ class WorkerGroup:
     def shipment(self) -> Shipment:
         """The dataset that the workers are given. The group lets go of it when it is closed."""
         if self._shipment is None:
-            raise RuntimeError(_CLOSED)
+            raise RuntimeError(CLOSED)
         return self._shipment
 
     @property
@@ -104,28 +104,23 @@ class WorkerGroup:
         return self._pid != os.getpid()
 
     @without_interrupts
-    def begin(
-        self,
-        config: messages.WorkerConfig,
-        bounds: scheduling.Limits,
-        position: Position,
-        timeline: Timeline,
-    ) -> None:
+    def begin(self, config: messages.WorkerConfig, position: Position, figures: Figures) -> None:
         """Begin an epoch: rewind the workers that the group has, and start those that it lacks."""
         scheduler, is_rewinding = self.scheduler, bool(self._workers)
-        self.config, self._timeline = config, timeline
-        self.figures = WorkerFigures(private_bytes=self.figures.private_bytes)
-        scheduler.rewind(bounds)
+        self.config, self.figures = config, figures
+        figures.workers.count, figures.sending = scheduler.count, self.shipment.figures
+        scheduler.rewind()
         self.run_commands()
-        self.wait_until(lambda: scheduler.phase is not scheduling.Phase.REWINDING)
+        self.wait_until(lambda: scheduler.phase is not commands.Phase.REWINDING)
         if scheduler.lost:
-            raise scheduler.lost.error
+            raise RuntimeError(scheduler.lost.text)
         logs = tuple(log.converted(self.shipment.sender.dumps) for log in position.logs)
         scheduler.begin(position._replace(logs=logs))
         self.run_commands()
         if is_rewinding:
-            self.sending = dataclasses.replace(self.sending, seconds=0.0)
-            timeline.note_ready(time.time())
+            figures.sending = dataclasses.replace(figures.sending, seconds=0.0)
+            figures.workers.private_bytes = max(x.private_bytes for x in self._workers.values())
+            figures.timeline.note_ready(time.time())
 
     def wait_until(
         self, condition: Callable[[], _T | None], when_late: Callable[[], None] | None = None
@@ -137,7 +132,7 @@ class WorkerGroup:
         scheduler, active = self.scheduler, True
         while True:
             if self.notices:
-                self._wait(self._announce)
+                self._wait(self.announce)
             if outcome := condition():
                 return outcome
             seconds = scheduler.seconds_to_wait()
@@ -154,21 +149,13 @@ class WorkerGroup:
         return max((worker.inbox.largest_of_epoch for worker in self._workers.values()), default=0)
 
     def _wait(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Call `work`, which waits or warns, with signals let through. See `was_waiting`."""
-        self._is_waiting = True
+        """Call `work`, which waits or warns, with signals let through."""
+        self.is_waiting = True
         result = interruptible(work, *arguments)
-        self._is_waiting = False
+        self.is_waiting = False
         if self.closed:  # by a signal handler or another thread
-            raise RuntimeError(_CLOSED)
+            raise RuntimeError(CLOSED)
         return result
-
-    def was_waiting(self) -> bool:
-        """Whether the exception being handled was raised while the group was waiting or warning.
-
-        No message is half handled at such a time, so the epoch can go on. The call resets the flag.
-        """
-        waiting, self._is_waiting = self._is_waiting, False
-        return waiting
 
     def raise_if_exiting(self) -> None:
         """Raise if the workers were ended because the program is exiting."""
@@ -176,47 +163,40 @@ class WorkerGroup:
             # A thread that prefetches ends without a traceback.
             raise SystemExit if threading.current_thread().daemon else RuntimeError(_EXITING)
 
-    def pickle_indices(self, task: Task) -> None:
-        """Pickle a task's indices as its message. If that fails, the error becomes its result."""
+    def submit(self, task: Task) -> None:
+        """Give the scheduler a task. If its indices cannot be pickled, the error is its result."""
         dumps = self.shipment.sender.dumps
         try:
-            task.message = dumps(task.indices)
+            task.message = None if task.result else dumps(task.indices)
         except Exception as error:
-            raise_if_from_handler(error)
             refusal = pickle.PicklingError(
                 f"The sampler gave {show(task.indices)}, which cannot be sent to a worker: {error}."
                 " Fix: make it yield plain values, such as integers, strings or tuples of them."
             )
             refusal.__cause__ = error
             task.result = messages.Done(task.number, NO_BATCH, LocalFailure(refusal))
+        self.scheduler.submit(task)
 
     def run_commands(self) -> None:
         """Carry out the scheduler's commands."""
-        waiting = self.scheduler.commands
-        while waiting:
-            command = waiting.popleft()
-            if type(command) is not Task:
-                self._carry_out(command)
-            else:
-                assert command.message is not None
-                self._workers[command.worker].send_task(command.number, command.message)
-
-    def _carry_out(self, command: commands.Command) -> None:
-        match command:
-            case commands.Start():
-                self._start(command)
-            case commands.Rewind(worker):
-                config = self.config._replace(worker_id=worker)
-                self._workers[worker].begin_epoch(messages.Rewind(config))
-            case commands.Revoke(worker) if isinstance(self.scheduler, Balancing):
-                self.scheduler.on_revoked(worker, self._workers[worker].revoke())
-            case commands.Release(worker):
-                self.figures.shared_bytes.pop(worker, None)
-                self._give_back([self._forget(worker)])
-            case commands.Warn(text):
-                self.figures.restarts = self.scheduler.restarts
-                self._timeline.end_startup()
-                self.notices.append(text)
+        scheduler, workers = self.scheduler, self._workers
+        while scheduler.commands:
+            match command := scheduler.commands.popleft():
+                case Task() if command.message is not None:
+                    workers[command.worker].send_task(command.number, command.message)
+                case commands.Start():
+                    self._start(command)
+                case commands.Rewind(at):
+                    workers[at].begin_epoch(messages.Rewind(self.config._replace(worker_id=at)))
+                case commands.Revoke(at) if isinstance(scheduler, Balancing):
+                    scheduler.on_revoked(at, workers[at].revoke())
+                case commands.Release(at):
+                    self.figures.workers.shared_bytes.pop(at, None)
+                    self._give_back([self._forget(at)])
+                case commands.Warn(text):
+                    self.figures.workers.restarts = scheduler.restarts
+                    self.figures.timeline.end_startup()
+                    self.notices.append(text)
 
     def _start(self, command: commands.Start) -> None:
         """Borrow a process for a worker, and send it the dataset."""
@@ -275,7 +255,7 @@ class WorkerGroup:
                 continue
             for message in outside_inference_mode(worker.receive):
                 if type(message) is messages.Done:
-                    self.figures.note_batch(at, message)
+                    self.figures.workers.note_batch(at, message)
                     scheduler.on_result(at, message.number, message)
                     advanced = True
                 else:
@@ -299,7 +279,7 @@ class WorkerGroup:
                 self._replay_notice = None
                 if message.refusal:
                     text = f"DataLoader worker {at} cannot carry on."
-                    scheduler.on_death(at, scheduling.Death(text, obstacle=message.refusal))
+                    scheduler.on_death(at, commands.Death(text, obstacle=message.refusal))
                 else:
                     scheduler.on_state(at, _State.READY)
             case messages.CatchingUp(done, total):
@@ -327,13 +307,14 @@ class WorkerGroup:
 
     def _note_ready(self, worker: Worker, clock_time: float) -> None:
         """Count a worker's start-up time. For its first dataset, also measure its memory."""
-        self._timeline.note_ready(clock_time)
+        figures = self.figures.workers
+        self.figures.timeline.note_ready(clock_time)
         if not worker.private_bytes:
             worker.private_bytes = private_bytes(worker.pid) or limits.WORKER_BYTES
-            self.figures.has_new_workers = True
-        self.figures.private_bytes = max(self.figures.private_bytes, worker.private_bytes)
+            figures.has_new_workers = True
+        figures.private_bytes = max(figures.private_bytes, worker.private_bytes)
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         """Issue the warnings and log records that are waiting in `notices`."""
         while self.notices:
             if isinstance(notice := self.notices.popleft(), str):
@@ -348,7 +329,7 @@ class WorkerGroup:
         verdict = scheduler.on_silence(time.monotonic(), starting)
         self.run_commands()
         if verdict is Silence.GIVE_UP and scheduler.lost:
-            raise scheduler.lost.error
+            raise RuntimeError(scheduler.lost.text)
         if verdict is not Silence.GO_ON:
             self._wait(self._report_stall, verdict)
 
@@ -389,7 +370,7 @@ class WorkerGroup:
         workers = self._workers
         # If another thread is waiting on these workers' sockets, it might read messages that are
         # meant for their next user. So they are not reused.
-        if keep_warm and not self._is_waiting:
+        if keep_warm and not self.is_waiting:
             dead = [at for at in workers if self.scheduler.workers.get(at) is _State.DEAD]
             close_all([workers[at] for at in dead], "it has died", patient=False)
             self._give_back([*workers.values()])

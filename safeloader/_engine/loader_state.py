@@ -20,7 +20,7 @@ from safeloader._engine.delivery import Shipper
 from safeloader._engine.epoch import Epoch
 from safeloader._engine.options import Options
 from safeloader._engine.pool import shared_pool
-from safeloader._engine.resume import Progress, Resumption
+from safeloader._engine.resume import Progress, Resumption, SavedState
 from safeloader._engine.scheduling.tuner import Tuner
 from safeloader._engine.stats import Figures, Stats, Verification
 from safeloader._errors import warn
@@ -29,9 +29,8 @@ from safeloader._user_code import namespace_of
 
 ATTRIBUTE = "_safeloader"
 
-# The name of the class, and the largest part, of each dataset that has drawn a warning about slow
-# sending. All loaders share this, since a script or a framework may build several for one dataset.
-_slow_to_send: set[tuple[str, ...]] = set()
+# All loaders share this, since a script or a framework may build several for one dataset.
+_has_warned_of_sending = False
 
 
 class LoaderState:
@@ -67,6 +66,11 @@ class LoaderState:
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (self.place or "",)
 
+    @property
+    def saved(self) -> SavedState | None:
+        """The loaded state that the next epoch carries on from, if there is one."""
+        return self.resumption.state if self.resumption else None
+
     def follow(self, epoch: Epoch) -> None:
         """Make this the epoch that `stats` and `save` describe."""
         self.progress, self.figures = epoch.progress, epoch.figures
@@ -79,13 +83,11 @@ class LoaderState:
 
     def warn_of_slow_sending(self) -> None:
         """Warn, once in a process, if sending the dataset took much of the last whole epoch."""
+        global _has_warned_of_sending
         whole = self.progress and (self.progress.ended or self.progress.cursor.exhausted)
-        if whole and self.figures and (advice := self.figures.advice_on_sending()):
-            cls = type(namespace_of(self.owner()).get("dataset"))
-            key = cls.__qualname__, *(path for path, _ in self.figures.sending.largest[:1])
-            if key not in _slow_to_send and self.announcer.is_new("slow sending"):
-                _slow_to_send.add(key)
-                warn(advice)
+        if whole and self.figures and self.figures.is_sending_costly and not _has_warned_of_sending:
+            _has_warned_of_sending = True
+            warn(self.figures.advice_on_sending())
 
     def stats(self) -> Stats:
         """The figures of the loader's current or last epoch."""

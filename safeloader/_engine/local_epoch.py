@@ -1,170 +1,91 @@
-"""The epoch of a loader with no workers, and the replay log from which its state is saved."""
+"""The epoch of a loader with no workers."""
 
 from __future__ import annotations
 
-import copy
 import weakref
-from typing import Any
 
 from safeloader._batches import seeding
-from safeloader._batches.batches import NO_BATCH, BatchMaker
+from safeloader._batches.batches import BatchMaker
 from safeloader._batches.checksums import is_checked
-from safeloader._batches.failures import summarise
-from safeloader._batches.messages import Done, ReplayLog, Snapshot
+from safeloader._batches.messages import Done, ReplayLog
 from safeloader._batches.timing import Pace
 from safeloader._containers.shared_cache import take_usage
-from safeloader._engine.epoch import Epoch, EpochParts, Taken
-from safeloader._engine.resume import END, Position, Progress, Refused, SamplerCursor
-from safeloader._interrupts import raise_if_from_handler
+from safeloader._device import Transfer
+from safeloader._engine.epoch import Epoch, Taken
+from safeloader._engine.resume import Progress
+from safeloader._engine.stats import Figures
+from safeloader._engine.tasks import Position, Task
 
 
 class LocalEpoch(Epoch):
-    """An epoch that makes each batch inside `next()`.
+    """An epoch that makes each batch inside `next()`, with a `maker` that stands where it begins.
 
     That is nearly all the user's code, so signals are not held. An interrupted batch is made again,
     unless the interrupt has cost a stream some samples or has ended the sampler.
 
-    Args:
-        parts: What any epoch has.
-        maker: What makes the batches. It stands where the epoch begins, or resumes.
-        saved: The log that the epoch resumes from, or an empty one.
-        missing: The indices of the batches that a saved epoch left out, by number.
+    The trainer has one replay log, as a worker has. A map-style dataset's state is simply read when
+    it is asked for. A stream's is also read from time to time, for a signal handler that asks in
+    the middle of a batch.
     """
 
     def __init__(
-        self, parts: EpochParts, maker: BatchMaker, saved: ReplayLog, missing: dict[int, Any]
+        self, progress: Progress, figures: Figures, transfer: Transfer | None, maker: BatchMaker
     ) -> None:
-        super().__init__(parts)
-        self.maker, self._missing = maker, missing
-        self._drawn: tuple[int, Any] = -1, None  # kept, so that an interrupted batch is made again
-        self._log = _LocalLog(maker, self.progress, saved)
-        self.progress.local_log = self._log.after
-        self._finalizer = weakref.finalize(self, self._log.freeze, self.progress.cursor)
+        super().__init__(progress, figures, transfer)
+        self.maker = progress.maker = maker
+        self._task: Task | None = None  # kept, so that an interrupted batch is made again
+        self._pace: Pace | None = None
+        self._finalizer = weakref.finalize(self, _leave, progress, maker)
         self._finalizer.atexit = False
 
     def _take(self) -> Taken | None:
-        position = self.progress.delivered.position
-        number = min(position.missing) if position.missing else position.number
-        # An interrupt came after the stream was read for this batch, so its samples are lost.
-        if self._log.begun > number:
-            self._fail(None)
+        position, maker = self.progress.delivered.position, self.maker
+        if self._batching.iterable and maker.batches > position.number:
+            self._fail(None)  # the stream was read for this batch, so its samples are lost
             self._raise_if_failed()
         try:
-            if self._drawn[0] != number:
-                self._drawn = number, self._draw(number)
+            if self._task is None or position.is_done(self._task.number):
+                self._task = None if maker.ended else self.progress.cursor.draw()
         except BaseException as error:  # an interrupted generator would seem to have ended
             self._fail(error)
             raise
-        indices = self._drawn[1]
-        if indices is END:
+        if (task := self._task) is None:
             return None
-        # Discard the `SharedCache` look-ups of the training loop, which are not this batch's.
-        take_usage()
-        if type(indices) is Refused:
-            done = Done(number, NO_BATCH, indices.failure)
-        elif self._batching.iterable:
-            done = self._read_stream(number, indices)
+        take_usage()  # the training loop's look-ups in a `SharedCache` are not this batch's
+        if self._batching.iterable:
+            done, log = self._read_stream(task.number)
         else:
-            done = self.maker.make(number, indices)
+            done, log = task.result or maker.make(task.number, task.indices), position.logs[0]
         if usage := take_usage():
             done = done._replace(caches=usage)
-        return Taken(Position(*position.after(number)), done, indices)
+        return Taken(Position(*position.after(task.number), logs=(log,)), done, task.indices)
 
-    def _draw(self, number: int) -> Any:
-        if number in self._missing:
-            return self._missing[number]
-        return END if self.maker.ended else self.progress.cursor.draw()
-
-    def _read_stream(self, number: int, indices: Any) -> Done:
-        self._log.begin(number)
+    def _read_stream(self, number: int) -> tuple[Done, ReplayLog]:
+        """Read the stream's next batch. Returns it, and the log as it is after that batch."""
+        progress = self.progress
+        if self._pace is None or self._pace.due():
+            self._pace = self._pace or Pace(eager=progress.is_read_ahead)
+            with self._pace.taking():
+                progress.delivered = progress.with_present_state(progress.delivered)
+        (log,) = progress.delivered.position.logs
+        if is_checked(number + 1):
+            states = {**log.random_before, number + 1: seeding.get_states()}
+            log = log._replace(random_before=states)
         try:
-            done = self.maker.make(number, indices)
-            self._log.note(done)
-            return done
+            done = self.maker.make(number, None)
         except BaseException as error:
             self._fail(error)
             raise
+        return done, log.after(done, None)
 
     def _finish(self) -> None:
         super()._finish()
         self._finalizer()
 
 
-class _LocalLog:
-    """The replay log of an epoch with no workers, from which its state is saved.
-
-    Between batches, the dataset's state is simply read when it is asked for. But a signal handler
-    may ask in the middle of a batch, when a stream has already gone too far. For that case the log
-    keeps an earlier snapshot, and counts the batches since.
-    """
-
-    def __init__(self, maker: BatchMaker, progress: Progress, saved: ReplayLog) -> None:
-        self.begun = 0  # one more than the number of the stream's last batch that was begun
-        self.progress = weakref.ref(progress)
-        # The number of batches that had been read at the last snapshot, and that snapshot.
-        at = progress.delivered.position.number - saved.streamed
-        self._earlier: tuple[int, Snapshot | None] = at, saved.snapshot
-        self._checks = saved  # only its `checksums` and `random_before` are used
-        self._maker = maker
-        self._pace: Pace | None = None
-        self._frozen = False
-
-    def begin(self, number: int) -> None:
-        """Note that the stream's batch with this number is about to be read."""
-        if self._pace is None or self._pace.due():
-            progress = self.progress()
-            self._pace = self._pace or Pace(eager=bool(progress and progress.is_read_ahead))
-            with self._pace.taking():
-                self._keep(number)
-        if is_checked(number + 1):
-            states = {**self._checks.random_before, number + 1: seeding.get_states()}
-            self._checks = self._checks._replace(random_before=states)
-        self.begun = number + 1
-
-    def note(self, done: Done) -> None:
-        """Keep the checksum of a batch that has been read, if it has one."""
-        if done.checksum is not None:
-            checksums = {**self._checks.checksums, done.number + 1: done.checksum}
-            self._checks = self._checks._replace(checksums=checksums)
-
-    def after(self, number: int) -> ReplayLog:
-        """The log, given that `number` batches have been used."""
-        if not self._maker.batching.iterable:
-            return ReplayLog(self._snapshot())
-        is_current = not (self._frozen or self.begun > number)
-        if is_current and (snapshot := self._snapshot()):
-            at = number
-        else:
-            at, snapshot = copy.deepcopy(self._earlier)
-        return self._checks._replace(snapshot=snapshot, streamed=number - at, batches=number)
-
-    def _keep(self, number: int) -> None:
-        if snapshot := self._snapshot():
-            self._earlier = number, snapshot
-
-    def _snapshot(self) -> Snapshot | None:
-        """Copy the dataset's state, or return None if it is a stream that has none.
-
-        If `state_dict` raises, the error is recorded in place of the state, so that only saving
-        fails.
-        """
-        if self._maker.batching.iterable and not self._maker.stateful:
-            return None
-        try:
-            return copy.deepcopy(self._maker.snapshot())
-        except Exception as error:
-            raise_if_from_handler(error)
-            return {"error": summarise(error)}
-
-    def freeze(self, cursor: SamplerCursor) -> None:
-        """Take a last snapshot, and let go of the dataset's iterator.
-
-        The snapshot comes first, because ending the iterator may reset the dataset.
-        """
-        if self._maker.batching.iterable:
-            progress = self.progress()
-            if progress and self.begun <= (number := progress.used().position.number):
-                self._keep(number)
-            self._frozen = True
-        self._maker.stop()
-        cursor.close()
+def _leave(progress: Progress, maker: BatchMaker) -> None:
+    """Let go of the iterators. That may reset a stream, so its state is read once more first."""
+    if maker.batching.iterable:
+        progress.delivered, progress.maker = progress.with_present_state(progress.delivered), None
+    maker.stop()
+    progress.cursor.close()

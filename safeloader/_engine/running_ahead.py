@@ -14,11 +14,12 @@ from __future__ import annotations
 from collections.abc import Sized
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from safeloader._compat.loading import index_sampler
+from safeloader._device import resolve_device
 from safeloader._engine.group import WorkerGroup
+from safeloader._engine.loader_state import state_of
 from safeloader._engine.resume.samplers import may_be_drawn_early
 from safeloader._engine.scheduling.scheduler import DEFAULT_PREFETCH
 from safeloader._machine.ranks import local_ranks
@@ -32,9 +33,7 @@ _MOST_PINNED_BYTES = 8 << 20
 _SHARE_OF_FREE_MEMORY = 8  # all further batches take at most an eighth of this rank's
 
 
-def for_epoch(
-    loader: DataLoader[Any], group: WorkerGroup, device: torch.device | None
-) -> RunningAhead | None:
+def for_epoch(loader: DataLoader[Any], group: WorkerGroup) -> RunningAhead | None:
     """Return the epoch's `RunningAhead`, or None if its batches must be made at torch's moments."""
     limits, sampler = group.scheduler.limits, index_sampler(loader)
     is_allowed = (
@@ -47,6 +46,7 @@ def for_epoch(
         and not group.shipment.shares_values
         and may_be_drawn_early(sampler)
     )
+    device = resolve_device(state_of(loader).options.device)
     budget = _MOST_PINNED_BYTES if device and device.type == "cuda" else _MOST_BYTES
     return RunningAhead(group, sampler, budget) if is_allowed else None
 

@@ -23,23 +23,24 @@ from safeloader._batches.batches import BatchMaker, reads_whole_batches
 from safeloader._batches.messages import Batching, ReplayLog, WorkerConfig
 from safeloader._compat import loading
 from safeloader._device import Transfer, resolve_device
-from safeloader._engine import limits, running_ahead, stats
+from safeloader._engine import limits
 from safeloader._engine.delivery import preparation, share_libraries
-from safeloader._engine.epoch import Epoch, EpochParts
+from safeloader._engine.epoch import Epoch
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.loader_state import LoaderState, state_of
 from safeloader._engine.local_epoch import LocalEpoch
 from safeloader._engine.pool import shared_pool
-from safeloader._engine.resume import Delivered, Position, Progress, SamplerCursor
-from safeloader._engine.resume.samplers import generators_of
+from safeloader._engine.resume import Delivered, Progress, SamplerCursor, SavedState, samplers
 from safeloader._engine.scheduling import Balancing, Limits, Rotation
 from safeloader._engine.scheduling.scheduler import DEFAULT_PREFETCH
 from safeloader._engine.scheduling.tuner import Tuner, first_count
+from safeloader._engine.stats import Figures, Verdict
+from safeloader._engine.tasks import Position
 from safeloader._engine.worker_epoch import WorkerEpoch
 from safeloader._errors import PicklabilityError
+from safeloader._interrupts import uninterrupted
 from safeloader._process import signals
 from safeloader._process.startup import is_worker
-from safeloader._process.status import private_words
 
 _UNSENT = "the dataset cannot be sent to workers"
 
@@ -75,207 +76,193 @@ def begin_epoch(iterator: Any, loader: DataLoader[Any], group: WorkerGroup | Non
     _check_options(loader, state)
     state.warn_of_slow_sending()
     batching = group.config.batching if group else state.options.batching_of(loader)
-    start = _Start(iterator, loader, state, batching)
-    if not group and state.options.workers_for(loader):
-        group = _new_group(start)
-    epoch = _with_workers(start, group) if group else _without_workers(start)
+    figures = Figures(state.verification, knows_samples=batching.auto_collation)
+    needs_group = not group and state.options.workers_for(loader)
+    if needs_group or batching.seeded:  # before the pickling: the dataset may hold the generator
+        _draw_seeds(iterator, loader, batching.seeded)
+    if needs_group:
+        group = _new_group(iterator, loader, batching)
+    if group:
+        epoch = _with_workers(iterator, loader, batching, figures, group)
+    else:
+        figures.workers.reason = _UNSENT if needs_group else ""
+        epoch = _without_workers(iterator, loader, batching, figures)
     if state.resumption and state.resumption.batches_to_drop:
         epoch.drop(state.resumption.batches_to_drop)
     state.resumption, iterator._num_yielded = None, epoch.progress.delivered.batches
     return epoch
 
 
-class _Start:
-    """What an epoch is built from, and the steps that are the same with workers and without."""
-
-    def __init__(
-        self, iterator: Any, loader: DataLoader[Any], state: LoaderState, batching: Batching
-    ) -> None:
-        self.iterator, self.loader, self.state, self.batching = iterator, loader, state, batching
-        self.saved = state.resumption.state if state.resumption else None  # to carry on from
-        self.is_exact = state.options.resume == "exact"
-        self.timeline = stats.Timeline()
-
-    def draw_seeds(self) -> None:
-        """Make the random draws with which torch starts an epoch, or take a saved seed."""
-        iterator, loader, state = self.iterator, self.loader, self.state
-        seeded = self.batching.seeded
-        set_up = functools.partial(loading.set_up_iterator, iterator, loader, not seeded)
-        if self.saved:
-            seeding.undisturbed(set_up, [*generators_of(loader).values()])
-            iterator._base_seed = self.saved["base_seed"]
-        else:
-            set_up()
-            if seeded and loader.generator is None and state.epoch_seed is not None:
-                iterator._base_seed = seeding.next_epoch_seed(state.epoch_seed)
-        state.epoch_seed = int(iterator._base_seed) if seeded else None
-
-    def new_cursor(self, start_sampler: Callable[[Any, Any], None]) -> SamplerCursor:
-        """Start the sampler as torch does, or for `seeding="batch"`, from the seed just drawn."""
-        seed = int(self.iterator._base_seed) if self.batching.seeded else None
-        cursor = SamplerCursor(self.loader, self.saved["order"] if self.saved else None, seed)
-        if seed is None:
-            start_sampler(self.iterator, self.loader)
-        cursor.attach(self.iterator._sampler_iter if seed is None else None)
-        return cursor
-
-    def limits(self) -> Limits:
-        loader, restarts = self.loader, self.state.options.max_restarts
-        prefetch = loader.prefetch_factor or DEFAULT_PREFETCH
-        return Limits(prefetch, loader.in_order, self.batching.iterable, loader.timeout, restarts)
-
-    def parts(
-        self, cursor: SamplerCursor, position: Position, group: WorkerGroup | None
-    ) -> EpochParts:
-        """Make the parts that any epoch has, for one that begins at `position`."""
-        iterator, state, saved = self.iterator, self.state, self.saved
-        first = Delivered(position, *((saved["batches"], saved["skipped"]) if saved else ()))
-        seeds = int(iterator._base_seed), saved["shared_seed"] if saved else iterator._shared_seed
-        workers = group.config.num_workers if group else 0
-        progress = Progress(cursor, self.batching, workers, *seeds, first, first)
-        figures = stats.Figures(
-            self.timeline,
-            stats.BatchFigures(knows_samples=self.batching.auto_collation),
-            stats.WorkerCount(workers, _UNSENT if state.cannot_send and not group else ""),
-            group.figures if group else stats.WorkerFigures(),
-            group.sending if group else stats.SendingFigures(),
-            state.verification,
-        )
-        device, pins = resolve_device(state.options.device), iterator._pin_memory
-        transfer = Transfer(device, pins) if pins or (device and device.type != "cpu") else None
-        return EpochParts(progress, figures, transfer, type(self.loader))
+def _draw_seeds(iterator: Any, loader: DataLoader[Any], seeded: bool) -> None:
+    """Make the random draws with which torch starts an epoch, or take the saved seeds."""
+    state = state_of(loader)
+    set_up = functools.partial(loading.set_up_iterator, iterator, loader, not seeded)
+    if saved := state.saved:
+        seeding.undisturbed(set_up, [*samplers.generators_of(loader).values()])
+        iterator._base_seed, iterator._shared_seed = saved["base_seed"], saved["shared_seed"]
+    else:
+        set_up()
+        if seeded and loader.generator is None and state.epoch_seed is not None:
+            iterator._base_seed = seeding.next_epoch_seed(state.epoch_seed)
+    state.epoch_seed = int(iterator._base_seed) if seeded else None
 
 
-def _new_group(start: _Start) -> WorkerGroup | None:
-    """Draw the seeds and pickle the dataset, for a group that has yet to get its workers.
+def _new_group(iterator: Any, loader: DataLoader[Any], batching: Batching) -> WorkerGroup | None:
+    """Pickle the dataset, for a group that has yet to get its workers.
 
     Returns None if the dataset cannot be sent, and the loader may do without workers.
     """
-    loader, state, options = start.loader, start.state, start.state.options
+    state = state_of(loader)
+    options, may_fail = state.options, _may_do_without_workers(loader, state)
     if loader.prefetch_factor == 0:
         raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
-    may_fail = _may_do_without_workers(loader, state)
     if may_fail and state.cannot_send:
         return None
-    generators = [*seeding.global_generators(), *generators_of(loader).values()] if may_fail else []
-    before, seed = seeding.get_states(generators), state.epoch_seed
-    start.draw_seeds()  # before the pickling, as in torch: the dataset may hold their generator
     try:
         shipment = state.shipper.ship(loader, options, state.warn_once)
     except PicklabilityError as error:
         if not may_fail:
             raise
-        seeding.set_states(before, generators)  # the seeds will be drawn again
-        state.epoch_seed, state.cannot_send = seed, True
+        state.cannot_send = True
         state.warn_once(f'num_workers="auto" goes on without workers, since {_UNSENT}.\n{error}')
         return None
     shared_pool().begin_epoch(state, keeps_workers=loader.persistent_workers)
     count = options.workers_for(loader)
-    if options.is_tuned(loader):
-        state.tuner = state.tuner or Tuner(count)
-        count = state.tuner.count
-    scheduler = (Balancing if start.batching.seeded else Rotation)(start.limits(), count)
-    return WorkerGroup(start.iterator, state, scheduler, shipment)
+    state.tuner = (state.tuner or Tuner(count)) if options.is_tuned(loader) else None
+    count = state.tuner.count if state.tuner else count
+    scheduler = (Balancing if batching.seeded else Rotation)(_limits(loader, batching), count)
+    return WorkerGroup(iterator, state, scheduler, shipment)
 
 
-def _with_workers(start: _Start, group: WorkerGroup) -> Epoch:
+def _with_workers(
+    iterator: Any, loader: DataLoader[Any], batching: Batching, figures: Figures, group: WorkerGroup
+) -> Epoch:
     """Start the sampler, have the group begin, and submit the first tasks."""
-    iterator, loader, state = start.iterator, start.loader, start.state
-    resumption, is_new = state.resumption, not group.scheduler.workers
-    tuner = state.tuner if is_new and state.options.is_tuned(loader) else None
-    count = tuner.most if tuner else group.scheduler.count
-
-    def begin(cursor: SamplerCursor, shared_seed: int | None) -> None:
-        position = resumption.position() if resumption and start.saved else Position()
-        config = WorkerConfig(
-            worker_id=0,
-            num_workers=count,
-            base_seed=int(iterator._base_seed),
-            shared_seed=shared_seed,
-            batching=start.batching,
-            snapshot_always=cursor.is_stateful,
-            is_exact=start.is_exact,
-            survived_signals=signals.survived(),
-        )
-        group.begin(config, start.limits(), position, start.timeline)
-
+    state, scheduler = state_of(loader), group.scheduler
+    resumption, saved, position = state.resumption, state.saved, Position()
+    scheduler.limits = _limits(loader, batching)  # they may have changed since the last epoch
+    iterator._num_workers = state.tuner.most if state.tuner else scheduler.count
+    config = WorkerConfig(
+        worker_id=0,
+        num_workers=iterator._num_workers,
+        base_seed=int(iterator._base_seed),
+        shared_seed=iterator._shared_seed,
+        batching=batching,
+        snapshot_always=samplers.has_state(loading.index_sampler(loader)),
+        is_exact=state.options.resume == "exact",
+        survived_signals=signals.survived(),
+    )
+    verifier = None
     try:
-        if start.saved and start.saved["finished"]:
+        if resumption and saved and saved["finished"]:
             # Persistent workers go to the end of the saved epoch, and are rewound from there.
-            begin(SamplerCursor(loader), start.saved["shared_seed"])
-            start.saved, is_new = None, False
-        elif start.batching.seeded and not is_new:
-            start.draw_seeds()
-        saved, shared_seed, iterator._num_workers = start.saved, iterator._shared_seed, count
-        callers = seeding.get_states() if saved else []
-        cursor = start.new_cursor(loading.restart_sampler)
-        if is_new:  # torch has drawn another, but new workers get the first
-            iterator._shared_seed = saved["shared_seed"] if saved else shared_seed
+            group.begin(config, resumption.position, figures)
+            saved = None
+        is_new, callers = not scheduler.workers, seeding.get_states() if saved else []
+        cursor = _start_sampler(iterator, loader, batching, saved, loading.restart_sampler)
+        if not is_new:  # torch has just drawn another seed, but new workers get the first
+            config = config._replace(shared_seed=iterator._shared_seed)
+        iterator._shared_seed = config.shared_seed
         if resumption and saved:
-            resumption.catch_up(cursor, start.is_exact)
+            position = cursor.catch_up(resumption.position, config.is_exact)
+            cursor.restore_generators()
             if not cursor.uses_global_generators:
                 seeding.set_states(callers)
-        begin(cursor, iterator._shared_seed)
+        group.begin(config, position, figures)
 
-        verifier = None
-        if is_new and state.options.verify and state.verification.verdict is stats.Verdict.OPEN:
+        if is_new and state.options.verify and state.verification.verdict is Verdict.OPEN:
             from safeloader._engine.verify import Verifier
 
             verifier = Verifier(loader, state, group, is_resumed=bool(saved))
-        parts = start.parts(cursor, group.scheduler.position, group)
-        is_persistent = loader.persistent_workers and not tuner
-        ahead = running_ahead.for_epoch(loader, group, resolve_device(state.options.device))
-        epoch = WorkerEpoch(parts, state, group, is_persistent, tuner, verifier, ahead)
+        first = _delivered(scheduler.position, saved)
+        seeds = config.base_seed, config.shared_seed
+        progress = Progress(cursor, batching, config.num_workers, *seeds, first, first)
+        epoch = WorkerEpoch(progress, _transfer(iterator, state), loader, group, verifier)
         state.follow(epoch)
         # After loading a finished epoch, Lightning calls `iter` first and `set_epoch` second. So
         # the sampler is then not drawn from until the first `next()`.
         if not (resumption and resumption.given["finished"]):
-            epoch.prefetch()
+            uninterrupted(epoch.fill)
     except BaseException as error:
+        if verifier:
+            verifier.close()
         if isinstance(error, Exception):
             group.raise_if_exiting()
         group.close(keep_warm=False)
         raise
-    state.shipper.measure(loader, group.sending)  # while the workers are loading
+    state.shipper.measure(loader, figures.sending)  # while the workers are loading
     return epoch
 
 
-def _without_workers(start: _Start) -> Epoch:
+def _without_workers(
+    iterator: Any, loader: DataLoader[Any], batching: Batching, figures: Figures
+) -> Epoch:
     """Start the sampler and the dataset in the trainer, and bring both to a saved position."""
-    iterator, loader, state = start.iterator, start.loader, start.state
+    state = state_of(loader)
     if loader.timeout and not loader.num_workers:
         raise AssertionError("A timeout needs workers. Fix: set num_workers, or timeout=0.")
-    if start.batching.seeded:
-        start.draw_seeds()
-    cursor = start.new_cursor(loading.set_up_iterator)
+    cursor = _start_sampler(iterator, loader, batching, state.saved, loading.set_up_iterator)
     if isinstance(loader.dataset, (data.IterDataPipe, data.MapDataPipe)):
         graph_settings.apply_sharding(loader.dataset, iterator._world_size, iterator._rank)
     for earlier in state.epochs:  # one that was abandoned may not have been freed yet
         if isinstance(earlier, LocalEpoch):
             earlier.maker.forget_loaded_state()
-    maker = BatchMaker(loader.dataset, loader.collate_fn, start.batching, private_words())
+    maker = BatchMaker(loader.dataset, loader.collate_fn, batching)
     maker.just_loaded = state.dataset_at_end
 
-    log, position = ReplayLog(), Position()
-    missing: dict[int, Any] = {}
-    if state.resumption and start.saved:
-        number, left_out, _, logs = state.resumption.position()
-        log = logs[0] if logs else log
-        rest = replay.start(maker, int(iterator._base_seed), copy.deepcopy(log), start.is_exact)
-        with cursor.catching_up(number, left_out, start.is_exact) as missing:
-            replay.run_with_notices(replay.catch_up(maker, rest))
-        maker.batches, position = number, Position(number, frozenset(missing))
+    seed, position = int(iterator._base_seed), Position(logs=(ReplayLog(),))
+    if state.resumption and state.saved:
+        saved, is_exact = state.resumption.position, state.options.resume == "exact"
+        position = saved._replace(logs=saved.logs or position.logs)
+        rest = replay.start(maker, seed, copy.deepcopy(position.logs[0]), is_exact)
+        cursor.catch_up(position, is_exact)
+        replay.run_with_notices(replay.catch_up(maker, rest))
+        cursor.restore_generators()
+        maker.batches = position.number
     else:
-        maker.start(int(iterator._base_seed))
+        maker.start(seed)
         state.dataset_at_end = False
-        if start.batching.seeded and not state.resumption:
+        if batching.seeded and not state.resumption:
             # Draw at `iter()`, as a loader with workers does. The moment matters, since other
             # loaders may share the sampler's generator.
             cursor.draw_ahead()
-    epoch = LocalEpoch(start.parts(cursor, position, None), maker, log, missing)
+    first = _delivered(position, state.saved)
+    progress = Progress(cursor, batching, 0, seed, iterator._shared_seed, first, first)
+    epoch = LocalEpoch(progress, figures, _transfer(iterator, state), maker)
     state.follow(epoch)
-    start.timeline.note_ready(time.time())
+    figures.timeline.note_ready(time.time())
     return epoch
+
+
+def _start_sampler(
+    iterator: Any,
+    loader: DataLoader[Any],
+    batching: Batching,
+    saved: SavedState | None,
+    as_torch: Callable[[Any, Any], None],
+) -> SamplerCursor:
+    """Start the sampler by calling `as_torch`, or for `seeding="batch"`, from the epoch's seed."""
+    seed = int(iterator._base_seed) if batching.seeded else None
+    cursor = SamplerCursor(loader, saved["order"] if saved else None, seed)
+    if seed is None:
+        as_torch(iterator, loader)
+    cursor.attach(iterator._sampler_iter if seed is None else None)
+    return cursor
+
+
+def _limits(loader: DataLoader[Any], batching: Batching) -> Limits:
+    prefetch = loader.prefetch_factor or DEFAULT_PREFETCH
+    restarts = state_of(loader).options.max_restarts
+    return Limits(prefetch, loader.in_order, batching.iterable, loader.timeout, restarts)
+
+
+def _delivered(position: Position, saved: SavedState | None) -> Delivered:
+    return Delivered(position, saved["batches"], saved["skipped"]) if saved else Delivered(position)
+
+
+def _transfer(iterator: Any, state: LoaderState) -> Transfer | None:
+    device, pins = resolve_device(state.options.device), iterator._pin_memory
+    return Transfer(device, pins) if pins or (device and device.type != "cpu") else None
 
 
 def _may_do_without_workers(loader: DataLoader[Any], state: LoaderState) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import time
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from safeloader._batches.batches import show
 from safeloader._batches.messages import Done
@@ -39,12 +39,6 @@ class Resending(enum.Enum):
     EACH_EPOCH = f"{_SEND_LESS}, or set persistent_workers=True."
     TUNED = f"{_SEND_LESS}."  # also for each epoch, since "auto" has no persistent workers
     NEVER = "The workers persist, so later epochs do not send it again."
-
-
-def _send_less(largest: tuple[tuple[str, int], ...], advice: str) -> str:
-    """Put the largest parts of a dataset that is slow to send in front of the advice."""
-    parts = ", ".join(f"{path} ({format_bytes(size)})" for path, size in largest)
-    return f"The largest things sent: {parts}.\n{advice}" if parts else advice
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,15 +89,11 @@ class Stats:
     cache_misses: int = 0
     cache_bytes: int = 0
     cache_full: bool = False
-    _seconds: float = field(default=0.0, repr=False)  # since start-up ended
-    _on_slow_samples: str = field(default="", repr=False)
-    _pickling_seconds: float = field(default=0.0, repr=False)
-    _on_starting: str = field(default="", repr=False, compare=False)  # on `share_imports`
-    _largest: tuple[tuple[str, int], ...] = field(default=(), repr=False)  # paths, with bytes
-    _on_sending: str = field(default=Resending.EACH_EPOCH.value, repr=False)
-    _verification: str = field(default="", repr=False)
-    _knows_samples: bool = field(default=True, repr=False)
-    _on_sharing: str = field(default="", repr=False)  # a cache between ranks
+    _seconds: float = 0.0  # since start-up ended
+    _knows_samples: bool = True
+    _on_slow_samples: str = ""
+    _notes: tuple[str, ...] = ()  # further lines of the text
+    _on_starting: str = field(default="", compare=False)  # on `share_imports`
 
     def __repr__(self) -> str:
         """The same as its text, since a notebook shows the repr."""
@@ -134,16 +124,9 @@ class Stats:
                 f"SharedCache: {self.cache_hits} hits in {look_ups} look-ups, "
                 f"{format_bytes(self.cache_bytes)}{full}"
             )
-        if self._on_sharing:
-            lines.append(self._on_sharing)
         if self.skipped:
             lines.append(f"Skipped indices: {show(list(self.skipped))}")
-        lines += filter(None, [self._verification, self._verdict()])
-        if self._pickling_seconds > _SLOW_PICKLE:
-            advice = _send_less(self._largest, self._on_sending)
-            lines.append(f"Sending the dataset took {self._pickling_seconds:.1f} s. {advice}")
-        if self._on_starting:
-            lines.append(self._on_starting)
+        lines += filter(None, [self._verdict(), *self._notes, self._on_starting])
         return "\n".join(lines)
 
     @property
@@ -223,7 +206,6 @@ class Timeline:
 class BatchFigures:
     """What an `Epoch` has handed out."""
 
-    knows_samples: bool  # false if the dataset's items may be whole batches
     batches: int = 0
     samples: int = 0
     skipped: list[Any] = field(default_factory=list)
@@ -254,6 +236,8 @@ class BatchFigures:
 class WorkerFigures:
     """What a `WorkerGroup` has seen of its workers in one epoch."""
 
+    count: int = 0  # of workers. With "auto", `Tuning` changes it, and gives the reason.
+    reason: str = ""
     made: int = 0  # batches
     busy: float = 0.0  # seconds
     cpu: float = 0.0
@@ -287,42 +271,43 @@ class SendingFigures:
     resending: Resending = Resending.EACH_EPOCH
 
     @property
+    def both_ways(self) -> float:
+        """The seconds of pickling and unpickling, which takes about as long again."""
+        return 2 * self.seconds
+
+    @property
     def is_slow(self) -> bool:
         """Whether pickling the dataset was slow because of its size."""
         return self.seconds >= _SLOW_PICKLE and self.pickled_bytes >= _LARGE_PICKLE
 
 
 @dataclass
-class WorkerCount:
-    """The number of an epoch's workers. With "auto", `Tuning` changes it, and gives the reason."""
-
-    count: int
-    reason: str = ""
-
-
-class Figures(NamedTuple):
+class Figures:
     """The figures of one epoch's parts, which go on changing while the epoch runs."""
 
-    timeline: Timeline
-    handed_out: BatchFigures
-    choice: WorkerCount
-    workers: WorkerFigures
-    sending: SendingFigures
     verification: Verification
+    knows_samples: bool = True  # false if the dataset's items may be whole batches
+    timeline: Timeline = field(default_factory=Timeline)
+    handed_out: BatchFigures = field(default_factory=BatchFigures)
+    workers: WorkerFigures = field(default_factory=WorkerFigures)
+    sending: SendingFigures = field(default_factory=SendingFigures)
 
-    def advice_on_sending(self) -> str | None:
-        """A warning if sending the dataset took over a quarter of this epoch, and otherwise None.
+    @property
+    def is_sending_costly(self) -> bool:
+        """Whether sending the dataset takes over a quarter of each epoch."""
+        is_repeated = self.sending.is_slow and self.sending.resending is not Resending.NEVER
+        return is_repeated and self.timeline.seconds <= 3 * self.sending.both_ways
 
-        Sending is taken to be twice the time of pickling, since unpickling takes about as long
-        again. Persistent workers get the dataset only once, which needs no warning.
-        """
-        sending, rest = 2 * self.sending.seconds, self.timeline.seconds
-        resending = self.sending.resending
-        if not self.sending.is_slow or rest > 3 * sending or resending is Resending.NEVER:
-            return None
+    def advice_on_sending(self) -> str:
+        """If the dataset is slow to send, say how slow, what its largest parts are, and the fix."""
+        sent, seconds = self.sending, self.sending.both_ways
+        if not sent.is_slow:
+            return ""
+        parts = ", ".join(f"{path} ({format_bytes(size)})" for path, size in sent.largest)
+        largest = f" The largest things sent: {parts}." if parts else ""
         return (
-            f"Sending the dataset to the workers takes about {sending:.1f} s, of an epoch of "
-            f"{sending + rest:.1f} s. {_send_less(self.sending.largest, resending.value)}"
+            f"Sending the dataset to the workers takes about {seconds:.1f} s, of an epoch of "
+            f"{seconds + self.timeline.seconds:.1f} s.{largest}\n{sent.resending.value}"
         )
 
     def advice_on_starting(self) -> str:
@@ -331,7 +316,7 @@ class Figures(NamedTuple):
             return shared_imports().explanation()
         if obstacle():
             return ""
-        findings = [start_costs.memory_finding(self.choice.count * self.workers.private_bytes)]
+        findings = [start_costs.memory_finding(self.workers.count * self.workers.private_bytes)]
         starting = self.timeline.startup - self.sending.seconds
         whole = self.timeline.startup + self.timeline.seconds
         if self.workers.has_new_workers and starting > max(1.0, _SLOW_START * whole):
@@ -350,19 +335,20 @@ class Figures(NamedTuple):
         )
 
     def stats(self) -> Stats:
-        timeline, handed_out, choice, workers, sending, verification = self
-        available = choice.count * timeline.seconds
+        timeline, handed_out, workers = self.timeline, self.handed_out, self.workers
+        available = workers.count * timeline.seconds
+        notes = self.verification.text, handed_out.advice_on_sharing(), self.advice_on_sending()
         return Stats(
             batches=handed_out.batches,
             samples=handed_out.samples,
             wait_seconds=max(0.0, timeline.waited),
             startup_seconds=timeline.startup,
             worker_busy=min(1.0, workers.busy / available) if available else 0.0,
-            shared_bytes=sending.shared_bytes + sum(workers.shared_bytes.values()),
+            shared_bytes=self.sending.shared_bytes + sum(workers.shared_bytes.values()),
             restarts=workers.restarts,
             skipped=tuple(handed_out.skipped),
-            workers=choice.count,
-            workers_reason=choice.reason,
+            workers=workers.count,
+            workers_reason=workers.reason,
             transfer=handed_out.transfer[0],
             transfer_reason=handed_out.transfer[1],
             cache_hits=handed_out.cache_hits,
@@ -371,11 +357,7 @@ class Figures(NamedTuple):
             cache_full=any(is_full for _, is_full in handed_out.caches.values()),
             _seconds=timeline.seconds,
             _on_slow_samples=self.advice_on_slow_samples(),
-            _pickling_seconds=sending.seconds if sending.is_slow else 0.0,
-            _largest=sending.largest,
-            _on_sending=sending.resending.value,
-            _verification=verification.text,
-            _knows_samples=handed_out.knows_samples,
-            _on_sharing=handed_out.advice_on_sharing(),
+            _knows_samples=self.knows_samples,
+            _notes=notes,
             _on_starting=self.advice_on_starting(),
         )

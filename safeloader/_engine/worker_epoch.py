@@ -11,19 +11,21 @@ never leaves a message half handled, and the epoch can go on unless it comes in 
 from __future__ import annotations
 
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
 
 from safeloader._batches.batches import NO_BATCH
 from safeloader._batches.messages import Done, ReplayLog
-from safeloader._engine.epoch import Epoch, EpochParts, Taken
+from safeloader._device import Transfer
+from safeloader._engine import running_ahead
+from safeloader._engine.epoch import Epoch, Taken
 from safeloader._engine.group import WorkerGroup
-from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.resume import END, Refused
-from safeloader._engine.running_ahead import RunningAhead
-from safeloader._engine.scheduling import Balancing, Lost, Phase, Task
-from safeloader._engine.scheduling.tuner import Tuner, Tuning
+from safeloader._engine.loader_state import state_of
+from safeloader._engine.resume import Progress
+from safeloader._engine.scheduling import Balancing, Lost, Phase
+from safeloader._engine.scheduling.tuner import Tuning
 from safeloader._interrupts import interruptible, uninterrupted
 
 if TYPE_CHECKING:
@@ -44,130 +46,110 @@ _REPEATED = (
 class WorkerEpoch(Epoch):
     """Draws indices for a group's scheduler, and waits on the group for the results.
 
-    The group has begun the epoch already. With `is_persistent`, it keeps its workers for the next.
+    The group has begun the epoch already. Persistent workers stay in it for the next epoch.
     """
 
     def __init__(
         self,
-        parts: EpochParts,
-        state: LoaderState,
+        progress: Progress,
+        transfer: Transfer | None,
+        loader: DataLoader[Any],
         group: WorkerGroup,
-        is_persistent: bool,
-        tuner: Tuner | None,
         verifier: Verifier | None,
-        ahead: RunningAhead | None,
     ) -> None:
-        super().__init__(parts)
-        self._state, self._group, self._scheduler = state, group, group.scheduler
-        self._is_persistent, self._verifier, self._ahead = is_persistent, verifier, ahead
-        position = self.progress.delivered.position
-        # The batches that a saved epoch had left out come first.
-        found = state.resumption.found if state.resumption else {}
-        self._late = deque((n, found[n]) for n in sorted(position.missing) if n in found)
-        self._next_number = position.number
-        self._has_filled = self._has_new_checksum = False
+        super().__init__(progress, group.figures, transfer)
+        state = self._state = state_of(loader)
+        self._group, self._scheduler, self._verifier = group, group.scheduler, verifier
+        self._is_persistent = loader.persistent_workers and not state.tuner
+        self._ahead = running_ahead.for_epoch(loader, group)
+        self._has_filled = False
         self._tuning: Tuning | None = None
-        if tuner and isinstance(group.scheduler, Balancing):
-            self._tuning = Tuning(tuner, group.scheduler, self.figures)
-        self._close_cursor = weakref.finalize(self, self.progress.cursor.close)
+        if state.tuner and isinstance(group.scheduler, Balancing):
+            self._tuning = Tuning(state.tuner, group.scheduler, self.figures)
+        self._close_cursor = weakref.finalize(self, progress.cursor.close)
         self._close_cursor.atexit = False
         if verifier:
             weakref.finalize(self, verifier.close)
 
-    def prefetch(self) -> None:
-        """Submit the first tasks now. Otherwise the first `next()` does."""
-        uninterrupted(self._guarded, self._fill)
-
     def _advance(self, began: float) -> None:
         if self._group.is_inherited:
             raise RuntimeError(_FORKED)
-        if self._has_new_checksum and _are_alike(self._scheduler.position.logs):
-            self._state.warn_once(_REPEATED.format(count=self._scheduler.count))
-        uninterrupted(self._guarded, self._step, began)
+        uninterrupted(self._step, began)
+        if self._group.notices:  # a filter may make these errors, but the outcome is safe by now
+            self._group.announce()
         if self.progress.ended:
             self._state.warn_of_slow_sending()
 
-    def _guarded(self, step: Callable[..., None], *arguments: Any) -> None:
-        """Call `step`, and end the epoch if it raises at a point where a batch may have been lost.
+    def _step(self, began: float) -> None:
+        """Make the next result the `outcome`. If an error may have lost a batch, end the epoch.
 
         An error that comes while the group is waiting loses nothing, so the epoch can go on.
         """
+        group = self._group
         try:
-            step(*arguments)
+            super()._advance(began)
+            if self._tuning and self.outcome:
+                self._tuning.note_batch(began)
+                group.run_commands()
+            # Release the workers with the last batch, since frameworks may start the next epoch
+            # without calling `next()` again.
+            if not (self._scheduler.queue.open or self._is_persistent):
+                self._release()
         except BaseException as error:
-            is_harmless = self._group.was_waiting()
+            is_harmless, group.is_waiting = group.is_waiting, False
             if isinstance(error, Exception):  # it may only be the effect of one of these
-                self._group.raise_if_exiting()
+                group.raise_if_exiting()
                 self._raise_if_failed()
-            if not is_harmless or self._group.closed:
+            if not is_harmless or group.closed:
                 self._fail(error)
                 self._release(keep_warm=False)
             raise
 
-    def _step(self, began: float) -> None:
-        super()._advance(began)
-        if self._tuning and self.outcome:
-            self._tuning.note_batch(began)
-            self._group.run_commands()
-        # Release the workers with the last batch, since frameworks may start the next epoch without
-        # calling `next()` again.
-        if not (self._scheduler.queue.open or self._is_persistent):
-            self._release()
-
     def _take(self) -> Taken | None:
         """Wait for the next result, and submit a task in its place."""
-        scheduler = self._scheduler
+        scheduler, group = self._scheduler, self._group
         if not self._has_filled:
-            self._fill()
+            self.fill()
         if not scheduler.queue.open:
             self._raise_if_failed()  # closing empties the queue too
             return None
-        task = self._group.wait_until(scheduler.take, self._run_ahead if self._ahead else None)
+        task = group.wait_until(scheduler.take, self._run_ahead if self._ahead else None)
         done, task.result = task.result, None
         if type(done) is Lost:
-            raise done.error
-        self._fill()
+            raise RuntimeError(done.text)
+        self.fill()
         if self._verifier:
             self._verifier.check(done, is_last=not scheduler.queue.open)
-        self._has_new_checksum = bool(done.checksum or done.exhausted)
-        return Taken(scheduler.position, done, task.indices)
+        if (done.checksum or done.exhausted) and _are_alike(scheduler.position.logs):
+            text = _REPEATED.format(count=scheduler.count)
+            group.notices += filter(self._state.announcer.is_new, [text])
+        if not self._transfer:
+            return Taken(scheduler.position, done, task.indices)
+        group.listen(0)
+        return Taken(scheduler.position, done, task.indices, self._upcoming())
 
     def _run_ahead(self) -> None:
         """Give idle workers more tasks, since the awaited batch is late."""
         if self._ahead:
             self._ahead.widen()
-            self._fill()
+            self.fill()
 
-    def _fill(self) -> None:
-        """Draw indices and submit them, for as long as there is room."""
+    def fill(self) -> None:
+        """Draw tasks and submit them, for as long as there is room. Signals must be held."""
         scheduler, group, self._has_filled = self._scheduler, self._group, True
         cursor, ahead = self.progress.cursor, self._ahead
-        while scheduler.has_room() or (ahead and ahead.has_room(self._next_number)):
-            if self._late:
-                task = Task(*self._late.popleft())
-            elif (
-                indices := cursor.draw() if cursor.is_torchs else interruptible(cursor.draw)
-            ) is END:
+        while scheduler.has_room() or (ahead and ahead.has_room(cursor.drawn)):
+            if not (task := cursor.draw() if cursor.is_torchs else interruptible(cursor.draw)):
                 return
-            else:
-                task, self._next_number = Task(self._next_number, indices), self._next_number + 1
-            if type(task.indices) is Refused:
-                task.result = Done(task.number, NO_BATCH, task.indices.failure)
-            else:
-                group.pickle_indices(task)
-            scheduler.submit(task)
+            group.submit(task)
             if self._verifier:
                 interruptible(self._verifier.before_sending, task)
             group.run_commands()
 
-    def _upcoming(self) -> Iterable[tuple[int, Any]]:
-        self._group.listen(0)
-        results = (task.result for task in self._scheduler.queue.finished())
-        return (
-            (done.number, done.batch)
-            for done in results
-            if type(done) is Done and done.batch is not NO_BATCH
-        )
+    def _upcoming(self) -> Iterator[tuple[int, Any]]:
+        for task in self._scheduler.queue.finished():
+            if type(task.result) is Done and task.result.batch is not NO_BATCH:
+                yield task.number, task.result.batch
 
     def drop(self, count: int) -> None:
         limits = self._scheduler.limits

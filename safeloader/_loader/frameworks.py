@@ -12,8 +12,8 @@ from typing import Any
 
 from torch.utils import data
 
+from safeloader._batches.batches import length_of
 from safeloader._engine.loader_state import ATTRIBUTE, LoaderState, state_of
-from safeloader._engine.resume.saved_state import length_of
 from safeloader._loader import interception
 from safeloader._loader.context import Context
 from safeloader._user_code import frames, is_user_file, namespace_of

@@ -259,7 +259,7 @@ class KeepsItsIterator(safeloader.DataLoader):
 def test_a_subclass_that_keeps_its_iterator_is_told_what_helps():
     loader = KeepsItsIterator(range(9))
     loader.close()
-    with pytest.raises(RuntimeError, match="build a new KeepsItsIterator"):
+    with pytest.raises(RuntimeError, match="build a new loader"):
         list(loader)
 
 

@@ -10,7 +10,7 @@ import toys
 from torch.utils.data import IterableDataset, get_worker_info
 
 import safeloader
-from safeloader._engine.stats import Figures, SendingFigures, Timeline
+from safeloader._engine.stats import Figures, SendingFigures, Verification
 
 
 def warned(loader, epochs=2):
@@ -72,26 +72,29 @@ def never_kept():
     return [len, *map(str, range(300_000))]
 
 
-def test_slow_sending_is_told_once(box, monkeypatch):
+@pytest.fixture
+def slow(monkeypatch):
     monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
+    monkeypatch.setattr("safeloader._engine.loader_state._has_warned_of_sending", False)
+
+
+def test_slow_sending_is_told_once(box, slow):
     (text,) = warned(toys.loader(box.fill(length=2, paths=never_kept())), epochs=3)
     assert "SharedList" in text and "persistent_workers=True" in text
     assert not warned(toys.loader(box)), "another loader of the same dataset"
 
 
 @pytest.mark.parametrize(("num_workers", "count"), [(1, 0), ("auto", 1)])
-def test_a_persistent_loader_is_not_told_to_persist(box, monkeypatch, num_workers, count):
-    monkeypatch.setattr("safeloader._engine.stats._SLOW_PICKLE", 0.001)
-    box.fill(length=2, **{f"names_{count}": never_kept()})
+def test_a_persistent_loader_is_not_told_to_persist(box, slow, num_workers, count):
+    box.fill(length=2, names=never_kept())
     with toys.loader(box, num_workers=num_workers, persistent_workers=True) as loader:
         texts = warned(loader, epochs=1)
-        assert len(texts) == count and "Sending the dataset took" in str(loader.stats())
+        assert len(texts) == count and "Sending the dataset" in str(loader.stats())
         assert "persistent_workers" not in str([texts, loader.stats()])
 
 
 @pytest.mark.parametrize(("seconds", "told"), [(1, True), (60, False)])
 def test_sending_is_slow_only_beside_a_short_epoch(seconds, told):
-    timeline = Timeline()
-    timeline.latest = timeline.ready + seconds
-    figures = Figures(timeline, None, None, None, SendingFigures(0.5, 1 << 24), None)
-    assert bool(figures.advice_on_sending()) == told
+    figures = Figures(Verification(), sending=SendingFigures(0.5, 1 << 24))
+    figures.timeline.latest = figures.timeline.ready + seconds
+    assert figures.is_sending_costly == told

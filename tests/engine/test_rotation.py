@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeloader._batches.messages import Done
-from safeloader._engine.resume.saved_state import Position
-from safeloader._engine.scheduling import Limits, Rotation, Task
+from safeloader._engine.scheduling import Limits, Rotation
+from safeloader._engine.tasks import Position, Task
 
 workers, prefetch = st.integers(1, 5), st.integers(1, 3)
 

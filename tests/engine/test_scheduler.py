@@ -12,18 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from safeloader._batches.messages import Done, Returned
-from safeloader._engine.resume.saved_state import Position
-from safeloader._engine.scheduling import (
-    Balancing,
-    Death,
-    Limits,
-    Lost,
-    Phase,
-    Rotation,
-    Silence,
-    Task,
-)
+from safeloader._engine.scheduling import Balancing, Death, Limits, Lost, Phase, Rotation, Silence
 from safeloader._engine.scheduling import scheduler as commands
+from safeloader._engine.tasks import Position, Task
 
 State = commands.WorkerState
 
@@ -107,7 +98,7 @@ class Run:
         """The results that are handed out. The last is `Lost` if the epoch failed."""
         scheduler, handed, numbers = self.scheduler, [], deque(range(length))
         if self.clock:
-            scheduler.rewind(scheduler.limits)
+            scheduler.rewind()
             self.run_commands()
             while scheduler.phase is Phase.REWINDING:
                 self.happen()
@@ -174,7 +165,7 @@ def test_with_too_many_deaths_the_batches_before_the_error_are_whole(
     numbers = [done.number for done in before]
     assert len(set(numbers)) == len(numbers) and len(run.warnings) <= most
     assert not limits.in_order or numbers == list(range(len(numbers)))
-    assert f"max_restarts={most}" in str(last.error) if type(last) is Lost else len(before) == 19
+    assert f"max_restarts={most}" in last.text if type(last) is Lost else len(before) == 19
 
 
 def started(kind=Rotation, count=2, **changes):
@@ -212,7 +203,7 @@ def test_one_cause_may_kill_once():
         scheduler.on_death(0, Death("killed", cause="sample 7"))
         run.run_commands()
         assert scheduler.phase is phase
-    assert "twice" in str(scheduler.take().result.error)
+    assert "twice" in scheduler.take().result.text
 
 
 def test_a_task_behind_a_slow_one_goes_to_the_idle_worker():

@@ -44,7 +44,6 @@ def test_it_counts_the_current_epoch(box, workers):
         ({"wait_seconds": 6}, "bottleneck: set num_workers"),
         ({"wait_seconds": 6, "workers": 2, "worker_busy": 0.9}, "bottleneck: add workers"),
         ({"wait_seconds": 6, "workers": 2, "worker_busy": 0.2}, "raise prefetch_factor"),
-        ({"_pickling_seconds": 3.0}, "persistent_workers=True"),
         ({"skipped": (4, 9)}, "Skipped indices: [4, 9]"),
     ],
 )

@@ -12,7 +12,8 @@ from safeloader._batches.batches import describe
 from safeloader._batches.messages import REPLAY, Batching
 from safeloader._compat.forked import LOST_EXIT_CODE
 from safeloader._engine.pool.process import Worker
-from safeloader._engine.scheduling import Death, Task
+from safeloader._engine.scheduling import Death
+from safeloader._engine.tasks import Task
 from safeloader._process import status
 from safeloader._user_code import is_user_file
 

@@ -5,17 +5,8 @@
 against the loader that is given it.
 """
 
-from safeloader._engine.resume.cursor import END, Refused, SamplerCursor
+from safeloader._engine.resume.cursor import SamplerCursor
 from safeloader._engine.resume.resumption import Resumption
-from safeloader._engine.resume.saved_state import Delivered, Position, Progress, SavedState
+from safeloader._engine.resume.saved_state import Delivered, Progress, SavedState
 
-__all__ = [
-    "END",
-    "Delivered",
-    "Position",
-    "Progress",
-    "Refused",
-    "Resumption",
-    "SamplerCursor",
-    "SavedState",
-]
+__all__ = ["Delivered", "Progress", "Resumption", "SamplerCursor", "SavedState"]

@@ -16,39 +16,33 @@ A sampler with a `state_dict` is put back to a later checkpoint instead, so less
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections import deque
-from collections.abc import Callable, Container, Iterator
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, TypedDict, TypeVar
 
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from safeloader._batches import seeding
+from safeloader._batches.batches import NO_BATCH
 from safeloader._batches.checksums import checksum, is_checked
 from safeloader._batches.dataset_state import is_stateful
 from safeloader._batches.failures import LocalFailure
-from safeloader._batches.seeding import seed_globals
+from safeloader._batches.messages import Done
 from safeloader._compat.loading import index_sampler
 from safeloader._engine.resume import samplers
 from safeloader._engine.resume.samplers import Checkpoint, SamplerCheckpoints
+from safeloader._engine.tasks import Position, Task
 from safeloader._errors import warn
 from safeloader._process.signals import raised_by_handler
 
 _T = TypeVar("_T")
-END: Any = object()  # drawn in place of indices once the sampler has ended
 _ANOTHER_ORDER = (
     "The sampler does not give the order that it gave when this state was saved, so the rest of "
     "the epoch may repeat or miss samples. Fix: call set_epoch before iterating, let the sampler "
     "draw from a generator of its own, or give it state_dict and load_state_dict."
 )
 _OR_TRUST = ' Pass resume="trust" to go on all the same.'
-
-
-class Refused(NamedTuple):
-    """Takes the place of the indices of a batch for which the sampler raised an error."""
-
-    failure: LocalFailure
 
 
 class SavedOrder(TypedDict, total=False):
@@ -84,37 +78,44 @@ class SamplerCursor:
         self.drawn = 0
         self.exhausted = False
         # Whether the sampler draws from the global generators after its first batch. Only
-        # `catching_up` finds this out.
+        # `catch_up` finds this out.
         self.uses_global_generators = False
         self.seed = saved.get("seed") if saved else seed
         self._saved = saved or SavedOrder()
         self._streaming = isinstance(loader.dataset, IterableDataset)
-        self._sampler = index_sampler(loader)
+        self._sampler, self._generator = index_sampler(loader), loader.generator
+        # Whether drawing runs only torch's own code, and none of the user's.
+        self.is_torchs = self._streaming or samplers.draws_only_at_start(self._sampler)
         self._iterator: Iterator[Any] = iter(())
-        self._ahead: deque[Any] = deque()  # drawn from the sampler, and not yet given out
+        self._ahead: deque[Task] = deque()  # drawn from the sampler, and not yet given out
         # `drawn` and the last indices. They are one value, since a signal handler may read them.
         self._last: tuple[int, Any] = 0, None
         self._checksums: dict[int, int] = {}  # of the indices of a few batches, counting from 1
-        self._generator = loader.generator
         self._own_globals: list[Any] | None = None
-        if self.seed is not None:
+        self._isolating = self.seed is not None  # whether the next draw needs those generators
+        if self._isolating:
             self._own_globals = seeding.get_states()
-            self._on_own_globals(seed_globals, f"{self.seed} sampler")
-        self._isolating = self.seed is not None
-        holders = samplers.nested(self._sampler)
+            self._on_own_globals(seeding.seed_globals, f"{self.seed} sampler")
         origin = Checkpoint(*saved["mark"]) if saved else None
         self._first, self._states = origin or (0, {})  # where drawing starts again
-        samplers.set_epochs(self._sampler, self._saved.get("epochs", {}).get("at_start", {}))
-        self._epochs = {"at_start": samplers.epochs_of(self._sampler)}
-        self._set_random(self._saved.get("at_start"))
-        self._at_start = self._get_random()
+        self._epochs: dict[str, dict[str, int]] = {}  # these two are by moment, as "at_start"
+        self._random: dict[str, dict[str, Any] | None] = {}
         self._restored: dict[str, Any] = {}  # generators that are part of the sampler's own state
+        self._go_back_to("at_start")
+        self._record("at_start")
+        holders = samplers.nested(self._sampler)
         self._restore(holders)
-        self._at_first: dict[str, Any] | None = None
         self.checkpoints = SamplerCheckpoints(holders, origin)
-        # Whether drawing runs only torch's own code, and none of the user's.
-        self.is_torchs = self._streaming or samplers.draws_only_at_start(self._sampler)
-        self.is_stateful = any(map(is_stateful, holders.values()))
+
+    def _record(self, moment: str) -> None:
+        """Record the generators' states and the samplers' epochs, as those of this moment."""
+        self._random[moment] = self._random.get(moment) or self._get_random()
+        self._epochs[moment] = samplers.epochs_of(self._sampler)
+
+    def _go_back_to(self, moment: Literal["at_start", "at_first", "now"]) -> None:
+        """Restore what the saved cursor had recorded at this moment."""
+        samplers.set_epochs(self._sampler, self._saved.get("epochs", {}).get(moment, {}))
+        self._set_random(self._saved.get(moment))
 
     def attach(self, iterator: Iterator[Any] | None = None) -> None:
         """Set the sampler's iterator from which batches are drawn.
@@ -165,26 +166,30 @@ class SamplerCursor:
         else:
             self._set_random(before)
 
-    def draw(self) -> Any:
-        """Return the next batch's indices, `Refused` if the sampler raised, or END at its end."""
+    def draw(self) -> Task | None:
+        """Return the next batch's task, or None at the sampler's end.
+
+        If the sampler raises, the error is the task's result.
+        """
         return self._ahead.popleft() if self._ahead else self._draw()
 
     def draw_ahead(self) -> None:
         """Draw from the sampler now what `draw` will give next."""
-        self._ahead.append(self._draw())
+        if task := self._draw():
+            self._ahead.append(task)
 
-    def _draw(self) -> Any:
+    def _draw(self) -> Task | None:
         if self.exhausted:
-            return END
-        if self._at_first is None:
-            self._at_first = self._get_random()
+            return None
         if "at_first" not in self._epochs:
-            self._epochs["at_first"] = samplers.epochs_of(self._sampler)
+            self._record("at_first")
+        task = Task(self.drawn, None)
         try:
-            indices = self._next_in_isolation() if self._isolating else next(self._iterator)
-            self._last = self.drawn + 1, indices
-            if is_checked(self.drawn + 1) and not self._streaming:
-                self._checksums = {**self._checksums, self.drawn + 1: checksum(indices)}
+            if self._isolating:
+                task.indices = self._on_own_globals(next, self._iterator)
+                self._isolating = not self.is_torchs
+            else:
+                task.indices = next(self._iterator)
         except StopIteration:
             # A restored sampler that gives nothing was saved at the end of the previous epoch, so
             # start it over.
@@ -193,22 +198,17 @@ class SamplerCursor:
                 self.attach()
                 return self._draw()
             self.exhausted = True
-            return END
+            return None
         except Exception as error:
             if raised_by_handler(error):
                 raise
-            indices = Refused(LocalFailure(error))
-            self._last = self.drawn + 1, None
-        self.drawn += 1
-        if self.checkpoints.active and not self._is_short(indices):
+            task.result = Done(task.number, NO_BATCH, LocalFailure(error))
+        self.drawn, self._last = self.drawn + 1, (self.drawn + 1, task.indices)
+        if is_checked(self.drawn) and not (self._streaming or task.result):
+            self._checksums = {**self._checksums, self.drawn: checksum(task.indices)}
+        if self.checkpoints.active and not self._is_short(task.indices):
             self.checkpoints.note(self.drawn)
-        return indices
-
-    def _next_in_isolation(self) -> Any:
-        """Draw with the sampler's own global generators, and note if later draws need them too."""
-        indices = self._on_own_globals(next, self._iterator)
-        self._isolating = not samplers.draws_only_at_start(self._sampler)
-        return indices
+        return task
 
     def _is_short(self, indices: Any) -> bool:
         """Whether this is a short last batch, after which the sampler is at the next epoch."""
@@ -238,8 +238,8 @@ class SamplerCursor:
             "exhausted": self.exhausted,
             "epochs": copy.deepcopy(self._epochs),
             "checksums": {**self._checksums_up_to(drawn, last)},
-            "at_start": seeding.copy_of(self._at_start),
-            "at_first": seeding.copy_of(self._at_first),
+            "at_start": seeding.copy_of(self._random["at_start"]),
+            "at_first": seeding.copy_of(self._random.get("at_first")),
             "now": seeding.copy_of(self._get_random()),
         }
         return order if self.seed is None else {**order, "seed": self.seed}
@@ -248,39 +248,47 @@ class SamplerCursor:
         """The checksums that were taken on the way, and that of the last batch."""
         return self._checksums if last is None else {**self._checksums, drawn: checksum(last)}
 
-    @contextlib.contextmanager
-    def catching_up(
-        self, position: int, wanted: Container[int], exact: bool = False
-    ) -> Iterator[dict[int, Any]]:
-        """Draw as far as the saved cursor had drawn. `draw` then goes on from batch `position`.
+    def catch_up(self, position: Position, exact: bool) -> Position:
+        """Draw as far as the saved cursor had drawn. Call `restore_generators` afterwards.
 
-        The block is given the indices of the `wanted` earlier batches, by number. After the block,
-        the generators stand where they stood when the state was saved.
+        `draw` then gives the batches that are not done at `position`. The result is that position,
+        with the indices put into its logs.
 
         If the sampler gives another order, that is a ValueError with `exact`, and else a warning.
         A sampler that keeps drawing from the global generators cannot help it, since the training
         loop draws from them too. It only ever gets the warning.
         """
-        saved, found, after_first = self._saved, {}, None
-        self._set_random({**(saved.get("at_first") or {}), **self._restored})
-        self._at_first = saved.get("at_first")
-        samplers.set_epochs(self._sampler, saved.get("epochs", {}).get("at_first", {}))
+        saved, after_first = self._saved, None
+        wanted = {number for log in position.logs for number, _ in log.since}
+        found: dict[int, Any] = {}
+        self._go_back_to("at_first")
+        self._set_random(self._restored)
+        self._random["at_first"] = saved.get("at_first")
         self.drawn, self._last = self._first, (self._first, None)
-        while self.drawn < saved["drawn"] and (indices := self._draw()) is not END:
+        while self.drawn < saved["drawn"] and (task := self._draw()):
             after_first = after_first or seeding.get_states()
-            if self.drawn > position:
-                self._ahead.append(indices)
-            elif self.drawn - 1 in wanted:
-                found[self.drawn - 1] = indices
+            if not position.is_done(task.number):
+                self._ahead.append(task)
+            elif task.number in wanted:
+                found[task.number] = task.indices
         self.uses_global_generators = after_first not in (None, seeding.get_states())
-        if position and not self._has_repeated(saved):
+        if position.number and not self._has_repeated(saved):
             if exact and not self.uses_global_generators:
                 raise ValueError(_ANOTHER_ORDER + _OR_TRUST)
             warn(_ANOTHER_ORDER)
-        if saved["exhausted"] and (indices := self._draw()) is not END:
-            self._ahead.append(indices)
-        yield found
-        self._set_random(saved.get("now"))
+        if saved["exhausted"]:
+            self.draw_ahead()
+        if self._streaming:  # its tasks have no indices, and are only counted
+            self.drawn = position.number
+        logs = [
+            log._replace(since=tuple((n, found[n]) for n, _ in log.since if n in found))
+            for log in position.logs
+        ]
+        return position._replace(logs=tuple(logs))
+
+    def restore_generators(self) -> None:
+        """Put the generators where they stood when the state was saved."""
+        self._go_back_to("now")
 
     def _has_repeated(self, saved: SavedOrder) -> bool:
         """Whether the batches just drawn are the saved ones, as far as the state can tell."""
@@ -292,13 +300,12 @@ class SamplerCursor:
 
     def run_out(self) -> None:
         """Draw once more after catching up with a finished epoch, so that the sampler ends."""
-        saved = self._saved
-        if self.draw() is not END and self._first == saved["drawn"]:
+        if self.draw() and self._first == self._saved["drawn"]:
             # The sampler's saved state already belonged to the next epoch, so this draw has taken
             # that epoch's first batch. Undo the draw.
             self.close()
             self._restore(samplers.nested(self._sampler))
-            self._set_random(saved["now"])
+            self.restore_generators()
 
     def _get_random(self) -> dict[str, Any]:
         """The states of the generators that the sampler may draw from, by path."""

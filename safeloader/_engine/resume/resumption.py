@@ -17,10 +17,10 @@ from safeloader._compat import loading
 from safeloader._engine.options import Options
 from safeloader._engine.resume.cursor import SamplerCursor
 from safeloader._engine.resume.samplers import epochs_of, set_epochs
-from safeloader._engine.resume.saved_state import VERSION, Lane, Position, SavedState, settings_of
+from safeloader._engine.resume.saved_state import VERSION, Lane, SavedState, settings_of
+from safeloader._engine.tasks import Position
 from safeloader._errors import warn
 from safeloader._machine.ranks import rank_and_world_size
-from safeloader._process.status import private_words
 
 _KEYS = SavedState.__required_keys__
 _START_OVER = "or call load_state_dict({}) to start the epoch over."
@@ -29,95 +29,74 @@ _START_OVER = "or call load_state_dict({}) to start the epoch over."
 class Resumption:
     """A saved state that has been checked against a loader, and adapted to it.
 
-    `state` is what the next epoch carries on from, or None if it starts a new epoch. The state
-    of a finished epoch is applied at once. Whatever the caller does between epochs, such as
-    `set_epoch` or seeding, then comes after it, as it did in the first run.
+    `state` is what the next epoch carries on from, or None if it starts a new epoch, and `position`
+    is where that state stands. The state of a finished epoch is applied at once. Whatever the
+    caller does between epochs, such as `set_epoch` or seeding, then comes after it, as it did in
+    the first run.
     """
 
     def __init__(self, given: Mapping[str, Any], loader: DataLoader[Any], options: Options) -> None:
         _check_format(given)
         self.given = copy.deepcopy(dict(given))
         self.state: SavedState | None = None
-        self.found: dict[int, Any] = {}  # by number, the indices of the batches to make again
-        self.ends_dataset = False  # the trainer's own dataset is given the state of an epoch's end
-        state = cast("SavedState", copy.deepcopy(self.given))
+        self.position = Position()
         self.epoch_seed: int | None = None
+        self.ends_dataset = False  # the trainer's own dataset is given the state of an epoch's end
         self.batches_to_drop = 0  # from the start of the epoch, if the state is another rank's
-        self._workers, self._batching = options.workers_for(loader), options.batching_of(loader)
-        if not _fits(state, loader, self._workers):
+        state = cast("SavedState", copy.deepcopy(self.given))
+        workers, batching = options.workers_for(loader), options.batching_of(loader)
+        if not _fits(state, loader, workers):
             return
-        streaming = isinstance(loader.dataset, IterableDataset)
         is_foreign = state["rank"] != rank_and_world_size()[0]
+        if is_foreign:  # or every rank would make the same random draws
+            _remove_random_states(state)
         if is_foreign or state["finished"]:  # there is nothing to check against, or nothing to lose
             state["order"]["checksums"] = None
             for lane in state["lanes"]:
                 lane["batches"] = None
-        if streaming and is_foreign and options.resume == "exact" and not state["finished"]:
+        if batching.iterable and is_foreign and options.resume == "exact" and not state["finished"]:
             # Another rank's state says only how many batches this rank has had. The seed is kept,
             # since ranks may share out a shuffle that is drawn from it.
             self.batches_to_drop = state["batches"]
             state.update({"position": 0, "next_worker": 0, "batches": 0, "skipped": 0, "lanes": []})
-            _remove_random_states(state)
         else:
-            _adapt(state, loader, self._workers, options.is_seeded_by_batch(loader))
-        self.epoch_seed = state["base_seed"]
-        local = [] if self._workers else [lane["snapshot"] or {} for lane in state["lanes"]]
-        self.ends_dataset = any(
-            "dataset" in snapshot and (snapshot["ended"] or state["finished"]) for snapshot in local
-        )
+            _adapt(state, loader, workers, batching.seeded)
+        lanes, self.epoch_seed = state["lanes"], state["base_seed"]
+        missing, logs = frozenset(state["missing"]), tuple(map(_log_of, lanes))
+        self.position = Position(state["position"], missing, state["next_worker"], logs)
+        own = (lanes[0]["snapshot"] if lanes and not workers else None) or Snapshot()
+        self.ends_dataset = "dataset" in own and (own["ended"] or state["finished"])
         if state["finished"]:
-            self._apply_finished(state, loader)
-        else:
+            self._end_sampler(state, loader, keeps_globals=workers > 0)
+            maker = BatchMaker(loader.dataset, loader.collate_fn, batching)
+            maker.restore(own)
+            maker.stop()
+        # Persistent workers go on from where the finished epoch has left them.
+        persist = workers and loader.persistent_workers and lanes
+        if not state["finished"] or (persist and not any(map(_is_replayed, lanes))):
             self.state = state
 
-    def catch_up(self, cursor: SamplerCursor, exact: bool) -> None:
-        """Draw as far as the saved epoch had drawn, for an epoch with workers."""
-        assert self.state is not None
-        position, wanted = self.state["position"], _wanted_batches(self.state)
-        with cursor.catching_up(position, wanted, exact) as self.found:
-            pass
-
-    def position(self) -> Position:
-        """Where the saved epoch stood. Its logs have the indices that have been `found`."""
-        assert self.state is not None
-        state, logs = self.state, []
-        for lane in state["lanes"]:
-            fields: dict[str, Any] = {"batches": None, **lane}
-            fields["since"] = tuple((x, self.found[x]) for x in lane["since"] if x in self.found)
-            logs.append(ReplayLog(**{x: fields[x] for x in fields.keys() & ReplayLog._fields}))
-        missing = frozenset(state["missing"])
-        return Position(state["position"], missing, state["next_worker"], tuple(logs))
-
-    def _apply_finished(self, state: SavedState, loader: DataLoader[Any]) -> None:
-        """Bring the sampler, the generators and the dataset to the end of the saved epoch."""
+    def _end_sampler(self, state: SavedState, loader: DataLoader[Any], keeps_globals: bool) -> None:
+        """Bring the sampler and the generators to the end of the saved epoch."""
         callers = seeding.get_states()
         sampler = loading.index_sampler(loader)
         chosen = {path: epoch for path, epoch in epochs_of(sampler).items() if epoch}
         cursor = SamplerCursor(loader, state["order"])
-        cursor.attach(iter(sampler) if cursor.seed is None else None)
-        with cursor.catching_up(state["position"], _wanted_batches(state)) as self.found:
-            pass
+        cursor.attach()
+        self.position = cursor.catch_up(self.position, exact=False)
+        cursor.restore_generators()
         cursor.run_out()
         cursor.close()
         set_epochs(sampler, chosen)
-        if self._workers:
+        if keeps_globals:
             seeding.set_states(callers)
-        lanes = state["lanes"]
-        if loader.persistent_workers and lanes and not any(map(_is_replayed, lanes)):
-            self.state = state
-        elif lanes and not self._workers:
-            self._end_dataset(lanes[0]["snapshot"] or Snapshot(), loader)
-
-    def _end_dataset(self, snapshot: Snapshot, loader: DataLoader[Any]) -> None:
-        """Put the trainer's own dataset where the end of the saved epoch has left it."""
-        maker = BatchMaker(loader.dataset, loader.collate_fn, self._batching, private_words())
-        maker.restore(snapshot)
-        maker.stop()
 
 
-def _wanted_batches(state: SavedState) -> set[int]:
-    """The numbers of the earlier batches whose indices are needed again."""
-    return {*state["missing"], *(number for lane in state["lanes"] for number in lane["since"])}
+def _log_of(lane: Lane) -> ReplayLog:
+    """The log that was saved as this lane. The cursor has yet to find its indices."""
+    since = tuple((number, None) for number in lane["since"])
+    fields: dict[str, Any] = {"batches": None, **lane, "since": since}
+    return ReplayLog(**{name: fields[name] for name in fields.keys() & ReplayLog._fields})
 
 
 def _check_format(state: object) -> None:
@@ -169,13 +148,10 @@ def _fits(state: SavedState, loader: DataLoader[Any], workers: int) -> bool:
 def _adapt(state: SavedState, loader: DataLoader[Any], workers: int, seeded: bool) -> None:
     """Adapt a state in place if it was saved with another rank, number of workers or seeding.
 
-    The parts that no longer apply are removed, such as another rank's random states. It warns if
-    the number of workers or the seeding changes the random draws, and if a stream must be read
-    again from its start.
+    It warns if the number of workers or the seeding changes the random draws, and if a stream must
+    be read again from its start.
     """
     rank, was_seeded = rank_and_world_size()[0], state.get("seeding") == "batch"
-    if state["rank"] != rank:  # or every rank would make the same random draws
-        _remove_random_states(state)
     change = None
     if seeded != was_seeded:
         change = f'{"with" if was_seeded else "without"} seeding="batch", unlike this loader'
@@ -189,7 +165,9 @@ def _adapt(state: SavedState, loader: DataLoader[Any], workers: int, seeded: boo
     if change or (seeded and (workers or state["num_workers"])):
         state.update({"lanes": [], "next_worker": 0})
     if not seeded and (change or state["rank"] != rank):
-        _reseed(state, rank)
+        # Workers that start afresh from the old seed would repeat the epoch's first draws.
+        words = np.random.SeedSequence([state["base_seed"], state["position"], rank])
+        state["base_seed"] = int(words.generate_state(1, np.uint64)[0]) >> 2
     if not state["finished"] and any(map(_is_replayed, state["lanes"])):
         warn(
             f"{type(loader.dataset).__name__} has no state_dict, so resuming will replay and "
@@ -210,12 +188,3 @@ def _remove_random_states(state: SavedState) -> None:
 def _is_replayed(lane: Lane) -> bool:
     """Whether this log's stream has no state, and so must be read again from its start."""
     return bool(lane["streamed"]) and not has_state(lane["snapshot"])
-
-
-def _reseed(state: SavedState, rank: int) -> None:
-    """Give the state a new base seed, derived from its old seed, its position and the rank.
-
-    Workers that start afresh from the old seed would repeat the draws of the epoch's first batches.
-    """
-    words = np.random.SeedSequence([state["base_seed"], state["position"], rank])
-    state["base_seed"] = int(words.generate_state(1, np.uint64)[0]) >> 2

@@ -85,6 +85,11 @@ def held_generators(loaders_own: object, outermost: object) -> dict[str, Any]:
     }
 
 
+def has_state(outermost: object) -> bool:
+    """Whether any of the samplers has a `state_dict`."""
+    return any(map(is_stateful, nested(outermost).values()))
+
+
 def draws_only_at_start(outermost: object) -> bool:
     """Whether the sampler is known to leave the global generators alone after its first index."""
     return all(type(sampler) in _DRAW_AT_START for sampler in nested(outermost).values())

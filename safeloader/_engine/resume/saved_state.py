@@ -16,7 +16,7 @@ Users keep saved states, so the format can only be added to.
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,10 +25,14 @@ from typing import Any, NamedTuple, TypedDict, cast
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from safeloader._batches.batches import BatchMaker, length_of
+from safeloader._batches.failures import summarise
 from safeloader._batches.messages import Batching, ReplayLog, Snapshot
 from safeloader._batches.replay import raise_if_unsaved
 from safeloader._compat import loading
 from safeloader._engine.resume.cursor import SamplerCursor, SavedOrder
+from safeloader._engine.tasks import Position
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._machine.ranks import rank_and_world_size
 
 VERSION = 1
@@ -45,13 +49,6 @@ class Lane(TypedDict):
     checksums: dict[int, int]
     origin: Snapshot | None
     random_before: dict[int, list[Any]]
-
-
-def _lane_of(log: ReplayLog) -> Lane:
-    """The saved form of a log whose snapshots are not pickled."""
-    raise_if_unsaved(log)
-    numbers = [number for number, _ in log.since]
-    return cast("Lane", {**log._asdict(), "since": numbers, "checksums": {**log.checksums}})
 
 
 class SavedState(TypedDict):
@@ -73,30 +70,6 @@ class SavedState(TypedDict):
     lanes: list[Lane]
 
 
-class Position(NamedTuple):
-    """How far an epoch has come: every batch below `number` is done, except those in `missing`.
-
-    A batch is done once it has been handed out, or its error has been raised.
-    """
-
-    number: int = 0
-    missing: frozenset[int] = frozenset()  # only with in_order=False
-    next_worker: int = 0  # whose turn it is in the rotation
-    logs: tuple[ReplayLog, ...] = ()  # one for each worker, where draws depend on the worker
-
-    def after(self, number: int) -> tuple[int, frozenset[int]]:
-        """The new `number` and `missing`, once the batch with this number is done too."""
-        if number == self.number:
-            return number + 1, self.missing
-        missing = self.missing.union(range(self.number, number)) - {number}
-        return max(self.number, number + 1), missing
-
-    def oldest(self) -> int:
-        """The number of the first batch whose indices would be needed to resume from here."""
-        firsts = [min(log.since)[0] for log in self.logs if log.since]
-        return min([self.number, *self.missing, *firsts])
-
-
 class Delivered(NamedTuple):
     """What the training loop has been given."""
 
@@ -116,8 +89,7 @@ class Progress:
     shared_seed: int | None
     delivered: Delivered
     before_last: Delivered  # what `delivered` was before the last batch
-    # With no workers, this gives the log, for a number of batches that have been handed out.
-    local_log: Callable[[int], ReplayLog] | None = None
+    maker: BatchMaker | None = None  # with no workers, for as long as it has the epoch's state
     is_read_ahead: bool = False  # whether a framework holds the last batch, and has not used it
     ended: bool = False
 
@@ -125,23 +97,44 @@ class Progress:
         """What has been trained on, which is where a saved state resumes."""
         return self.before_last if self.is_read_ahead and not self.ended else self.delivered
 
+    def with_present_state(self, delivered: Delivered) -> Delivered:
+        """Put the state of the trainer's own dataset into the log, if it stands at `delivered`.
+
+        A stream has gone too far if a signal handler asks in the middle of a batch. The log then
+        keeps its earlier snapshot, and the count of the batches since.
+
+        If `state_dict` raises, the error takes the state's place, so that only saving fails.
+        """
+        maker, position = self.maker, delivered.position
+        if maker is None:
+            return delivered
+        if self.batching.iterable and (maker.batches > position.number or not maker.stateful):
+            return delivered
+        try:
+            snapshot = copy.deepcopy(maker.snapshot())
+        except Exception as error:
+            raise_if_from_handler(error)
+            snapshot = Snapshot(error=summarise(error))
+        log = position.logs[0]._replace(snapshot=snapshot, streamed=0)
+        return delivered._replace(position=position._replace(logs=(log,)))
+
     def save(self, loader: DataLoader[Any]) -> SavedState:
         """The saved form of this progress.
 
         The epoch counts as finished after `len(loader)` batches, since frameworks stop there
-        without asking for one more.
+        without asking for one more. A stream's length counts only if the user has asked for it.
         """
-        position, batches, skipped = self.used()
+        used = self.used()
+        position, batches, skipped = present = self.with_present_state(used)
         count = batches if self.batching.iterable else position.number - len(position.missing)
-        if self.local_log:
-            logs = [self.local_log(position.number)]
-        else:
-            logs = [_with_snapshots_unpickled(log) for log in position.logs]
+        has_length = not self.batching.iterable or loading.was_measured(loader)
+        unpack = pickle.loads if self.workers else copy.deepcopy
+        is_new = present is not used  # whether the snapshot was copied just now
         state: SavedState = {
             "version": VERSION,
             "loader": settings_of(loader),
             "rank": rank_and_world_size()[0],
-            "finished": self.ended or count == _length(loader),
+            "finished": self.ended or (has_length and count == length_of(loader)),
             "position": position.number,
             "missing": sorted(position.missing),
             "next_worker": position.next_worker,
@@ -151,30 +144,18 @@ class Progress:
             "shared_seed": self.shared_seed,
             "num_workers": self.workers,
             "order": self.cursor.state(position.oldest()),
-            "lanes": [*map(_lane_of, logs)],
+            "lanes": [_lane_of(log, None if is_new else unpack) for log in position.logs],
         }
         return cast("SavedState", {**state, "seeding": "batch"}) if self.batching.seeded else state
 
 
-def _with_snapshots_unpickled(log: ReplayLog) -> ReplayLog:
-    return log._replace(since=()).converted(pickle.loads)._replace(since=log.since)
-
-
-def _length(loader: DataLoader[Any]) -> int | None:
-    """The loader's length, or None if it has none.
-
-    An iterable dataset's length is used only if the user has called `len(loader)`.
-    """
-    if isinstance(loader.dataset, IterableDataset) and not loading.was_measured(loader):
-        return None
-    return length_of(loader)
-
-
-def length_of(obj: Any) -> int | None:
-    """The length of a loader or a dataset, or None if it has none."""
-    with contextlib.suppress(TypeError, NotImplementedError):
-        return len(obj)
-    return None
+def _lane_of(log: ReplayLog, unpack: Callable[[Any], Any] | None) -> Lane:
+    """The saved form of a log. `unpack` turns a snapshot into one that the caller may keep."""
+    numbers = [number for number, _ in log.since]
+    if unpack:
+        log = log._replace(since=()).converted(unpack)
+    raise_if_unsaved(log)
+    return cast("Lane", {**log._asdict(), "since": numbers, "checksums": {**log.checksums}})
 
 
 def settings_of(loader: DataLoader[Any]) -> dict[str, Any]:

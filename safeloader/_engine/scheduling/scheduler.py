@@ -27,35 +27,21 @@ from __future__ import annotations
 import abc
 import enum
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safeloader._batches.messages import ReplayLog
-from safeloader._engine.resume.saved_state import Position
+from safeloader._engine.tasks import Position, Task, TaskQueue
 
-NOBODY = -1  # as a task's worker
 DEFAULT_PREFETCH = 2  # torch's `prefetch_factor`
 STALL_SECONDS = 300.0
 _TICK = 1.0
 _LAST_BATCHES_SECONDS = 5.0  # for which the batches before a lost batch are still waited for
 _TWICE = "That has now killed a worker twice. Fix: run it with num_workers=0 to see why."
-_NO_RESTARTS = (
-    "With max_restarts=0 it is not replaced. Fix: remove the cause, or pass max_restarts=3 to have "
-    "a new worker take over. That worker lacks what the dataset has changed in itself, unless the "
-    "dataset has a state_dict."
+_NO_MORE_RESTARTS = (
+    "It is not replaced: max_restarts={most} allows no more in this epoch. Fix: remove the cause, "
+    "or pass max_restarts={more} to have a new worker take over. That worker lacks what the "
+    "dataset has changed in itself, unless the dataset has a state_dict."
 )
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    """A batch to be made. Among the commands, it means: send this task to its worker."""
-
-    number: int  # its place in the epoch
-    indices: Any
-    worker: int = NOBODY
-    message: bytes | None = None  # the pickled indices; None if no worker is to make it
-    result: Any = None  # a `Done` message or `Lost`, once there is a result
 
 
 class Start(NamedTuple):
@@ -90,7 +76,7 @@ class Warn(NamedTuple):
     text: str
 
 
-Command = Task | Start | Rewind | Revoke | Release | Warn
+Command = Task | Start | Rewind | Revoke | Release | Warn  # a task is to be sent to its worker
 
 
 class Phase(enum.Enum):
@@ -130,11 +116,6 @@ class Lost(NamedTuple):
 
     text: str
 
-    @property
-    def error(self) -> Exception:
-        """A new error each time, since an error that has been raised keeps frames alive."""
-        return RuntimeError(self.text)
-
 
 class Limits(NamedTuple):
     """The loader's settings that the scheduler follows."""
@@ -144,59 +125,6 @@ class Limits(NamedTuple):
     streaming: bool  # whether the dataset is iterable
     timeout: float
     max_restarts: int
-
-
-class TaskQueue:
-    """The open tasks: those that have been submitted and not yet handed out.
-
-    In order, the oldest task is handed out next. Otherwise it is the first to have finished.
-    """
-
-    def __init__(self, in_order: bool) -> None:
-        self.open: dict[int, Task] = {}  # by number, oldest first
-        self._in_order = in_order
-        self._finished: deque[Task] = deque()
-
-    def add(self, task: Task) -> None:
-        self.open[task.number] = task
-        if task.result is not None and not self._in_order:
-            self._finished.append(task)
-
-    def finish(self, number: int, result: Any) -> None:
-        """Give a task its result, unless it has a result already or is no longer open."""
-        task = self.open.get(number)
-        if task is not None and task.result is None:
-            task.result = result
-            if not self._in_order:
-                self._finished.append(task)
-
-    def take(self) -> Task | None:
-        """Remove and return the task that is to be handed out next, or None if it is unfinished."""
-        if self._in_order:
-            task = next(iter(self.open.values()), None)
-        else:
-            task = self._finished.popleft() if self._finished else None
-        if task is None or task.result is None:
-            return None
-        del self.open[task.number]
-        return task
-
-    def cancel(self, worker: int) -> None:
-        """Remove this worker's tasks, so that they are never handed out."""
-        for task in self.tasks_of(worker):
-            del self.open[task.number]
-        self._finished = deque(task for task in self._finished if task.worker != worker)
-
-    def finished(self) -> Iterator[Task]:
-        """The finished tasks, in the order in which they will be handed out."""
-        tasks = list(self.open.values() if self._in_order else self._finished)
-        return (task for task in tasks if task.result is not None)
-
-    def tasks_of(self, worker: int) -> list[Task]:
-        return [task for task in self.open.values() if task.worker == worker]
-
-    def unfinished(self, worker: int) -> list[Task]:
-        return [task for task in self.tasks_of(worker) if task.result is None]
 
 
 class Scheduler(abc.ABC):
@@ -253,9 +181,9 @@ class Scheduler(abc.ABC):
     def _restart(self, worker: int, death: Death) -> None:
         """Put a new process where a dead worker stood."""
 
-    def rewind(self, limits: Limits) -> None:
+    def rewind(self) -> None:
         """Have persistent workers start over. Call `begin` once the phase is RUNNING again."""
-        self.limits, self.restarts, self._causes = limits, 0, set()
+        self.restarts, self._causes = 0, set()
         self.rewinding = set(self.workers)
         self.phase = Phase.REWINDING if self.workers else Phase.RUNNING
         for worker, state in list(self.workers.items()):
@@ -344,7 +272,7 @@ class Scheduler(abc.ABC):
     def _replace(self, worker: int) -> None:
         """Restart a dead worker. If that is not allowed, its tasks are lost and the epoch fails."""
         death = self._deaths[worker]
-        if refusal := self._refusal(death):
+        if self.lost or (refusal := self._refusal(death)):
             self.phase = Phase.FAILING
             self.lost = self.lost or Lost(f"{death.text}\n{refusal}")
             for task in self.queue.unfinished(worker):
@@ -361,17 +289,9 @@ class Scheduler(abc.ABC):
 
     def _refusal(self, death: Death) -> str | None:
         """Why this worker may not be replaced, or None if it may."""
-        if self.lost:
-            return "Another worker has failed for good."
         if death.obstacle:
             return death.obstacle
         if death.cause is not None and death.cause in self._causes:
             return _TWICE
-        if not self.limits.max_restarts:
-            return _NO_RESTARTS
-        if self.restarts >= self.limits.max_restarts:
-            return (
-                f"It is not replaced: max_restarts={self.limits.max_restarts} allows no more in "
-                "this epoch. Fix: remove the cause, or raise max_restarts."
-            )
-        return None
+        most = self.limits.max_restarts
+        return _NO_MORE_RESTARTS.format(most=most, more=most + 3) if self.restarts >= most else None

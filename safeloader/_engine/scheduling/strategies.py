@@ -8,8 +8,8 @@ order, and a dead worker's successor must first be brought to the very same stat
 make any batch. Tasks go to whichever worker is free, and a dead worker's tasks are simply given out
 again.
 
-`WorkerGroup` chooses between them. A third way that keeps torch's seeding must keep `Rotation`'s
-order and replay logs too.
+`start.py` chooses between them. A third way that keeps torch's seeding must keep `Rotation`'s order
+and replay logs too.
 """
 
 from __future__ import annotations
@@ -19,26 +19,15 @@ from collections import deque
 from typing import Any
 
 from safeloader._batches.messages import Done, ReplayLog
-from safeloader._engine.resume.saved_state import Position
-from safeloader._engine.scheduling.scheduler import (
-    NOBODY,
-    Death,
-    Limits,
-    Phase,
-    Release,
-    Revoke,
-    Scheduler,
-    Silence,
-    Task,
-    TaskQueue,
-    WorkerState,
-)
+from safeloader._engine.scheduling import scheduler as base
+from safeloader._engine.scheduling.scheduler import Death, Limits, Phase, Silence, WorkerState
+from safeloader._engine.tasks import NOBODY, Position, Task, TaskQueue
 
 _TAKING_TASKS = (WorkerState.READY, WorkerState.LOADING)
 _REBALANCE_SECONDS = 0.005  # of waiting, after which tasks are moved to an idle worker
 
 
-class Rotation(Scheduler):
+class Rotation(base.Scheduler):
     """Gives tasks to the workers in turn, by torch's rules.
 
     At most `prefetch` tasks for each worker are open in all. With `in_order=False`, the turn passes
@@ -149,7 +138,7 @@ def _replaced(logs: tuple[ReplayLog, ...], worker: int, log: ReplayLog) -> tuple
     return (*logs[:worker], log, *logs[worker + 1 :])
 
 
-class Balancing(Scheduler):
+class Balancing(base.Scheduler):
     """Gives each task to the worker that holds the fewest.
 
     If the trainer has to wait while one worker is idle and another has tasks that it has not begun,
@@ -215,7 +204,7 @@ class Balancing(Scheduler):
         for worker in [worker for worker in self._leaving if not self._held[worker]]:
             self._leaving.remove(worker)
             del self.workers[worker], self._held[worker]
-            self.commands.append(Release(worker))
+            self.commands.append(base.Release(worker))
         staying = {at: x for at, x in self.workers.items() if at not in self._leaving}
         # A worker that is still importing gets tasks only if no other worker could make them.
         self._takers = [at for at, state in staying.items() if state in _TAKING_TASKS] or [
@@ -239,7 +228,7 @@ class Balancing(Scheduler):
             # A worker that is slow to load is treated as still starting, so it gets no more tasks.
             if self.workers[worker] is WorkerState.LOADING:
                 self.workers[worker] = WorkerState.STARTING
-            self.commands.append(Revoke(worker))
+            self.commands.append(base.Revoke(worker))
         return super().on_silence(now, starting)
 
     def _overloaded(self) -> int | None:

@@ -222,7 +222,7 @@ class Tuning:
         self._tuner, self._scheduler, self._figures = tuner, scheduler, figures
         self._to_skip = 1  # batches that say nothing about the present count, such as the first
         self._last = figures.timeline.began, 0, 0.0, 0.0  # the time and figures at the last batch
-        figures.choice.count, figures.choice.reason = scheduler.count, tuner.reason
+        figures.workers.reason = tuner.reason
 
     def note_batch(self, began: float) -> None:
         """Time the batch that is being handed out, by a `next()` that was called at `began`."""
@@ -248,7 +248,7 @@ class Tuning:
 
     def _decide(self) -> None:
         tuner, scheduler = self._tuner, self._scheduler
-        choice, workers, sent = self._figures.choice, self._figures.workers, self._figures.sending
+        workers, sent = self._figures.workers, self._figures.sending
         usual = limits.usual_worker_bytes(sent.shares_imports)
         pickled = sent.pickled_bytes + sent.kept_bytes
         each = max(usual + _OBJECTS_FOR_A_PICKLE * pickled, workers.private_bytes)
@@ -257,4 +257,4 @@ class Tuning:
             prefetched = scheduler.limits.prefetch * max(tuner.count, scheduler.count)
             self._to_skip = max(prefetched, len(scheduler.queue.open))
             scheduler.resize(tuner.count)
-        choice.count, choice.reason = scheduler.count, tuner.reason
+        workers.count, workers.reason = scheduler.count, tuner.reason

@@ -42,7 +42,6 @@ from safeloader._containers.shared_cache import keep_writes_private
 from safeloader._interrupts import with_setting, without_warnings
 from safeloader._machine.resources import open_descriptors
 from safeloader._process import startup
-from safeloader._process.status import private_words
 from safeloader._snapshot.program.file_guard import unchanged_files
 from safeloader._worker import cuda_guard
 from safeloader._worker.loop import become_worker
@@ -163,7 +162,7 @@ class _Fork:
         self._watch_seeds()
         dataset = become_worker(loading.unwrapped(loader.dataset), loader.worker_init_fn, config)
         batching = config.batching._replace(max_skipped=0)
-        maker = BatchMaker(dataset, loader.collate_fn, batching, private_words())
+        maker = BatchMaker(dataset, loader.collate_fn, batching)
         maker.start(config.base_seed)
         while True:
             number, indices = pickle.loads(self._end.recv_bytes())

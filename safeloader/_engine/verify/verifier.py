@@ -24,8 +24,8 @@ from safeloader._check.report import Report
 from safeloader._device import resolve_device
 from safeloader._engine.group import WorkerGroup
 from safeloader._engine.loader_state import LoaderState
-from safeloader._engine.scheduling import Task
 from safeloader._engine.stats import Verdict
+from safeloader._engine.tasks import Task
 from safeloader._engine.verify.reference import Expected, NoReference, ReferenceFork
 from safeloader._errors import PicklabilityError
 
