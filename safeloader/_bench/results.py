@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from safeloader._bench.profiling import Profile
-from safeloader._engine import start_costs
+from safeloader._engine import limits
 from safeloader._transport.memory import format_bytes
 
 
@@ -310,13 +310,13 @@ def advice_on_starting(rows: Sequence[Row], recommended: int) -> str:
     if not recommended or (row := by_count.get(recommended)) is None:
         return ""
     own = row.memory_bytes - (by_count[0].memory_bytes if 0 in by_count else 0)
-    findings = [start_costs.memory_finding(own)]
+    findings = [limits.memory_finding(own)]
     if (seconds := row.cold_start_seconds - row.later_start_seconds) >= _SLOW_START:
         findings.append(
             f"Starting {workers_text(recommended)} takes {seconds:.1f} s, which is over a tenth "
             f"of any run shorter than {10 * seconds:.0f} s."
         )
-    return start_costs.with_fix(findings)
+    return limits.with_fix(findings)
 
 
 def _shortfall(row: Row, best: Row) -> float:

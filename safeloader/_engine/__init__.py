@@ -21,7 +21,7 @@ order of arrivals, deaths and timeouts can be tested without a process.
     loader_state         what lasts from one epoch of a loader to the next
     delivery             pickles the dataset for workers
     stats                each part's figures, and the user's `Stats`
-    limits, start_costs  how many workers fit, and when to advise `share_imports`
+    limits               how many workers fit, and when to advise `share_imports`
     pool/                the processes
     resume/              the cursor, and saved states
     scheduling/          the schedulers, and the tuner of `num_workers="auto"`

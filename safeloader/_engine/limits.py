@@ -1,4 +1,7 @@
-"""Works out how many workers fit into this rank's share of the CPUs and the memory."""
+"""Works out how many workers fit into this rank's share of the CPUs and the memory.
+
+It also words the advice to use `share_imports`, for workers that are large or slow to start.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ MOST_WORKERS = 32  # each is an interpreter with torch in it
 WORKER_BYTES = 400 << 20  # the memory of a spawned worker that holds a small dataset
 FORKED_WORKER_BYTES = 32 << 20  # of such a worker with `share_imports`
 LEAST_WORKER_BYTES = 128 << 20  # assumed if the system cannot measure a worker's memory
+_MUCH_MEMORY = 0.25  # of the machine's
 
 
 def default_workers(cpus: int) -> list[int]:
@@ -66,3 +70,24 @@ def require_room(missing: int, wanted: int, each: int, shared: bool = False) -> 
             f"{format_bytes(each)}, and {format_bytes(free)} is free for the {missing} that have "
             f"yet to start. Fix: set num_workers={fitting} or fewer{sharing}",
         )
+
+
+def memory_finding(size: int) -> str:
+    """Return a sentence if workers take much of the machine's memory, and otherwise "".
+
+    `size` is the bytes that one rank's workers hold. Every rank on the machine is taken to hold as
+    much.
+    """
+    total, installed = size * local_ranks(), total_memory()
+    if total <= _MUCH_MEMORY * installed:
+        return ""
+    return f"Workers hold {format_bytes(total)} of the machine's {format_bytes(installed)}."
+
+
+def with_fix(findings: list[str]) -> str:
+    """Join the findings and add the advice to use `share_imports`. With no finding, return ""."""
+    fix = (
+        "Each worker imports every library for itself. Fix: pass share_imports=True, or use "
+        "`safeloader run --share-imports`."
+    )
+    return " ".join([*filter(None, findings), fix]) if any(findings) else ""

@@ -14,7 +14,7 @@ from typing import Any
 from safeloader._batches.batches import show
 from safeloader._batches.messages import Done
 from safeloader._containers.shared_cache import CacheUsage, SharingAdvice, sharing_advice
-from safeloader._engine import start_costs
+from safeloader._engine import limits
 from safeloader._importer.shared_imports import obstacle, shared_imports
 from safeloader._transport.memory import format_bytes
 
@@ -316,12 +316,12 @@ class Figures:
             return shared_imports().explanation()
         if obstacle():
             return ""
-        findings = [start_costs.memory_finding(self.workers.count * self.workers.private_bytes)]
+        findings = [limits.memory_finding(self.workers.count * self.workers.private_bytes)]
         starting = self.timeline.startup - self.sending.seconds
         whole = self.timeline.startup + self.timeline.seconds
         if self.workers.has_new_workers and starting > max(1.0, _SLOW_START * whole):
             findings.append(f"Starting new workers has taken {starting:.1f} s of {whole:.1f} s.")
-        return start_costs.with_fix(findings)
+        return limits.with_fix(findings)
 
     def advice_on_slow_samples(self) -> str:
         """Name slow samples as the bottleneck, if they can account for half of the waiting."""

@@ -14,7 +14,7 @@ from processes import gone, is_alive, linux, pid, pids
 from programs import assert_ok, python, run_script, write
 
 import safeloader
-from safeloader._engine import limits, start_costs
+from safeloader._engine import limits
 from safeloader._importer import shared_imports
 
 pytestmark = pytest.mark.slow
@@ -385,7 +385,7 @@ def test_stats_name_the_option_when_spawning_costs_much(box, cold, monkeypatch):
     list(loader)
     assert "share_imports" not in str(loader.stats())
     with monkeypatch.context() as patch:
-        patch.setattr(start_costs, "total_memory", lambda: 100 << 20)
+        patch.setattr(limits, "total_memory", lambda: 100 << 20)
         assert "of the machine's 100 MiB" in str(loader.stats())
         assert "share_imports=True" in str(loader.stats())
     loader.share_imports = True
