@@ -41,8 +41,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(handles, "_LOCK_WAIT", 0.01)
-    yield
-    files.close_reopened()
 
 
 def hdf5(mode="r", **options):
@@ -121,6 +119,10 @@ def mapping(access=mmap.ACCESS_READ):
 def released():
     """Some tests unpack a payload in this process, which must not keep a worker's state."""
     yield
+    end_epoch()
+
+
+def end_epoch():
     if unpacking._overlays:
         with unpacking.released():
             unpacking._overlay.drop()
@@ -545,7 +547,7 @@ def test_objects_of_the_fork_context_that_are_in_use_are_refused():
 
 
 def test_a_read_only_mapping_of_a_deleted_file_is_copied_without_a_word(monkeypatch):
-    monkeypatch.setattr(origins.Origins, "_file", lambda *_: None)  # no path leads to it
+    monkeypatch.setattr(origins, "_mapped_file", lambda *_: None)  # no path leads to it
     np.arange(2000).tofile("a.bin")
     for mode, lost in ("r", 0), ("r+", 1):
         assert len(pack(np.memmap("a.bin", int, mode)).arrays.lost_sharing) == lost
@@ -605,7 +607,7 @@ def test_an_lmdb_environment_that_a_module_has_opened_is_used(monkeypatch, tmp_p
         parts = environment, labels, environment.begin(), environment.begin(images, buffers=True)
         for _ in range(2):  # the module's environment outlives an epoch
             assert read_lmdb_parts(reopened(parts)) == (b"1", b"111", b"11")
-            files.close_reopened()
+            end_epoch()
     finally:
         del sys.modules["records"]
 
@@ -719,4 +721,4 @@ def test_wrapt_decorators_keep_their_effect(box):
     ],
 )
 def test_sqlite_is_given_no_host(path, address):
-    assert databases._read_only_uri(path) == f"file://{address}?mode=ro"
+    assert databases.read_only_uri(path) == f"file://{address}?mode=ro"

@@ -97,12 +97,12 @@ class Arrays:
         source, offset = self._memory(array, address, size, None if private else root)
         if source is None and not private and _is_writable_mapping(root) and not uses_proc():
             self.lost_sharing.append(size)
-        arguments = cls, source, offset, before, array.shape, dtype, array.strides, flags.writeable
+        layout = before, array.shape, dtype, array.strides, flags.writeable
         if cls is np.ndarray:
             self.plain.append(array)
-            return _array, arguments
+            return _array, (cls, source, offset, layout)
         state = {k: v for k, v in getattr(array, "__dict__", {}).items() if k != "_mmap"} or None
-        return _array, arguments, state, None, None, set_attributes
+        return _array, (cls, source, offset, layout), state, None, None, set_attributes
 
     def tensor(self, tensor: torch.Tensor) -> Reduction | None:
         """Reduce a dense host tensor to a single call, where torch's own pickle takes four.
@@ -146,8 +146,8 @@ class Arrays:
             return _storage_of, (carrier,)
         size = storage.nbytes()
         holder = None if storage.resizable() and not storage.is_shared() else storage
-        make = _own_storage if holder is None and size <= _COPIED_BY_WORKERS else _storage
-        return make, (*self._memory(storage, storage.data_ptr(), size, holder), size)
+        is_copied = holder is None and size <= _COPIED_BY_WORKERS
+        return _storage, (*self._memory(storage, storage.data_ptr(), size, holder), size, is_copied)
 
     def out_of_band(self, buffer: pickle.PickleBuffer) -> bool:
         """List a buffer of a library such as Arrow as a span. This is pickle's `buffer_callback`.
@@ -230,17 +230,9 @@ class _Held:
         self.__array_interface__ = {**view.__array_interface__, "data": (view.ctypes.data, False)}
 
 
-def _array(
-    cls: Any,
-    source: Any,
-    offset: int,
-    before: int,
-    shape: tuple[int, ...],
-    dtype: np.dtype[Any],
-    strides: tuple[int, ...],
-    writeable: bool,
-) -> Any:
+def _array(cls: Any, source: Any, offset: int, layout: tuple[Any, ...]) -> Any:
     """In a worker, rebuild the array that `Arrays.ndarray` reduced, without copying its bytes."""
+    before, shape, dtype, strides, writeable = layout
     buffer, start = _locate(source, offset)
     array = np.ndarray.__new__(cls, shape, dtype, buffer, start + before, strides)
     if not writeable:
@@ -274,20 +266,11 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
-def _own_storage(_source: None, span: int, size: int) -> torch.UntypedStorage:
-    """In a worker, rebuild a small storage as a private copy, which can be resized."""
-    buffer, start = locate_span.get()(span)
-    return (
-        torch.frombuffer(buffer, dtype=torch.uint8, count=size, offset=start)
-        .clone()
-        .untyped_storage()
-    )
-
-
-def _storage(source: Any, offset: int, size: int) -> torch.UntypedStorage:
-    """In a worker, rebuild a storage on shared or mapped memory, without copying its bytes."""
+def _storage(source: Any, offset: int, size: int, is_copied: bool) -> torch.UntypedStorage:
+    """In a worker, rebuild a storage on shared or mapped memory, or as a resizable copy."""
     if isinstance(source, torch.UntypedStorage) and (offset, size) == (0, source.nbytes()):
         return source
     buffer, start = _locate(source, offset)
     view = np.frombuffer(buffer, np.uint8, size, start)
-    return torch.from_numpy(np.asarray(_Held(view, view))).untyped_storage()
+    flat = torch.from_numpy(np.asarray(_Held(view, view)))
+    return (flat.clone() if is_copied else flat).untyped_storage()

@@ -14,7 +14,6 @@ import itertools
 import mmap
 import os
 import re
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -24,7 +23,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeloader._snapshot.handles.spawning import is_shared_ctypes
+from safeloader._snapshot.handles.files import KnownFile, list_open_files
+from safeloader._snapshot.handles.spawning import CTYPES, is_shared_ctypes
 from safeloader._transport.backends import PREFIX, descriptor_path
 from safeloader._transport.memory import MemoryMap, SharedFile
 
@@ -36,25 +36,16 @@ _FROZEN_BY_PYTHON = 2000  # 3.12 starts with a few hundred frozen objects
 
 
 @dataclass(frozen=True)
-class MappedFile:
+class MappedFile(KnownFile):
     """A file that the trainer maps into memory. It unpickles as a mapping of the whole file."""
 
-    path: str
-    inode: int
     writable: bool
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path.startswith("/proc/") and os.path.islink(self.path):  # it has been deleted
             file = SharedFile.borrow(int(os.path.basename(self.path)))
             return _map_sent, (file, self.writable)
-        return _map_again, (self.path, self.inode, self.writable)
-
-    def is_there(self) -> bool:
-        """Whether the path still leads to this file."""
-        try:
-            return _may_be_same(os.stat(self.path).st_ino, self.inode)
-        except OSError:
-            return False
+        return _map_again, (KnownFile(self.path, self.inode), self.writable)
 
 
 # The answers of `Origins.find`, by the holder's id and the address. Each is kept with a weak
@@ -62,24 +53,20 @@ class MappedFile:
 _known: dict[tuple[int, int], tuple[object, tuple[MappedFile, int] | None]] = {}
 
 
-def _may_be_same(inode: int, other: int) -> bool:
-    """Whether two inodes may be of one file. Some of Windows' network drives only ever give 0."""
-    return inode == other or not (inode and other)
-
-
-def _map_again(path: str, inode: int, writable: bool) -> mmap.mmap:
+def _map_again(path: str, writable: bool) -> mmap.mmap:
+    access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
     with open(path, "r+b" if writable else "rb") as file:
-        if not _may_be_same(os.fstat(file.fileno()).st_ino, inode):
-            raise OSError(f"{path} was replaced after the main process mapped it")
-        return mmap.mmap(
-            file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        )
+        return mmap.mmap(file.fileno(), 0, access=access)
 
 
 def _map_sent(file: SharedFile, writable: bool) -> Any:
-    return (
-        MemoryMap(file).buffer if writable else mmap.mmap(file.handle, 0, access=mmap.ACCESS_READ)
-    )
+    if writable:
+        return MemoryMap(file).buffer
+    return mmap.mmap(file.handle, 0, access=mmap.ACCESS_READ)
+
+
+def _mapped_file(path: str, writable: bool) -> MappedFile | None:
+    return MappedFile(path, os.stat(path).st_ino, writable) if os.path.isfile(path) else None
 
 
 class _Range(NamedTuple):
@@ -97,8 +84,7 @@ class Origins:
 
     def __init__(self, from_proc: bool) -> None:
         self._list_ranges = Origins._from_proc if from_proc else Origins._from_objects
-        self._files: dict[tuple[str, bool], MappedFile] = {}
-        self._deleted: dict[tuple[str, int], str] | None = None
+        self._file = functools.cache(_mapped_file)  # so that a worker maps each file once
         self._is_there = functools.cache(MappedFile.is_there)
 
     @functools.cached_property
@@ -129,46 +115,33 @@ class Origins:
             _known[key] = weakref.ref(holder, forget), origin
         return origin  # type: ignore[no-any-return]
 
-    def _file(self, path: str, writable: bool) -> MappedFile | None:
-        if (path, writable) not in self._files:
-            if not os.path.isfile(path):
-                return None
-            self._files[path, writable] = MappedFile(path, os.stat(path).st_ino, writable)
-        return self._files[path, writable]
-
     def _file_of(self, array: np.memmap[Any, Any]) -> MappedFile | None:
         path = os.fspath(array.filename or "")
         return self._file(path, array.mode != "r") if _seems_to_map(array, path) else None
 
     def _from_proc(self) -> Iterator[_Range]:
         """Yield the ranges that Linux lists as shared, or as read-only mappings of files."""
-        with open(
-            "/proc/self/maps", encoding=sys.getfilesystemencoding(), errors="surrogateescape"
-        ) as maps:
-            lines = _MAY_BE_SHARED.findall(maps.read())
+        with open("/proc/self/maps", "rb") as maps:
+            lines = _MAY_BE_SHARED.findall(os.fsdecode(maps.read()))
         for span, access, offset, inode, path in lines:
             # Treat safeloader's own memory, such as a batch's, as private, so that it is copied.
             # The same goes for a private mapping that has no file.
             if path.startswith(f"/memfd:{PREFIX}") or (access[3], inode) == ("p", "0"):
                 continue
             start, end = (int(bound, 16) for bound in span.split("-"))
-
-            def source(path: str = path, inode: str = inode, access: str = access) -> object:
-                return self._file(self._live_path(path, int(inode)), access[1] == "w")
-
+            source = functools.partial(self._listed_file, path, int(inode), access[1] == "w")
             yield _Range(start, end, int(offset, 16), source, access[1] == "w")
 
-    def _live_path(self, path: str, inode: int) -> str:
-        """A path to the mapped file. A deleted one is reached through a descriptor for it."""
-        if not path.endswith(" (deleted)"):
-            return path
-        if self._deleted is None:
-            self._deleted = {}
-            for number in map(int, os.listdir("/proc/self/fd")):
-                with contextlib.suppress(OSError):
-                    key = os.readlink(f"/proc/self/fd/{number}"), os.fstat(number).st_ino
-                    self._deleted[key] = descriptor_path(number)
-        return self._deleted.get((path, inode), "")
+    def _listed_file(self, path: str, inode: int, writable: bool) -> MappedFile | None:
+        """The file that /proc lists. A deleted one is reached through a descriptor for it."""
+        if path.endswith(" (deleted)"):
+            descriptor = self._descriptors.get((path, inode))
+            path = "" if descriptor is None else descriptor_path(descriptor)
+        return self._file(path, writable)
+
+    @functools.cached_property
+    def _descriptors(self) -> dict[tuple[str, int], int]:
+        return {(file.path, file.status.st_ino): file.descriptor for file in list_open_files()}
 
     def _from_objects(self) -> Iterator[_Range]:
         """The ranges of all objects that own shared memory, for a system with no /proc."""
@@ -180,13 +153,13 @@ class Origins:
                 start = obj.ctypes.data
                 yield _Range(start, start + obj.nbytes, obj.offset, source, obj.mode != "r")
             elif issubclass(cls, SharedMemory) and obj.buf is not None:
-                yield _range(np.frombuffer(obj.buf, np.uint8).ctypes.data, obj.size, 0, obj)
+                yield _range(np.frombuffer(obj.buf, np.uint8).ctypes.data, obj.size, obj)
             elif is_shared_ctypes(obj):
-                yield _range(ctypes.addressof(obj), ctypes.sizeof(obj), 0, obj)
+                yield _range(ctypes.addressof(obj), ctypes.sizeof(obj), obj)
             elif cls in (torch.Tensor, torch.nn.Parameter) and obj.is_cpu:
                 with contextlib.suppress(RuntimeError):  # not every tensor has a storage
                     if (storage := obj.untyped_storage()).is_shared():
-                        yield _range(storage.data_ptr(), storage.nbytes(), 0, storage)
+                        yield _range(storage.data_ptr(), storage.nbytes(), storage)
 
 
 def _seems_to_map(array: Any, path: str) -> bool:
@@ -211,8 +184,7 @@ def _seems_to_map(array: Any, path: str) -> bool:
 
 def _possible_owners() -> Iterator[Any]:
     """Find every live object that may own shared memory, such as a memmap or a tensor."""
-    classes: list[Any] = [np.memmap, SharedMemory, ctypes.Array, ctypes.Structure]
-    classes.append(ctypes.c_int.__base__)
+    classes: list[Any] = [np.memmap, SharedMemory, *CTYPES]
     for cls in classes:  # the list grows, so this reaches every subclass
         classes += type.__subclasses__(cls)
     wanted = {*map(id, classes), id(torch.Tensor), id(torch.nn.Parameter)}
@@ -232,5 +204,5 @@ def _all_objects() -> list[object]:
         gc.freeze()
 
 
-def _range(start: int, size: int, offset: int, source: object) -> _Range:
-    return _Range(start, start + size, offset, lambda: source)
+def _range(start: int, size: int, source: object) -> _Range:
+    return _Range(start, start + size, 0, lambda: source)

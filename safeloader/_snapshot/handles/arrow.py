@@ -12,14 +12,16 @@ import inspect
 import os
 import pickle
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from safeloader._inspection.graph import Reduction
 from safeloader._snapshot.handles import files
-from safeloader._snapshot.handles.files import OpenFiles
+from safeloader._snapshot.handles.files import OpenFile, OpenFiles
 
 _CHUNK = 1 << 16
-# A reader's path, once it is known. Finding it reads data.
+_Chooser = Callable[[Any, Iterable[OpenFile]], list[OpenFile]]
+# A handle's path, once it is known. Finding it reads data.
 _paths: weakref.WeakKeyDictionary[Any, files.KnownFile] = weakref.WeakKeyDictionary()
 
 
@@ -27,55 +29,51 @@ def _pyarrow() -> Any:
     return importlib.import_module("pyarrow")
 
 
-def reduce_native_file(file: Any, open_files: OpenFiles) -> Reduction:
+def _find(handle: Any, open_files: OpenFiles, choose: _Chooser) -> files.KnownFile:
+    """Find the file behind a handle. `choose` lists the open files that have its contents."""
+    if handle not in _paths or not _paths[handle].is_there():
+        equal = choose(handle, open_files.by_path.values())
+        if not equal:
+            raise pickle.PicklingError(
+                "no open file on disk has its contents, so it reads from elsewhere or with options"
+            )
+        file = max(equal, key=lambda each: os.path.exists(each.path))  # prefer one that is there
+        _paths[handle] = files.path_of(file.descriptor, file.path.removesuffix(" (deleted)"))
+    return _paths[handle]
+
+
+def _read(file: OpenFile, size: int, offset: int) -> bytes:
+    try:
+        return bytes(getattr(os, "pread")(file.descriptor, size, offset))  # noqa: B009
+    except OSError:  # it is open for writing
+        return b""
+
+
+def reduce_native_file(open_files: OpenFiles, file: Any) -> Reduction:
     """Reduce what `pyarrow.memory_map`, `OSFile` or a local file system has opened."""
     pyarrow = _pyarrow()
     files.require_read_only(not file.closed and file.mode == "rb")
     if type(file) is pyarrow.NativeFile:
-        path = _known(_path_by_bytes(file, open_files), open_files)
+        path = _find(file, open_files, _with_same_bytes)
     else:
         path = files.path_of(file.fileno(), files.name_of(file) or file.fileno())
     opener = pyarrow.memory_map if type(file) is pyarrow.MemoryMappedFile else pyarrow.OSFile
     return files.reopen, (opener, path, {}, file.tell())
 
 
-def _path_by_bytes(file: Any, open_files: OpenFiles) -> str:
-    """Find the path of the open file that has this file's size and bytes.
-
-    Chunks are compared, the last one first, only until a single candidate is left.
-    """
+def _with_same_bytes(file: Any, candidates: Iterable[OpenFile]) -> list[OpenFile]:
+    """Compare sizes and then chunks, the last one first, until a single candidate is left."""
     size = file.size()
-    paths = open_files.by_size.get(size, [])
+    equal = [each for each in candidates if each.status.st_size == size]
     for at in [max(size - _CHUNK, 0), *range(0, size, _CHUNK)]:
         wanted = file.read_at(_CHUNK, at)
-        paths = [path for path in paths if _read(open_files, path, _CHUNK, at) == wanted]
-        if len(paths) < 2:
+        equal = [each for each in equal if _read(each, _CHUNK, at) == wanted]
+        if len(equal) < 2:
             break
-    return _one_of(paths)
+    return equal
 
 
-def _one_of(paths: list[str]) -> str:
-    """Choose among open files with equal contents, and prefer one that has not been deleted."""
-    if not paths:
-        raise pickle.PicklingError(
-            "no open file on disk has its contents, so it reads from elsewhere or with options"
-        )
-    return max(paths, key=os.path.exists)
-
-
-def _known(path: str, open_files: OpenFiles) -> files.KnownFile:
-    """Make a `KnownFile` for one of the open files' paths. Raise if the file has been deleted."""
-    return files.path_of(open_files.descriptors[path], path.removesuffix(" (deleted)"))
-
-
-def _read(open_files: OpenFiles, path: str, size: int, offset: int) -> bytes:
-    try:
-        return bytes(getattr(os, "pread")(open_files.descriptors[path], size, offset))  # noqa: B009
-    except OSError:  # it is open for writing
-        return b""
-
-
-def reduce_parquet_file(file: Any, open_files: OpenFiles) -> Reduction:
+def reduce_parquet_file(open_files: OpenFiles, file: Any) -> Reduction:
     """Reduce a `ParquetFile` to its source.
 
     The object does not keep its options. `read_dictionary=` is worked out from the schema, and the
@@ -100,32 +98,25 @@ def _parquet_facts(file: Any) -> files.Facts:
     }
 
 
-def reduce_batch_reader(reader: Any, open_files: OpenFiles) -> Reduction:
+def reduce_batch_reader(open_files: OpenFiles, reader: Any) -> Reduction:
     """Reduce what `pyarrow.ipc.open_file` returned, to the open file that has the same batches."""
-    known = _paths.get(reader)
-    if not known or not known.is_there():
-        known = _paths[reader] = _known(_path_by_batches(reader, open_files), open_files)
-    return _batch_reader, (known,)
+    return _batch_reader, (_find(reader, open_files, _with_same_batches),)
 
 
-def _path_by_batches(reader: Any, open_files: OpenFiles) -> str:
-    """Find the path of the open Arrow file that has the same batches as the reader.
-
-    The first and the last batch are always compared. The batches between them are compared if
-    several files still match.
-    """
+def _with_same_batches(reader: Any, candidates: Iterable[OpenFile]) -> list[OpenFile]:
+    """Compare the first and the last batch and, if several files still match, those between."""
     numbers = range(reader.num_record_batches)
-    paths = [path for path in open_files.descriptors if _read(open_files, path, 6, 0) == b"ARROW1"]
+    equal = [each for each in candidates if _read(each, 6, 0) == b"ARROW1"]
     for compared in numbers[:1], numbers[1:][-1:], numbers[1:-1]:
-        if len(paths) > 1 or len(compared) < 2:
-            paths = [x for x in paths if _has_batches(open_files.link(x), reader, compared)]
-    return _one_of(paths)
+        if len(equal) > 1 or len(compared) < 2:
+            equal = [each for each in equal if _has_batches(each, reader, compared)]
+    return equal
 
 
-def _has_batches(path: str, reader: Any, numbers: range) -> bool:
+def _has_batches(file: OpenFile, reader: Any, numbers: range) -> bool:
     """Tell whether this file matches the reader in schema, batch count, and batches `numbers`."""
     pyarrow = _pyarrow()
-    with pyarrow.memory_map(path) as source:
+    with pyarrow.memory_map(f"/proc/self/fd/{file.descriptor}") as source:  # it may be deleted
         try:
             other = pyarrow.ipc.open_file(source)
         except pyarrow.ArrowInvalid:  # it is still being written

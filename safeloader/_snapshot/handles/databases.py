@@ -21,6 +21,7 @@ from safeloader._inspection.graph import Reduction
 from safeloader._interrupts import uninterrupted
 from safeloader._snapshot.handles import files
 from safeloader._snapshot.handles.files import OpenFiles
+from safeloader._snapshot.pickling.making import at_epochs_end
 
 _SETTINGS = "row_factory", "text_factory", "isolation_level"
 # These pragmas change the order of rows, or the names of columns.
@@ -30,7 +31,7 @@ _DEFAULT_TIMEOUT = 5000  # milliseconds for which `sqlite3.connect` waits for a 
 Types = tuple[dict[type, Any], dict[str, Any]]  # adapters by class, and converters by name
 
 
-def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
+def reduce_connection(open_files: OpenFiles, connection: Any) -> Reduction:
     """Reduce a SQLite connection to its databases and the options that shape its results.
 
     A connection is refused if it holds something that its databases do not, such as rows that are
@@ -39,7 +40,7 @@ def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
     import sqlite3
 
     paths = _paths(connection)
-    on_disk = {name: path for name, path in paths.items() if os.path.isabs(path)}
+    on_disk = {name for name, path in paths.items() if os.path.isabs(path)}
     has_changes = connection.in_transaction and _has_changes(connection)
     # Only a plain `:memory:` database, which SQLite holds as it does an immutable file, has its
     # uncommitted rows in its bytes. One from `deserialize` or `vfs=memdb` does not.
@@ -48,10 +49,12 @@ def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
     with contextlib.closing(sqlite3.connect(":memory:")) as fresh:
         if _extensions(connection) - _extensions(fresh):
             raise pickle.PicklingError("the connection has temporary tables or its own functions")
-    databases = {
-        name: (open_files.path(path), _is_immutable(connection, name))
-        for name, path in on_disk.items()
-    }
+    databases: dict[str, Any] = {}
+    for name, path in paths.items():
+        if name in on_disk:
+            databases[name] = open_files.path(path), _is_immutable(connection, name)
+        else:
+            databases[name] = _contents(connection, name)
     detect_types = _detect_types(connection)
     pragmas = {x: _rows(connection, f"pragma {x}")[0][0] for x in (*_PRAGMAS, "busy_timeout")}
     pragmas["busy_timeout"] = max(pragmas["busy_timeout"], _DEFAULT_TIMEOUT)
@@ -59,15 +62,13 @@ def reduce_connection(connection: Any, open_files: OpenFiles) -> Reduction:
         "pragmas": pragmas,
         "databases": databases,
         "detect_types": detect_types,
-        "in_memory": {name: _contents(connection, name) for name in paths if name not in on_disk},
-        "order": [*paths],
         "types": users_types(with_converters=bool(detect_types)),
         "authorizer": _authorizer(connection),
         "settings": {name: getattr(connection, name) for name in _SETTINGS},
     }
     # `total_changes` counts rows, so it misses an open transaction's `create`, `alter` and `drop`.
     expected = _schema_versions(connection) if connection.in_transaction else {}
-    main = databases["main"][0] if "main" in databases else ":memory:"
+    main = databases["main"][0] if "main" in on_disk else ":memory:"
     return files.reopen, (_connect, main, options, 0, _schema_versions, expected)
 
 
@@ -188,9 +189,13 @@ def _detect_types(connection: Any) -> int:
     queries = [
         f"select rootpage from {_quoted(x)}.sqlite_master limit 1" for x in _paths(connection)
     ]
-    with _registered({}, {"INT": lambda _: ...}):
+    before = dict(sqlite3.converters)
+    try:
+        sqlite3.register_converter("INT", lambda _: ...)
         by_name = _rows(connection, 'select 1 as "one [int]"')
         by_type = [row for query in queries for row in _rows(connection, query)]
+    finally:
+        _restore(sqlite3.converters, before)
     found = (sqlite3.PARSE_COLNAMES, by_name), (sqlite3.PARSE_DECLTYPES, by_type)
     return sum(flag for flag, rows in found if (...,) in rows)
 
@@ -205,27 +210,18 @@ def users_types(with_converters: bool = True) -> Types:
 
 def register_types(adapters: dict[type, Any], converters: dict[str, Any]) -> None:
     """In a worker, register what `users_types` returned, until the epoch ends."""
-    files.closed_later(_registered(adapters, converters))
+    import sqlite3
+
+    at_epochs_end(_restore, sqlite3.adapters, dict(sqlite3.adapters))
+    at_epochs_end(_restore, sqlite3.converters, dict(sqlite3.converters))
+    for cls, adapter in adapters.items():
+        sqlite3.register_adapter(cls, adapter)
+    sqlite3.converters.update(converters)
 
 
 def _users_own(table: dict[Any, Any]) -> dict[Any, Any]:
     """Copy a table of adapters or converters, without the defaults that `sqlite3` has for dates."""
     return {k: x for k, x in table.items() if getattr(x, "__module__", "") != "sqlite3.dbapi2"}
-
-
-def _registered(adapters: dict[type, Any], converters: dict[str, Any]) -> contextlib.ExitStack:
-    """Register adapters and converters for the whole process, until the result is closed."""
-    import sqlite3
-
-    undo = contextlib.ExitStack()
-    tables: list[dict[Any, Any]] = [sqlite3.adapters, sqlite3.converters]
-    for table in tables:
-        undo.callback(_restore, table, dict(table))
-    for cls, adapter in adapters.items():
-        sqlite3.register_adapter(cls, adapter)
-    for name, converter in converters.items():
-        sqlite3.register_converter(name, converter)
-    return undo
 
 
 def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
@@ -235,7 +231,7 @@ def _restore(table: dict[Any, Any], before: dict[Any, Any]) -> None:
         del table[key]
 
 
-def _read_only_uri(path: pathlib.PurePath) -> str:
+def read_only_uri(path: pathlib.PurePath) -> str:
     """Make SQLite's read-only address for an absolute path.
 
     SQLite takes no host name, so the server of a Windows share goes into the path.
@@ -246,24 +242,25 @@ def _read_only_uri(path: pathlib.PurePath) -> str:
 
 def _connect(
     _main: str,
-    databases: dict[str, tuple[str, bool]],
-    in_memory: dict[str, bytes],
-    order: list[str],
+    databases: dict[str, tuple[str, bool] | bytes],
     pragmas: dict[str, int],
     detect_types: int,
     types: Types,
     authorizer: Any,
     settings: dict[str, Any],
 ) -> Any:
-    """Connect in a worker. `databases` gives each file's path, and whether it is immutable.
+    """Connect in a worker.
 
-    `order` lists the names of all databases. A query takes a table from the first that has it.
+    `databases` has each file's path and whether it is immutable, or else the bytes in memory. Its
+    order matters, since a query takes a table from the first database that has it.
     """
     import sqlite3
 
-    addresses = dict.fromkeys(order, ":memory:")
-    for name, (path, is_immutable) in databases.items():
-        addresses[name] = _read_only_uri(pathlib.Path(path)) + "&immutable=1" * is_immutable
+    addresses = dict.fromkeys(databases, ":memory:")
+    for name, file in databases.items():
+        if isinstance(file, tuple):
+            path, is_immutable = file
+            addresses[name] = read_only_uri(pathlib.Path(path)) + "&immutable=1" * is_immutable
     connection: Any = sqlite3.connect(
         addresses.pop("main"), detect_types=detect_types, check_same_thread=False, uri=True
     )
@@ -272,8 +269,8 @@ def _connect(
         _rows(connection, f"pragma {name} = {number}")
     for name, address in addresses.items():
         connection.execute("attach ? as ?", (address, name))
-    for name, contents in in_memory.items():
-        if contents:
+    for name, contents in databases.items():
+        if isinstance(contents, bytes) and contents:
             connection.deserialize(contents, name=name)
     for name, value in settings.items():
         setattr(connection, name, value)
@@ -282,7 +279,7 @@ def _connect(
     return connection
 
 
-def reduce_cursor(cursor: Any) -> Reduction:
+def reduce_cursor(_: OpenFiles, cursor: Any) -> Reduction:
     """Reduce a SQLite cursor to a new one. Rows that were not fetched yet stay behind."""
     had_rows = cursor.description is not None
     return _cursor, (cursor.connection, cursor.row_factory, cursor.arraysize, had_rows)

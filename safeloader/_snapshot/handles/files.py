@@ -17,12 +17,13 @@ import os
 import pickle
 import stat
 import sys
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from safeloader._inspection.graph import Reduction
+from safeloader._machine.resources import open_descriptors
+from safeloader._snapshot.pickling.making import at_epochs_end
 from safeloader._user_code import namespace_of
 
 FILE_TYPES = (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BufferedWriter, io.BufferedRandom)
@@ -34,21 +35,16 @@ _T = TypeVar("_T")
 # What is known of a handle's data. An error names the keys whose values differ in a worker.
 Facts = dict[str, Any]
 
-# In a worker: what closes each handle that the payload has opened, oldest first.
-closers: list[Callable[[], object]] = []
-
 
 def closed_later(handle: _T) -> _T:
-    """Return the handle, and have `close_reopened` close it when the epoch ends."""
-    closers.append(handle.close)  # type: ignore[attr-defined]
+    """Return the handle, and close it when the epoch ends, even if something still refers to it."""
+    at_epochs_end(_close, handle)
     return handle
 
 
-def close_reopened() -> None:
-    """Close every handle that was opened for a payload, even if something still refers to it."""
-    while closers:
-        with contextlib.suppress(Exception):  # a view of it is still in use
-            closers.pop()()
+def _close(handle: Any) -> None:
+    with contextlib.suppress(Exception):  # a view of it is still in use
+        handle.close()
 
 
 def _can_list() -> bool:
@@ -62,7 +58,7 @@ class KnownFile:
 
     A worker may open the file long after the dataset was pickled, as when it takes the place of a
     worker that died. If the file has been deleted or replaced by then, unpickling raises. An inode
-    of 0 means that the inode is not known.
+    of 0 means that the inode is not known, as on some of Windows' network drives.
     """
 
     path: str
@@ -83,42 +79,37 @@ def _path_if_same(path: str, inode: int) -> str:
     return path
 
 
-class OpenFiles:
-    """Lists the regular files that this process has open, when it is first asked.
+class OpenFile(NamedTuple):
+    """A regular file that this process has open."""
 
-    Only Linux tells which those are. On other systems the list is empty, and names are trusted.
+    path: str  # it ends in " (deleted)" if the file has been
+    descriptor: int
+    status: os.stat_result
+
+
+def list_open_files() -> list[OpenFile]:
+    """List the regular files that this process has open. Off Linux, the list is empty."""
+    found = []
+    for number, status in open_descriptors().items() if _can_list() else ():
+        if stat.S_ISREG(status.st_mode):
+            with contextlib.suppress(OSError):  # another thread has closed it
+                found.append(OpenFile(os.readlink(f"{_OWN}/{number}"), number, status))
+    return found
+
+
+class OpenFiles:
+    """Checks names against the files that this process has open when it is first asked.
+
+    Only Linux tells which those are. On other systems, names are trusted.
     """
 
     @functools.cached_property
-    def descriptors(self) -> dict[str, int]:
-        """Map each open file's path to a descriptor. A deleted file's path ends in " (deleted)"."""
-        found = {}
-        for number in map(int, os.listdir(_OWN) if _can_list() else ()):
-            with contextlib.suppress(OSError):
-                if stat.S_ISREG(os.fstat(number).st_mode):
-                    found[os.readlink(f"{_OWN}/{number}")] = number
-        return found
-
-    @functools.cached_property
-    def by_size(self) -> dict[int, list[str]]:
-        """Group the paths of `descriptors` by the size of the file."""
-        found: defaultdict[int, list[str]] = defaultdict(list)
-        for path, descriptor in self.descriptors.items():
-            if status := _status(descriptor):
-                found[status.st_size].append(path)
-        return found
+    def by_path(self) -> dict[str, OpenFile]:
+        return {file.path: file for file in list_open_files()}
 
     @functools.cached_property
     def _inodes(self) -> set[int]:
-        return {status.st_ino for status in map(_status, self.descriptors.values()) if status}
-
-    def link(self, path: str) -> str:
-        """Return a name under /proc that opens a file of `descriptors`, even if it was deleted."""
-        return f"{_OWN}/{self.descriptors[path]}"
-
-    def _is_closed(self, file: os.stat_result) -> bool:
-        """Tell whether this process is known to have no descriptor for this file."""
-        return _can_list() and file.st_ino not in self._inodes
+        return {file.status.st_ino for file in self.by_path.values()}
 
     def fitting(self, name: str) -> list[str]:
         """List the open files that a relative name may have meant. An absolute name gives none."""
@@ -126,7 +117,7 @@ class OpenFiles:
             return []
         ending = os.sep + os.path.normpath(name).replace(os.pardir + os.sep, "")
         target = os.path.realpath(name)
-        return [each for each in self.descriptors if each == target or each.endswith(ending)]
+        return [each for each in self.by_path if each == target or each.endswith(ending)]
 
     def path(self, name: Any, kept_open: bool = True) -> KnownFile:
         """Find the full path of the file that a handle opened as `name`.
@@ -137,7 +128,7 @@ class OpenFiles:
         """
         name = os.fsdecode(name)
         path, target = _full_path(name), os.path.realpath(name)
-        if f"{target} (deleted)" in self.descriptors:
+        if f"{target} (deleted)" in self.by_path:
             raise _gone(name)
         if len(fitting := self.fitting(name)) > 1:
             raise pickle.PicklingError(
@@ -146,10 +137,11 @@ class OpenFiles:
         if fitting and fitting[0] != target:
             path = fitting[0]
         status = _status(path)
-        if not status or (kept_open and self._is_closed(status)):
+        is_closed = status and _can_list() and status.st_ino not in self._inodes
+        if not status or (kept_open and is_closed):
             raise _gone(name)
         # Some network file systems keep an inode's number only while the file is open.
-        return KnownFile(path, 0 if self._is_closed(status) else status.st_ino)
+        return KnownFile(path, 0 if is_closed else status.st_ino)
 
 
 def _full_path(name: str) -> str:
@@ -162,9 +154,9 @@ def _full_path(name: str) -> str:
     return os.path.join(os.path.realpath(folder), base)
 
 
-def _status(file: str | int) -> os.stat_result | None:
+def _status(path: str) -> os.stat_result | None:
     try:
-        return os.stat(file)
+        return os.stat(path)
     except OSError:
         return None
 
@@ -213,7 +205,7 @@ def reduce_file(file: Any) -> Reduction | None:
     return reopen, (open, path_of(raw.fileno(), raw.name), options, file.tell())
 
 
-def reduce_compressed(file: Any) -> Reduction:
+def reduce_compressed(_: OpenFiles, file: Any) -> Reduction:
     """Reduce a gzip, bz2 or lzma file, such as the one inside a compressed tar archive.
 
     The object does not say where in the file its stream began, or which filters it was given. So

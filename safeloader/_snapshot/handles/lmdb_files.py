@@ -19,6 +19,7 @@ from safeloader._inspection.graph import Reduction
 from safeloader._snapshot.arrays.origins import MappedFile, Origins
 from safeloader._snapshot.handles import files
 from safeloader._snapshot.handles.files import OpenFiles
+from safeloader._snapshot.pickling.making import at_epochs_end
 
 _MOST_NAMED = 128  # databases in one environment
 
@@ -69,16 +70,16 @@ class Lmdb:
         lmdb = importlib.import_module("lmdb")
         for environment in reversed(self._met):
             with contextlib.suppress(lmdb.Error), environment.begin(database) as transaction:
-                return _database, ([environment], _fingerprint(transaction))
+                return _database, (environment, _fingerprint(transaction))
         raise pickle.PicklingError("its environment must be kept too, in an earlier attribute")
 
     def _all_open(self) -> list[Any]:
         """List the arguments for `_environment` of every environment that this process has open."""
-        paths = self._open_files.descriptors
+        paths = self._open_files.by_path
         found = [path for path in paths if os.path.basename(path) == "data.mdb"]
         files.require_read_only(found)
         locks = {path: os.path.join(os.path.dirname(path), "lock.mdb") in paths for path in found}
-        return [(files.path_of(paths[x], x), {"subdir": True, "lock": locks[x]}) for x in found]
+        return [(self._open_files.path(x), {"subdir": True, "lock": locks[x]}) for x in found]
 
 
 def _fingerprint(transaction: Any) -> tuple[Any, ...]:
@@ -110,7 +111,7 @@ def _environment(data_file: str, options: dict[str, Any]) -> Any:
             if environment is None:
                 raise files.not_the_same(name, f"opening it raised {error!r}") from error
         _environments[path] = environment, []
-        files.closers.append(lambda: _environments.pop(path))
+        at_epochs_end(_environments.pop, path)
     return _environments[path][0]
 
 
@@ -194,5 +195,5 @@ def _transaction(candidates: list[Any], fingerprint: tuple[Any, ...], buffers: b
     return environment.begin(database, buffers=buffers)
 
 
-def _database(candidates: list[Any], fingerprint: tuple[Any, ...]) -> Any:
-    return _find(candidates, fingerprint)[1]
+def _database(environment: Any, fingerprint: tuple[Any, ...]) -> Any:
+    return _find([environment], fingerprint)[1]

@@ -9,7 +9,7 @@ object: a function that opens the same thing in the worker, and its arguments.
     the pickler meets an h5py.File
     `reducer_for` finds `_hdf5_file`
     that reads the path and the options  --->   `files.reopen` opens the file, and checks it
-                                                `files.close_reopened` closes it after the epoch
+                                                the file is closed when the epoch ends
 
 The rule is that a worker reads what the trainer would read, or there is an error. An option of a
 handle is therefore treated in one of three ways:
@@ -57,6 +57,7 @@ import numpy as np
 import torch
 
 from safeloader._inspection.graph import Reduction
+from safeloader._inspection.parts import set_attributes
 from safeloader._snapshot.arrays.origins import MappedFile, Origins
 from safeloader._snapshot.handles import arrow, databases, files, lmdb_files
 
@@ -161,21 +162,15 @@ def _npz(_: Handles, archive: Any) -> Reduction:
     files.require_read_only(archive.zip)
     names = "allow_pickle", "pickle_kwargs", "max_header_size"
     options = {name: getattr(archive, name) for name in names}
-    return _call, (type(archive), archive.zip.fp, options)
-
-
-def _call(function: Callable[..., Any], argument: object, options: dict[str, Any]) -> Any:
-    return function(argument, **options)
+    return files.reopen, (type(archive), archive.zip.fp, options)
 
 
 def _hdf5_file(handles: Handles, file: Any) -> Reduction:
     """Reduce an `h5py.File` that reads one ordinary file, with its cache and its locking."""
     files.require_read_only(file and file.mode == "r" and file.driver in ("sec2", "windows"))
     access = file.id.get_access_plist()
-    options = dict(
-        zip(("rdcc_nslots", "rdcc_nbytes", "rdcc_w0"), access.get_cache()[1:], strict=True)
-    )
-    options["swmr"] = file.swmr_mode
+    _, slots, size, w0 = access.get_cache()
+    options = {"rdcc_nslots": slots, "rdcc_nbytes": size, "rdcc_w0": w0, "swmr": file.swmr_mode}
     if hasattr(access, "get_file_locking"):
         locking, is_optional = access.get_file_locking()
         options["locking"] = "best-effort" if locking and is_optional else bool(locking)
@@ -234,10 +229,10 @@ def _sound_file(handles: Handles, file: Any) -> Reduction:
     if "Embedded file offset" in file.extra_info:  # its descriptor was not at the start
         raise pickle.PicklingError("the sound begins in the middle of its file")
     names = ("samplerate", "channels", "subtype", "endian", "format") * (file.format == "RAW")
-    is_descriptor = isinstance(file.name, int)
-    path = (
-        files.path_of(file.name, file.name) if is_descriptor else handles.open_files.path(file.name)
-    )
+    if isinstance(file.name, int):
+        path = files.path_of(file.name, file.name)
+    else:
+        path = handles.open_files.path(file.name)
     return files.reopen, (type(file), path, {n: getattr(file, n) for n in names}, file.tell())
 
 
@@ -268,36 +263,27 @@ def _open_raster(path: str, **options: Any) -> Any:
     return importlib.import_module("rasterio").open(path, **options)
 
 
-def reduce_scripted(scripted: Any) -> Reduction:
+def _scripted(_: Handles, scripted: Any) -> Reduction:
     """Reduce a TorchScript function or module. Either arrives as a module, on the host."""
     return _load_scripted, (scripted.save_to_buffer(),)
 
 
-def _traced(_: Handles, module: Any) -> Reduction:
+def _traced(handles: Handles, module: Any) -> Reduction:
     """Reduce a traced module together with its forward hooks, which saving leaves out.
 
     Of TorchScript's modules, only a traced one can be given such Python hooks.
     """
     hooks = {name: x for name, x in vars(module).items() if name.startswith("_forward_") and x}
-    return *reduce_scripted(module), hooks or None, None, None, _set_hooks
-
-
-def _set_hooks(module: Any, hooks: dict[str, Any]) -> None:
-    vars(module).update(hooks)
+    return *_scripted(handles, module), hooks or None, None, None, set_attributes
 
 
 def _load_scripted(saved: bytes) -> Any:
     return torch.jit.load(io.BytesIO(saved), map_location="cpu")
 
 
-def _with_open_files(reduce: Callable[[Any, files.OpenFiles], Reduction]) -> Reducer:
-    """Adapt a function that takes an object and the open files to the table."""
-    return lambda handles, obj: reduce(obj, handles.open_files)
-
-
-def _alone(reduce: Callable[[Any], Reduction]) -> Reducer:
-    """Adapt a function that takes only the object to the table."""
-    return lambda _, obj: reduce(obj)
+def _with_open_files(reduce: Callable[[files.OpenFiles, Any], Reduction]) -> Reducer:
+    """Adapt a function that takes the open files and an object to the table."""
+    return lambda handles, obj: reduce(handles.open_files, obj)
 
 
 # A ZipFile or a TarFile is pickled by its attributes: a file, perhaps a lock, and plain values.
@@ -305,9 +291,9 @@ _TABLE: dict[str, Reducer] = {
     "_thread.lock": _lock,
     "_thread.RLock": _lock,
     "mmap.mmap": _mmap,
-    "gzip.GzipFile": _alone(files.reduce_compressed),
-    "bz2.BZ2File": _alone(files.reduce_compressed),
-    "lzma.LZMAFile": _alone(files.reduce_compressed),
+    "gzip.GzipFile": _with_open_files(files.reduce_compressed),
+    "bz2.BZ2File": _with_open_files(files.reduce_compressed),
+    "lzma.LZMAFile": _with_open_files(files.reduce_compressed),
     "zipfile.ZipFile": _zip,
     "tarfile._LowLevelFile": _tar_stream,
     "numpy.NpzFile": _npz,
@@ -315,7 +301,7 @@ _TABLE: dict[str, Reducer] = {
     "h5py.Group": _hdf5_object,
     "h5py.Dataset": _hdf5_object,
     "sqlite3.Connection": _with_open_files(databases.reduce_connection),
-    "sqlite3.Cursor": _alone(databases.reduce_cursor),
+    "sqlite3.Cursor": _with_open_files(databases.reduce_cursor),
     "lmdb.Environment": lambda handles, obj: handles.lmdb.environment(obj),
     "lmdb.Transaction": lambda handles, obj: handles.lmdb.transaction(obj),
     "lmdb._Database": lambda handles, obj: handles.lmdb.database(obj),
@@ -326,8 +312,8 @@ _TABLE: dict[str, Reducer] = {
     "pyarrow.RecordBatchFileReader": _with_open_files(arrow.reduce_batch_reader),
     "soundfile.SoundFile": _sound_file,
     "rasterio.DatasetReader": _raster,
-    "torch.ScriptFunction": _alone(reduce_scripted),
-    "torch.RecursiveScriptModule": _alone(reduce_scripted),
+    "torch.ScriptFunction": _scripted,
+    "torch.RecursiveScriptModule": _scripted,
     "torch.TopLevelTracedModule": _traced,
 }
 _PROCESS_BOUND = {

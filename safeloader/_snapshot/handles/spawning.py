@@ -27,6 +27,7 @@ from safeloader._snapshot.program.modules import layers
 from safeloader._transport.backends import descriptor_path, uses_proc
 
 _T = TypeVar("_T")
+CTYPES: tuple[Any, ...] = ctypes.Array, ctypes.Structure, ctypes.c_int.__base__
 _SPAWN_ONLY_MODULES = {
     f"multiprocessing.{name}" for name in ("connection", "queues", "sharedctypes", "synchronize")
 }
@@ -46,8 +47,7 @@ def is_spawn_only(cls: type) -> bool:
 
 def is_shared_ctypes(obj: object) -> bool:
     """Whether this is a `RawArray` or a `RawValue`."""
-    kinds = ctypes.Array, ctypes.Structure, ctypes.c_int.__base__
-    return issubclass(type(obj), kinds) and hasattr(obj, "_wrapper")  # type: ignore[arg-type]
+    return issubclass(type(obj), CTYPES) and hasattr(obj, "_wrapper")
 
 
 # In a worker: the objects that it was given as it started, by their ids in the trainer.

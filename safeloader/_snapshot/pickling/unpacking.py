@@ -26,7 +26,6 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from safeloader._snapshot.arrays.buffers import locate_span
-from safeloader._snapshot.handles import files
 from safeloader._snapshot.handles.descriptors import share_position
 from safeloader._snapshot.handles.spawning import given_at_start
 from safeloader._snapshot.keeping.shelf import KeptRef, shelf
@@ -232,7 +231,6 @@ def released() -> Iterator[bool]:
     The user's `__del__` methods do not run on the objects that are freed here, just as under fork:
     they must not delete what the trainer's own objects use.
     """
-    files.close_reopened()
     new_modules = _new_modules() if _overlays else set()
     is_clean = all(fingerprint(x) == digest for each in _overlays for x, digest in each.borrowed)
     made = [each.made.copy() for each in _overlays]  # none may be freed before the block
