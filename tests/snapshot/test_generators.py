@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -66,6 +67,12 @@ def test_generators_that_workers_seed_or_that_have_no_state_are_left_out():
 
 def test_a_global_that_a_helper_draws_from():
     assert random_generators({"dataset": Noisy()}) == {f"{__name__}.NOISE": NOISE}
+
+
+def test_a_generator_in_a_threading_local():
+    local = threading.local()
+    local.rng = random.Random()
+    assert random_generators({"dataset": [local]}) == {"dataset[0].rng": local.rng}
 
 
 def test_records_are_not_all_visited(monkeypatch):

@@ -157,10 +157,7 @@ def _all_edges(node: Node) -> Iterator[Edge]:
     elif cls is parts.CACHED_FUNCTION:
         yield from items([result for _, _, result in parts.cache_entries(obj)], Step.VALUE)
     else:
-        yield from (edge for edge in attributes(obj) if type(edge[2]) not in ATOMS)
-        yield from contents(obj)
-        if issubclass(cls, collections.deque):
-            yield from items(obj)
+        yield from parts.edges_of(obj)
 
 
 # ---- The near search ----
@@ -172,7 +169,8 @@ def _near_edges(node: Node) -> Iterator[Edge]:
     if issubclass(type(obj), (*_LEAVES, StandIn)):
         return
     own = {name: value for _, name, value in attributes(obj)}
-    for name, value in {**_class_parts(type(obj)), **own}.items():
+    shared = {name: class_attribute(type(obj), name) for name in _class_part_names(type(obj))}
+    for name, value in {**shared, **own}.items():
         if type(value) not in ATOMS and name != "__dict__":
             yield Step.ATTRIBUTE, name, value
     if type(obj) is types.FunctionType:
@@ -239,10 +237,6 @@ def _is_part(cls: type) -> bool:
     """Whether an instance is a generator, a dataset or a transform, and so not a record."""
     is_transform = class_attribute(cls, "__call__") and not class_attribute(cls, "__len__")
     return issubclass(cls, _PARTS) or bool(is_transform)
-
-
-def _class_parts(cls: type) -> dict[str, Any]:
-    return {name: class_attribute(cls, name) for name in _class_part_names(cls)}
 
 
 @per_class
