@@ -162,9 +162,15 @@ def _handle_signal(number: int, handler: Any) -> None:
     at_epochs_end(signal.signal, number, signal.signal(number, handler))
 
 
+def _enter(context: Any) -> None:
+    """Enter a context manager, and leave it when the epoch ends."""
+    context.__enter__()
+    at_epochs_end(context.__exit__, None, None, None)
+
+
 def _enter_rasterio_env(options: dict[str, Any]) -> None:
     module = importlib.import_module("rasterio.env")
-    at_epochs_end(module.Env().__enter__().__exit__)
+    _enter(module.Env())
     module.setenv(**options)
 
 
@@ -177,8 +183,7 @@ def _alias_gin_bindings() -> None:
 
 
 def _set_hydra_config(holder: Any, config: object) -> None:
-    at_epochs_end(set_attributes, holder.instance(), {"cfg": holder.instance().cfg})
-    holder.instance().cfg = config
+    _set_by_attribute(holder.instance(), "cfg", config)
 
 
 def _set_item(table: dict[Any, Any], key: object, value: object) -> None:
@@ -195,9 +200,7 @@ def _add_collate_function(cls: type, function: object) -> None:
 def _allow(definition: Any) -> None:
     """Add a class or function to the safe globals of `torch.load`, until the epoch ends."""
     if definition not in torch.serialization.get_safe_globals():
-        allowing = torch.serialization.safe_globals([definition])
-        allowing.__enter__()
-        at_epochs_end(allowing.__exit__, None, None, None)
+        _enter(torch.serialization.safe_globals([definition]))
 
 
 def _pillow_plugins(image: Any) -> Iterator[Registration]:

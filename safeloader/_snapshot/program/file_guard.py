@@ -26,7 +26,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from safeloader._errors import SafeLoaderWarning
@@ -34,7 +34,6 @@ from safeloader._snapshot.pickling.making import unimport
 from safeloader._snapshot.program.file_rules import RULES, Call, Rule, Sandbox, Stop
 from safeloader._user_code import (
     Line,
-    frames,
     is_user_frame,
     is_user_module,
     namespace_of,
@@ -54,21 +53,7 @@ class ImportStopped(RuntimeError):
         self.line = line
 
 
-class _Guard:
-    """One open `unchanged_files`."""
-
-    def __init__(self) -> None:
-        self.sandbox = Sandbox()
-        self._outer = {frame for frame, _ in frames() if frame.f_code.co_name == "<module>"}
-
-    def covers(self, frame: FrameType | None) -> bool:
-        """Whether a call from this frame is guarded, which a library's top level is not."""
-        while frame is not None and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-        return frame is None or frame in self._outer or is_user_frame(frame)
-
-
-_guards: list[_Guard] = []
+_sandboxes: list[Sandbox] = []  # one for each open guard
 _replaced: list[tuple[object, str, object]] = []  # the owner, name and real value of each function
 # A failure keeps the objects of its top level alive. Freeing one, such as an open `ZipFile`, could
 # write to a file after the guard has closed.
@@ -77,9 +62,9 @@ _lock = threading.RLock()
 _in_rule = threading.local()  # a rule's own calls are real
 
 
-def _current_guard() -> _Guard | None:
+def _current_sandbox() -> Sandbox | None:
     thread = threading.current_thread()
-    return next((guard for guard in _guards[:] if thread in guard.sandbox.threads), None)
+    return next((each for each in _sandboxes[:] if thread in each.threads), None)
 
 
 class _Guarded:
@@ -93,8 +78,8 @@ class _Guarded:
         self.__wrapped__, self._rule = real, rule
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        guard, caller = _current_guard(), sys._getframe(1)
-        if guard is None or vars(_in_rule).get("active") or not guard.covers(caller):
+        sandbox, caller = _current_sandbox(), sys._getframe(1)
+        if sandbox is None or vars(_in_rule).get("active") or not sandbox.covers(caller):
             return self.__wrapped__(*args, **kwargs)
         by_tempfile = caller.f_globals is vars(tempfile)
         if by_tempfile and self._rule is Sandbox.open:  # its opener comes to the rule of `os.open`
@@ -102,7 +87,7 @@ class _Guarded:
         _in_rule.active = True
         try:
             call = Call(self.__wrapped__, args, kwargs, is_user_frame(caller), by_tempfile)
-            return self._rule(guard.sandbox, call)
+            return self._rule(sandbox, call)
         finally:
             _in_rule.active = False
 
@@ -161,36 +146,36 @@ def unchanged_files() -> Iterator[None]:
     Raises:
         ImportStopped: The block came to a change that cannot be skipped, and was ended before it.
     """
-    if outer := _current_guard():
+    if outer := _current_sandbox():
         yield
-        if outer.sandbox.stop:  # a bare `except` has swallowed it
-            raise outer.sandbox.stop
+        if outer.stop:  # a bare `except` has swallowed it
+            raise outer.stop
         return
-    guard, before = _Guard(), {*sys.modules}
+    sandbox, before = Sandbox(), {*sys.modules}
     with _lock:
         if _finder not in sys.meta_path:
             sys.meta_path.insert(0, _finder)
-        _guards.append(guard)
+        _sandboxes.append(sandbox)
         _replace_functions(RULES)
     try:
         yield
     except (Stop, Exception) as error:
         _failures.append(error)
-        if not (guard.sandbox.stop or guard.sandbox.has_skipped):
+        if not (sandbox.stop or sandbox.has_skipped):
             raise
         # It may well have failed for want of what was skipped, such as a new folder.
         action = f"raised {error!r} when it was kept from changing files"
-        guard.sandbox.stop = guard.sandbox.stop or Stop(action, user_line(error))
+        sandbox.stop = sandbox.stop or Stop(action, user_line(error))
     finally:
         new = {name: module for name, module in sys.modules.copy().items() if name not in before}
         with _lock:
-            _guards.remove(guard)
-            if not _guards:
+            _sandboxes.remove(sandbox)
+            if not _sandboxes:
                 _restore_functions(new.values())
-        if not guard.sandbox.close():  # any of the new modules may hold the private file
+        if not sandbox.close():  # any of the new modules may hold the private file
             for name in [name for name, module in new.items() if is_user_module(module)]:
                 unimport(name)
-    if stop := guard.sandbox.stop:
+    if stop := sandbox.stop:
         raise ImportStopped(f"{stop.line} {stop.action}", stop.line)
 
 
@@ -239,7 +224,7 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         is_reload = target is not None
-        if is_reload or not (name in self.names or (_guards and name in RULES)):
+        if is_reload or not (name in self.names or (_sandboxes and name in RULES)):
             return None
         return wrapped_spec(self, name, path, self._run)
 
@@ -248,7 +233,7 @@ class _Finder:
         with unchanged_files() if name in self.names else contextlib.nullcontext():
             loader.exec_module(module)
         with _lock:
-            if _guards and name in RULES:
+            if _sandboxes and name in RULES:
                 _replace_functions([name])
 
 

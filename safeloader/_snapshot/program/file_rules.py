@@ -29,11 +29,13 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from safeloader._machine.resources import open_descriptors
+from safeloader._snapshot.handles.databases import read_only_uri
 from safeloader._snapshot.program.loguru_relay import is_relayed
-from safeloader._user_code import Line, user_frame, user_line
+from safeloader._user_code import Line, frames, is_user_frame, user_frame, user_line
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _BINARY = getattr(os, "O_BINARY", 0)
@@ -105,6 +107,13 @@ class Sandbox:
         self._handles: list[_Handle] = []
         self._files: weakref.WeakSet[Any] = weakref.WeakSet()
         self._at_close = contextlib.ExitStack()
+        self._outer = {frame for frame, _ in frames() if frame.f_code.co_name == "<module>"}
+
+    def covers(self, frame: FrameType | None) -> bool:
+        """Whether a call from this frame is guarded, which a library's top level is not."""
+        while frame is not None and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        return frame is None or frame in self._outer or is_user_frame(frame)
 
     def _is_own(self, path: str | None) -> bool:
         return path is not None and any(f"{path}{os.sep}".startswith(x + os.sep) for x in self._own)
@@ -299,9 +308,8 @@ class Sandbox:
             self.refuse(call)
         caller = user_frame()
         if caller and "backup" in caller.f_code.co_names and os.path.exists(name):
-            read_only = (
-                f"{pathlib.Path(name).absolute().as_uri()}?mode=ro"  # pragmas do not stop it
-            )
+            # No pragma keeps `backup` from overwriting its target.
+            read_only = read_only_uri(pathlib.Path(name).absolute())
             call = call.replacing(0, "database", read_only).replacing(7, "uri", True)
         connection, self.has_skipped = call.run(), True
         connection.execute("pragma query_only = on")
@@ -316,8 +324,7 @@ class Sandbox:
         path, mode = call.path(1, "filename"), call.argument(3, "mode", "r+")
         if path is None or not self._is_protected(path):
             return call.run()
-        is_real = path not in self._drafts and mode not in ("w+", "write")
-        if not is_real:
+        if path in self._drafts or mode in ("w+", "write"):
             flags = os.O_RDWR | os.O_CREAT | _BINARY | (os.O_TRUNC if mode[0] == "w" else 0)
             with open(path, "r+b", opener=lambda *_: self._open_draft(path, flags)) as draft:
                 return call.replacing(1, "filename", draft).run()

@@ -27,6 +27,9 @@ from safeloader._user_code import is_user_file, is_user_module, namespace_of, us
 # The objects that stand for a function, each with the attribute that holds that function.
 WRAPPERS: dict[type, str] = {staticmethod: "__func__", classmethod: "__func__", property: "fget"}
 WRAPPERS |= {MethodType: "__func__", functools.partial: "func"}
+# How the classes of compiled functions begin, and the modules of others.
+_COMPILED = "builtin_function", "classmethod_descriptor", "cython_func", "fused_cython", "_FuncPtr"
+_BINDERS = "Boost", "nanobind"
 
 
 @dataclass(eq=False)
@@ -90,9 +93,7 @@ class ModuleIndex:
 
     def __init__(self, script: Script | None) -> None:
         self.script = script
-        self.main = ModuleInfo(
-            "__main__", main_namespace(), script is not None, source=main_source()
-        )
+        self.main = ModuleInfo("__main__", main_namespace(), bool(script), source=main_source())
         self._by_name: dict[str, ModuleInfo] = {}
         self._by_id: dict[int, ModuleInfo] = {id(self.main.namespace): self.main}
 
@@ -206,17 +207,15 @@ class ModuleIndex:
         name, file = str(namespace.get("__name__")), namespace.get("__file__")
         if namespace is namespace_of(sys.modules["__main__"]):
             return self.main  # `multiprocessing` lists a copy of the script's dict as its module
-        name = _listed_name(name, namespace) or ""
-        if not name:
-            name = str(namespace.get("__name__"))  # a library may have put a wrapper in its place
+        if not (listed := _listed_name(name, namespace)):  # a library may have listed a wrapper
             is_library = type(file) is str and not is_user_file(file) and name in sys.modules
             return ModuleInfo(name, namespace, is_library, is_library, listed=False)
-        if not is_user_module(sys.modules.get(name.partition(".")[0], sys.modules[name])):
-            return ModuleInfo(name, namespace, importable=True, library=True)
-        if isinstance(file, str) and not file.endswith(".py"):  # compiled
-            return ModuleInfo(name, namespace, importable=True, library=True)
+        package = sys.modules.get(listed.partition(".")[0], sys.modules[listed])
+        is_extension = isinstance(file, str) and not file.endswith(".py")
+        if is_extension or not is_user_module(package):
+            return ModuleInfo(listed, namespace, importable=True, library=True)
         source = source_of(file, namespace.get("__spec__")) if isinstance(file, str) else None
-        return ModuleInfo(name, namespace, importable=None, source=source)
+        return ModuleInfo(listed, namespace, importable=None, source=source)
 
 
 def _listed_name(name: str, namespace: dict[str, Any]) -> str | None:
@@ -283,11 +282,4 @@ def is_compiled(value: Any) -> bool:
     cls = type(value)
     if cls in (staticmethod, classmethod):
         return is_compiled(value.__func__)
-    names = (
-        "builtin_function",
-        "cython_function",
-        "classmethod_descriptor",
-        "fused_cython",
-        "_FuncPtr",
-    )
-    return cls.__name__.startswith(names) or str(cls.__module__).startswith(("Boost", "nanobind"))
+    return cls.__name__.startswith(_COMPILED) or str(cls.__module__).startswith(_BINDERS)

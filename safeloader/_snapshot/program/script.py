@@ -83,13 +83,10 @@ def note_loader_use(running: bool) -> None:
     """
     if not _under_guard():
         _never_import.add("__main__")
-    if running:
-        for frame in _top_levels():
-            name = frame.f_globals["__name__"]
-            if name not in MAIN_NAMES and frame.f_code.co_filename == frame.f_globals.get(
-                "__file__"
-            ):
-                _never_import.add(name)
+    for frame in _top_levels() if running else ():
+        name, file = frame.f_globals["__name__"], frame.f_globals.get("__file__")
+        if name not in MAIN_NAMES and frame.f_code.co_filename == file:
+            _never_import.add(name)
 
 
 def may_import(module_name: str) -> bool:

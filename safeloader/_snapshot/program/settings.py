@@ -8,7 +8,6 @@ import importlib
 import linecache
 import logging
 import multiprocessing
-import operator
 import os
 import sys
 import tempfile
@@ -24,6 +23,7 @@ from safeloader._compat.forked import set_environment
 from safeloader._compat.loading import print_options, set_deterministic
 from safeloader._compat.processes import warning_filters
 from safeloader._snapshot.program.lines import cells
+from safeloader._snapshot.program.modules import find
 from safeloader._user_code import (
     namespace_of,
     project_record,
@@ -31,10 +31,7 @@ from safeloader._user_code import (
     user_module_names,
 )
 
-_DIALECT = (
-    *("delimiter", "doublequote", "escapechar", "lineterminator"),
-    *("quotechar", "quoting", "skipinitialspace", "strict"),
-)
+_GROUP_QUESTIONS = "is_initialized", "get_rank", "get_world_size", "get_backend"
 
 
 class _Knob(NamedTuple):
@@ -48,20 +45,22 @@ class _Knob(NamedTuple):
     set: Callable[[Any, Any], object]
 
 
-def _flag(module: str, name: str) -> _Knob:
-    """A knob for a module's global, such as `PIL.Image.MAX_IMAGE_PIXELS`."""
-    return _Knob(module, lambda m: getattr(m, name, None), lambda m, value: setattr(m, name, value))
-
-
-def _pair(module: str, getter: str, setter: str) -> _Knob:
-    """A knob for a setting that a module reads and writes with two functions."""
-    return _Knob(module, lambda m: getattr(m, getter)(), lambda m, value: getattr(m, setter)(value))
-
-
-def _on_cpu(getter: str, setter: str) -> _Knob:
-    """A knob for a torch setting whose functions take a device type, which is always "cpu"."""
+def _attribute(module: str, path: str) -> _Knob:
+    """A knob for a module's variable, such as `MAX_IMAGE_PIXELS` or `backends.mkldnn.enabled`."""
+    owner, _, name = path.rpartition(".")
     return _Knob(
-        "torch", lambda m: getattr(m, getter)("cpu"), lambda m, to: getattr(m, setter)("cpu", to)
+        module,
+        lambda m: getattr(find(m, owner), name, None),
+        lambda m, value: setattr(find(m, owner), name, value),
+    )
+
+
+def _pair(module: str, getter: str, setter: str, *first: object) -> _Knob:
+    """A knob for a setting that two functions read and write. Both take the arguments `first`."""
+    return _Knob(
+        module,
+        lambda m: getattr(m, getter)(*first),
+        lambda m, value: getattr(m, setter)(*first, value),
     )
 
 
@@ -80,21 +79,15 @@ def _umask(_: object) -> int:
     return mask
 
 
-def _limits(_: object) -> dict[int, tuple[int, int]]:
-    resource = importlib.import_module("resource")
+def _limits(resource: Any) -> dict[int, tuple[int, int]]:
     kinds = [kind for name, kind in vars(resource).items() if name.startswith("RLIMIT_")]
     return {kind: resource.getrlimit(kind) for kind in kinds}
 
 
-def _set_limits(_: object, limits: dict[int, tuple[int, int]]) -> None:
-    for kind, limit in limits.items() - _limits(None).items():
-        _if_allowed(importlib.import_module("resource").setrlimit, kind, limit)
-
-
-def _if_allowed(setter: Callable[..., object], *arguments: object) -> None:
-    """Call a setter that the system may refuse, as it refuses to raise a priority again."""
-    with contextlib.suppress(OSError, ValueError):
-        setter(*arguments)
+def _set_limits(resource: Any, limits: dict[int, tuple[int, int]]) -> None:
+    for kind, limit in limits.items() - _limits(resource).items():
+        with contextlib.suppress(OSError, ValueError):  # a hard limit cannot be raised again
+            resource.setrlimit(kind, limit)
 
 
 def _matmul_precision(torch: Any) -> str | None:
@@ -104,18 +97,12 @@ def _matmul_precision(torch: Any) -> str | None:
         return None
 
 
-def _torch_flag(path: str) -> _Knob:
-    """A knob for an attribute under `torch.backends`, such as "mkldnn.enabled"."""
-    owner, _, name = f"backends.{path}".rpartition(".")
-    find = operator.attrgetter(owner)
-    return _Knob(
-        "torch", lambda m: getattr(find(m), name), lambda m, to: setattr(find(m), name, to)
-    )
-
-
 def _csv_dialects(csv: Any) -> dict[str, dict[str, object]]:
-    dialects = {name: csv.get_dialect(name) for name in csv.list_dialects()}
-    return {name: {key: getattr(x, key) for key in _DIALECT} for name, x in dialects.items()}
+    return {name: _public_attributes(csv.get_dialect(name)) for name in csv.list_dialects()}
+
+
+def _public_attributes(obj: object) -> dict[str, object]:
+    return {name: getattr(obj, name) for name in dir(obj) if not name.startswith("_")}
 
 
 def _set_csv_dialects(csv: Any, dialects: dict[str, dict[str, object]]) -> None:
@@ -176,12 +163,12 @@ _KNOBS = [
     _Knob("torch", lambda _: print_options(), lambda m, options: m.set_printoptions(**options)),
     # Nothing reports whether denormals are flushed, but arithmetic shows it.
     _Knob("torch", lambda _: sys.float_info.min / 2 == 0, lambda m, on: m.set_flush_denormal(on)),
-    _torch_flag("mkldnn.enabled"),
+    _attribute("torch", "backends.mkldnn.enabled"),
     _Knob(
         "torch", _matmul_precision, lambda m, to: m.set_float32_matmul_precision(to or "highest")
     ),
-    _on_cpu("is_autocast_enabled", "set_autocast_enabled"),
-    _on_cpu("get_autocast_dtype", "set_autocast_dtype"),
+    _pair("torch", "is_autocast_enabled", "set_autocast_enabled", "cpu"),
+    _pair("torch", "get_autocast_dtype", "set_autocast_dtype", "cpu"),
     _Knob("numpy", lambda m: m.geterr(), lambda m, errors: m.seterr(**errors)),
     _Knob(
         "numpy",
@@ -189,34 +176,25 @@ _KNOBS = [
         lambda m, options: m.set_printoptions(**options),
     ),
     _Knob("absl.flags", _absl_values, _set_absl_values),
-    _flag("PIL.Image", "MAX_IMAGE_PIXELS"),
-    _flag("PIL.Image", "WARN_POSSIBLE_FORMATS"),
-    _flag("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    _flag("PIL.ImageFile", "MAXBLOCK"),
-    _flag("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    _flag("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
+    _attribute("PIL.Image", "MAX_IMAGE_PIXELS"),
+    _attribute("PIL.Image", "WARN_POSSIBLE_FORMATS"),
+    _attribute("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    _attribute("PIL.ImageFile", "MAXBLOCK"),
+    _attribute("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
+    _attribute("PIL.PngImagePlugin", "MAX_TEXT_MEMORY"),
 ]
 if hasattr(sys, "get_int_max_str_digits"):
     _KNOBS.append(_pair("sys", "get_int_max_str_digits", "set_int_max_str_digits"))
 if hasattr(torch.backends.mkldnn, "matmul"):
-    _KNOBS += [_torch_flag(f"mkldnn.{kind}.fp32_precision") for kind in ("matmul", "conv", "rnn")]
+    for kind in ("matmul", "conv", "rnn"):
+        _KNOBS.append(_attribute("torch", f"backends.mkldnn.{kind}.fp32_precision"))
 if sys.platform != "win32":
-    _KNOBS += [
-        _Knob("os", _limits, _set_limits),
-        _Knob(
-            "os",
-            lambda m: m.getpriority(m.PRIO_PROCESS, 0),
-            lambda m, niceness: _if_allowed(m.setpriority, m.PRIO_PROCESS, 0, niceness),
-        ),
-    ]
+    import resource  # a knob is read only once its module is imported
+
+    _KNOBS.append(_Knob(resource.__name__, _limits, _set_limits))
+    _KNOBS.append(_pair("os", "getpriority", "setpriority", os.PRIO_PROCESS, 0))
 if sys.platform == "linux":
-    _KNOBS.append(
-        _Knob(
-            "os",
-            lambda m: m.sched_getaffinity(0),
-            lambda m, cpus: _if_allowed(m.sched_setaffinity, 0, cpus),
-        )
-    )
+    _KNOBS.append(_pair("os", "sched_getaffinity", "sched_setaffinity", 0))
 
 MODULES = frozenset(knob.module for knob in _KNOBS)
 # In a worker: each knob's value when its module had just been imported, by its position.
@@ -239,9 +217,8 @@ class Settings:
     argv: list[str]
     environment: dict[str, str]
     knobs: dict[int, Any]  # by position in `_KNOBS`
-    log_levels: dict[str, int]
+    loggers: dict[str, tuple[int, bool]]  # each level and `disabled`, where either is set
     log_disabled: int
-    disabled_loggers: set[str]
     filters: list[tuple[Any, ...]]
     group: dict[str, object]
     project: str | None  # see `_user_code.project_record`
@@ -251,8 +228,7 @@ class Settings:
     @classmethod
     def capture(cls) -> Settings:
         """Read this process's current settings."""
-        loggers = logging.root.manager.loggerDict.copy()
-        levels = {name: getattr(logger, "level", 0) for name, logger in loggers.items()}
+        loggers = {name: (x.level, x.disabled) for name, x in _loggers().items()}
         return cls(
             directory=_working_directory(),
             first_directory=_FIRST_DIRECTORY,
@@ -264,9 +240,8 @@ class Settings:
                 for at, knob in enumerate(_KNOBS)
                 if (module := sys.modules.get(knob.module)) and (value := knob.get(module)) != {}
             },
-            log_levels={"root": logging.root.level, **{n: x for n, x in levels.items() if x}},
+            loggers={name: state for name, state in loggers.items() if any(state)},
             log_disabled=logging.root.manager.disable,
-            disabled_loggers={n for n, x in loggers.items() if getattr(x, "disabled", False)},
             filters=[
                 (action, message, (category.__module__, category.__name__), *rest)
                 for action, message, kinds, *rest in warning_filters()
@@ -296,7 +271,8 @@ class Settings:
             module = importlib.import_module(_KNOBS[at].module)
             _defaults.setdefault(at, now := _KNOBS[at].get(module))
             if now != value:
-                _KNOBS[at].set(module, value)
+                with contextlib.suppress(OSError):  # the system refuses to raise a priority again
+                    _KNOBS[at].set(module, value)
         _group.clear()
         _group.update(self.group)
 
@@ -305,13 +281,10 @@ class Settings:
 
         Call this after the imports, since a filter is dropped if its category is not yet imported.
         """
-        for name in self.disabled_loggers:
+        for name in self.loggers:
             logging.getLogger(name)
-        for name, logger in logging.root.manager.loggerDict.items():
-            if isinstance(logger, logging.Logger):
-                logger.level, logger.disabled = logging.NOTSET, name in self.disabled_loggers
-        for name, level in self.log_levels.items():
-            logging.getLogger(name).level = level
+        for name, logger in _loggers().items():
+            logger.level, logger.disabled = self.loggers.get(name, (logging.NOTSET, False))
         logging.disable(self.log_disabled)  # this also clears the loggers' caches
         warnings.resetwarnings()
         for action, message, (module, name), *rest in self.filters:
@@ -324,6 +297,11 @@ def note_defaults() -> None:
     for at, knob in enumerate(_KNOBS):
         if at not in _defaults and knob.module in sys.modules:
             _defaults[at] = knob.get(sys.modules[knob.module])
+
+
+def _loggers() -> dict[str, logging.Logger]:
+    listed = {**logging.root.manager.loggerDict, "root": logging.root}
+    return {name: x for name, x in listed.items() if isinstance(x, logging.Logger)}
 
 
 def _working_directory() -> str | None:
@@ -358,12 +336,7 @@ def _group_answers() -> dict[str, object]:
     group = torch.distributed
     if not (group.is_available() and group.is_initialized()):
         return {}
-    return {
-        "is_initialized": True,
-        "get_rank": group.get_rank(),
-        "get_world_size": group.get_world_size(),
-        "get_backend": str(group.get_backend()),
-    }
+    return {name: getattr(group, name)() for name in _GROUP_QUESTIONS}
 
 
 def answer_for_process_group() -> None:
@@ -382,7 +355,7 @@ def answer_for_process_group() -> None:
         return answer
 
     if torch.distributed.is_available():
-        for name in ("is_initialized", "get_rank", "get_world_size", "get_backend"):
+        for name in _GROUP_QUESTIONS:
             answer = answering(name, getattr(torch.distributed, name))
             setattr(torch.distributed, name, answer)
             setattr(torch.distributed.distributed_c10d, name, answer)
