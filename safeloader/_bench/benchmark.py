@@ -47,9 +47,9 @@ from safeloader._bench.results import (
     require,
     workers_text,
 )
-from safeloader._check.causes import plain_causes
+from safeloader._check.causes import find_causes
 from safeloader._check.findings import report_of
-from safeloader._check.picklers import Survey
+from safeloader._check.picklers import PlainRun
 from safeloader._compat.loading import roots, unwrapped
 from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
@@ -529,7 +529,7 @@ def _pickling_problem(parts: dict[str, Any]) -> str | None:
 
     `check_picklable` would not do, since a comment in the user's code can silence its findings.
     """
-    for finding in report_of(plain_causes(Survey(parts))[:1], ()).findings:
+    for finding in report_of(find_causes(PlainRun(), parts)[:1], ()).findings:
         place = f", {finding.filename}:{finding.lineno}" if finding.filename else ""
         return f"it cannot pickle {finding.path} ({finding.kind}{place})"
     return None

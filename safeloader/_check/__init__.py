@@ -12,15 +12,11 @@ which two samples differ, and `comments` reads `# safeloader: ignore`.
 
 A check has up to four steps:
 
-1. Pickle the object once, at full speed. `packing` does so with safeloader's pickler, and
-   `picklers` imitates the plain pickle of torch's spawn loader. If that works, the check is over.
-2. Otherwise `causes` follows the same pickler through the object in Python, going on past each
-   failure. It groups the refused objects by the edit that would fix them.
+1. `picklers` dumps the object as torch's spawn loader would, and goes on past each failure.
+   `packing` does so for safeloader's own pickler. If nothing is refused, the check is over.
+2. `causes` finds the path to each refused object, and groups them by the edit that would fix them.
 3. `findings` words each cause, with the texts in `kinds`, and looks for its line.
 4. `report` holds the findings and prints them.
-
-Most datasets pass the first step, so `startup` and `packing` import the later steps only when they
-need them. A worker imports nothing from here unless a batch fails or it serves a probe.
 
 A check must leave no trace. It copies no array, advances no sampler and draws no random number. It
 keeps no exception either, since the frames of a traceback would keep the dataset alive.

@@ -16,18 +16,9 @@ import cloudpickle
 import numpy as np
 import torch
 
-from safeloader._check.causes import Cause, Causes, FaultFinder, find_causes, unexplained
+from safeloader._check.causes import Cause, faults, grouped, unexplained
 from safeloader._check.findings import describe_in_sample, place_of_sample
-from safeloader._check.kinds import TOO_DEEP
-from safeloader._check.picklers import (
-    LEFT_OUT,
-    PROTOCOL,
-    Refusal,
-    Rules,
-    Sink,
-    pickles_itself,
-    reduce_array,
-)
+from safeloader._check.picklers import LEFT_OUT, DryRun, Refusal, Sink, pickles_itself, reduce_array
 from safeloader._check.report import Report, count_objects
 from safeloader._errors import PicklabilityError
 from safeloader._inspection.graph import can_be_typed
@@ -37,18 +28,16 @@ _MOST_INDICES = 8
 _TENSOR_TYPES = (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)
 
 
-class BatchRules(Rules):
-    """The rules by which a batch is pickled: cloudpickle's, with any tensor and no open file."""
+class BatchRun(DryRun):
+    """Imitates the pickler of batches: it is cloudpickle, with any tensor and no open file."""
 
-    def new_pickler(self) -> pickle.Pickler:
-        pickler: pickle.Pickler = _BatchPickler(Sink(), PROTOCOL)
-        return pickler
+    starting = None
 
+    def __init__(self) -> None:
+        self._pickler = cloudpickle.Pickler(Sink())
+        super().__init__(self._pickler.dispatch_table)
 
-class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Imitates the pickler that encodes a batch, but copies no tensor and no array."""
-
-    def reducer_override(self, obj: Any) -> Any:
+    def override(self, obj: Any) -> Any:
         cls = type(obj)
         # A class or a function that came from the trainer goes back as a token.
         if id(obj) in tokens.by_copy or cls in _TENSOR_TYPES:
@@ -57,7 +46,7 @@ class _BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_array(obj)
         if issubclass(cls, io.TextIOWrapper):
             raise pickle.PicklingError("an open file cannot be sent")
-        return super().reducer_override(obj)
+        return self._pickler.reducer_override(obj)
 
 
 def explain_batch(
@@ -81,7 +70,7 @@ def explain_batch(
     dataset = info.dataset if info else None
     collator = collate_fn if place_of_sample(collate_fn) else dataset  # if the user wrote it
     findings = tuple(
-        describe_in_sample(cause, collator if cause.root == "batch" else dataset)
+        describe_in_sample(cause, collator if cause.named.chain()[0].key == "batch" else dataset)
         for cause in causes or [unexplained("batch", batch, Refusal.of(error))]
     )
     title = f"{count_objects(findings)} cannot be pickled, so a batch cannot leave its worker"
@@ -97,21 +86,14 @@ def _find_causes(batch: object, samples: Sequence[Any], indices: list[Any] | Non
     An offender that is in a sample gets a path such as `dataset[17]['year']`. Any other offender
     keeps its path in the batch.
     """
-    in_batch = find_causes({"batch": batch}, BatchRules())
-    if any(cause.kind is TOO_DEEP for cause in in_batch):
-        return in_batch  # the unbounded walk below might never end
-    faults = [*FaultFinder(BatchRules()).faults("batch", batch)]
-    offenders = {id(fault.node.obj) for fault in faults}
-    causes, finder = Causes(), FaultFinder(BatchRules())
-    # The samples go first, because an object keeps the first path that is added for it.
-    for position, sample in enumerate(samples):
-        name = _sample_name(position, indices, len(samples))
-        for fault in finder.faults(name, sample, bounded=True):
-            if id(fault.node.obj) in offenders:  # what `collate_fn` dropped does no harm
-                causes.add(fault)
-    for fault in faults:
-        causes.add(fault)
-    return causes.in_order()
+    run = BatchRun()
+    run.try_out(batch)
+    offenders = {*run.refusals}  # what `collate_fn` has dropped does no harm
+    run.try_out(*samples)
+    roots = {_sample_name(at, indices, len(samples)): sample for at, sample in enumerate(samples)}
+    in_samples = [fault for fault in faults(run, roots) if id(fault.node.obj) in offenders]
+    # The samples go first, because an object keeps the first path that leads to it.
+    return grouped([*in_samples, *faults(run, {"batch": batch})])
 
 
 def _sample_name(position: int, indices: list[Any] | None, count: int) -> str:

@@ -1,23 +1,17 @@
 """Finds every object that a pickler refuses, and groups them by the edit that would fix them.
 
-pickle stops at its first error. So once a dump has failed, the same path is followed again here:
-
-1. `FaultFinder` walks the object. It asks the pickler's `Rules` to reduce each object that it
-   meets, and follows the parts of that reduction. So it sees exactly what the pickler would see,
-   and nothing that `__getstate__` leaves out. Each reference to a refused object is a `Fault`.
-2. A reduction is a nest of tuples that means nothing to the user. `_reduction_edges` therefore
-   looks for each part among the object's attributes and items, to give it a path that can be typed.
-3. `Causes` climbs from each refused object to the one that the user knows, such as from a lock to
+1. A `DryRun` dumps the objects, and records each reduction and each refusal.
+2. `faults` walks those reductions. So it sees exactly what the pickler saw, and nothing that
+   `__getstate__` leaves out. A reduction is a nest of tuples that means nothing to the user, so
+   each part is looked for among the object's attributes and items, to give it a path that can be
+   typed. Each reference to a refused object is a `Fault`.
+3. `grouped` climbs from each refused object to the one that the user knows, such as from a lock to
    the `Thread` that holds it. It then folds repeats: the same attribute of a million records is
    one `Cause`, with a count.
-
-The walk does not recurse, so it would never notice that an object is nested too deeply for pickle.
-A separate dump finds that out first.
 """
 
 from __future__ import annotations
 
-import pickle
 import types
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -29,26 +23,21 @@ from safeloader._check import kinds
 from safeloader._check.kinds import Kind
 from safeloader._check.picklers import (
     MAKE_BLANKS,
-    PlainRules,
-    Reduction,
+    DryRun,
+    PlainRun,
     Refusal,
-    Rules,
-    Survey,
-    as_if_spawning,
-    dump_past_refusals,
     objects_in,
     pickles_itself,
 )
 from safeloader._inspection import graph
-from safeloader._inspection.graph import ATOMS, CONTAINERS, Edge, Node, Step
+from safeloader._inspection.graph import ATOMS, CONTAINERS, Edge, Node, Reduction, Step
 from safeloader._inspection.ownership import is_librarys_own, is_user_class, is_users
+from safeloader._inspection.parts import are_same
 from safeloader._user_code import namespace_of
 
-# Reductions can make new objects without end. These bound the walk once pickle has hit its limit.
-_DEEPEST = 200
-_MOST_NODES = 50_000
 _MOST_CAUSES = 200  # any further ones are folded by their kind alone
 _MOST_EXAMPLES = 3
+_SHALLOW = 20  # if pickle ran out of stack within so many steps, nesting is not the reason
 # A container that a reduction makes to wrap its parts is small, and near the top of the reduction.
 _LONGEST_WRAPPER = 64
 _DEEPEST_WRAPPER = 3
@@ -64,6 +53,7 @@ class Fault(NamedTuple):
 
     node: Node
     error: Refusal
+    kind: Kind
 
 
 @dataclass
@@ -88,11 +78,6 @@ class Cause:
         return self.kind in _FUNCTIONS and self.named is not self.offender
 
     @property
-    def root(self) -> str:
-        """The name of the root, such as "dataset", that holds the reported object."""
-        return str(self.named.chain()[0].key)
-
-    @property
     def roots(self) -> set[str]:
         """The names of the roots that hold the reported object or any of the listed repeats."""
         return {str(node.chain()[0].key) for node in (self.named, *self.others)}
@@ -108,131 +93,77 @@ class Cause:
         return self.key == self.kind.name
 
 
-def find_causes(
-    roots: Mapping[str, object], rules: Rules, skipped: Iterable[object] = ()
-) -> list[Cause]:
-    """Find everything under the roots that `rules` refuse, without looking into `skipped`."""
-    return as_if_spawning(_find_causes, roots, rules, [*skipped])
+def find_causes(run: DryRun, roots: Mapping[str, object]) -> list[Cause]:
+    """Find everything under the roots that the run refuses."""
+    run.try_out(*roots.values())
+    if not run.refusals:
+        return []
+    is_plain = type(run) is PlainRun
+    if (causes := grouped(faults(run, roots), is_plain)) or not is_plain:
+        return causes
+    # No path leads to what was refused, such as a reduction's state setter. It is a fault still.
+    return [unexplained(*next(iter(roots.items())), next(iter(run.refusals.values())))]
 
 
-def _find_causes(roots: Mapping[str, object], rules: Rules, done: list[object]) -> list[Cause]:
-    causes, finder = Causes(), FaultFinder(rules, done)
-    for name, obj in roots.items():
-        too_deep = not dump_past_refusals(obj, rules.fresh(), done)
-        explained = False
-        for fault in finder.faults(name, obj, bounded=too_deep):
-            explained = explained or fault.error.cls is RecursionError
-            causes.add(fault)
-        if too_deep and not explained:
-            start = _start_of_nesting(finder.deepest or Node.root(name, obj))
-            causes.add(Fault(start, Refusal.of(RecursionError())), kinds.TOO_DEEP)
-        done.append(obj)
-    return causes.in_order()
+def unexplained(name: str, obj: object, error: Refusal) -> Cause:
+    """Make a cause that blames a whole root, for an error that no fault explains."""
+    root = Node.root(name, obj)
+    kind = kinds.TOO_DEEP if error.cls is RecursionError else kinds.OTHER
+    return Cause((kind.name, name), kind, root, root, error)
+
+
+def merged(first: list[Cause], second: list[Cause]) -> list[Cause]:
+    """Join the causes that two picklers found. A cause that is in both is taken from `first`."""
+    known = {cause.key for cause in first}
+    return [*first, *(cause for cause in second if cause.key not in known)]
+
+
+def faults(run: DryRun, roots: Mapping[str, object]) -> Iterator[Fault]:
+    """Yield each reference to an object that the run has refused, among roots that it has dumped.
+
+    A second reference is a fault too, because it may lead the user to another object: two
+    instances of one local class are two offenders.
+    """
+    seen, classes = dict(run.skipped), dict[int, Node]()
+    for name, root in roots.items():
+        deepest, overflow = Node.root(name, root), None
+        for node in graph.walk({name: root}, lambda x: _edges(run, x.obj), seen, run.refusals):
+            if node.step is Step.BINDING and (cls := classes.get(id(node.key.owner))):
+                # A class attribute is met with the code that reads it, but is typed via its class.
+                node.move_under(cls, node.key._replace(start=None))
+            if issubclass(type(node.obj), type):
+                classes.setdefault(id(node.obj), node)
+            deepest = node
+            if (error := run.refusals.get(id(node.obj))) and error.cls is RecursionError:
+                overflow = Fault(node, error, kinds.OTHER)
+            elif error:
+                yield Fault(node, error, kinds.of_offender(node.obj, error))
+        if overflow and deepest.depth > _SHALLOW:
+            yield Fault(_start_of_nesting(deepest), overflow.error, kinds.TOO_DEEP)
+        elif overflow:
+            yield overflow
 
 
 def _start_of_nesting(deepest: Node) -> Node:
     """Find the node at which the nesting begins, such as the head of a long linked list.
 
     The types in the lower half of the path to `deepest` are taken to be the ones that repeat, and
-    the result is the first node of such a type. A short path gives the root.
+    the result is the first node of such a type.
     """
     chain = deepest.chain()
     tail = {type(node.obj) for node in chain[len(chain) // 2 :]}
-    return next(node for node in chain if type(node.obj) in tail) if len(chain) > 20 else chain[0]
+    return next(node for node in chain if type(node.obj) in tail)
 
 
-def plain_causes(survey: Survey) -> list[Cause]:
-    """Find what torch's spawn loader could not send among the roots of a survey."""
-    if survey.is_clean:
-        return []
-    causes = find_causes(survey.roots, PlainRules(), survey.skipped)
-    for cause in causes:
-        cause.is_plain = True
-    if causes or survey.first_error is None:
-        return causes
-    name, error = survey.first_error
-    return [unexplained(name, survey.roots[name], error)]
-
-
-def unexplained(name: str, obj: object, error: Refusal) -> Cause:
-    """Make a cause that blames a whole root, for a failed dump in which the walk found no fault."""
-    root = Node.root(name, obj)
-    kind = kinds.TOO_DEEP if error.cls is RecursionError else kinds.OTHER
-    return Cause((kind.name, name), kind, root, root, error)
-
-
-class FaultFinder:
-    """Follows a pickler through objects, and goes on past each failure.
-
-    An object is reduced only once, however many roots lead to it.
-    """
-
-    def __init__(self, rules: Rules, skipped: Iterable[object] = ()) -> None:
-        self._rules = rules
-        # The next four tables are keyed by the id of an object.
-        self._seen: dict[int, object] = {id(obj): obj for obj in skipped}
-        self._errors: dict[int, Refusal] = {}
-        self._reductions: dict[int, Reduction] = {}  # those whose parts are still to be followed
-        self._classes: dict[int, Node] = {}
-        self.deepest: Node | None = None  # under the latest root
-
-    def faults(self, name: str, root: object, *, bounded: bool = False) -> Iterator[Fault]:
-        """Yield each reference to a refused object. Set `bounded` if the graph may have no end.
-
-        A second reference is a fault too, because it may lead the user to another object: two
-        instances of one local class are two offenders.
-        """
-        self.deepest = None
-        most_nodes, stopped = len(self._seen) + _MOST_NODES, False
-        broken: list[Fault] = []
-
-        def edges(node: Node) -> Iterator[Edge]:
-            nonlocal stopped
-            if stopped:
-                return
-            try:
-                yield from self._edges(node.obj)
-            except Exception as error:  # an iterator in the reduction raised, as it does for pickle
-                broken.append(Fault(node, Refusal.of(error)))
-            stopped = bounded and (node.depth > _DEEPEST or len(self._seen) > most_nodes)
-
-        for node in graph.walk({name: root}, edges, self._seen, repeated=self._errors):
-            if node.step is Step.BINDING and (cls := self._classes.get(id(node.key.owner))):
-                # A class attribute is met with the code that reads it, but is typed via its class.
-                node.move_under(cls, node.key._replace(start=None))
-            if id(node.obj) not in self._errors:
-                self.deepest = node
-                # This must not wait for `edges`: the very next edge may lead here again, and the
-                # walk repeats only what is known by then to be refused.
-                self._reduce(node)
-            if error := self._errors.get(id(node.obj)):
-                yield Fault(node, error)
-        yield from broken
-
-    def _reduce(self, node: Node) -> None:
-        """Take the pickler's step for a new object, and keep its reduction or its error."""
-        obj, cls = node.obj, type(node.obj)
-        if cls in CONTAINERS or cls in ATOMS or cls is pickle.PickleBuffer:
-            return  # pickle writes these itself
-        if issubclass(cls, type):
-            self._classes[id(obj)] = node
-        try:
-            if (reduction := self._rules.reduce(obj)) is not None:
-                # It is kept before the veto, since a vetoed object may hold further offenders.
-                self._reductions[id(obj)] = reduction
-                self._rules.veto(obj, reduction)
-        except Exception as error:
-            self._errors[id(obj)] = self._rules.refusal(obj, error)
-
-    def _edges(self, obj: object) -> Iterable[Edge]:
-        if type(obj) in CONTAINERS:
-            return graph.contents(obj)
-        if (reduction := self._reductions.pop(id(obj), None)) is None:
-            return ()
-        variables = self._rules.variables(obj, reduction[2]) if len(reduction) > 2 else None
-        if variables is None:
-            return _reduction_edges(obj, reduction)
+def _edges(run: DryRun, obj: object) -> Iterable[Edge]:
+    """The edges that the run has followed from an object."""
+    if type(obj) in CONTAINERS:
+        return graph.contents(obj)
+    if (reduction := run.reductions.get(id(obj))) is None:
+        return ()
+    if len(reduction) > 2 and (variables := run.variables(obj, reduction[2])):
         return [*variables, *_reduction_edges(obj, reduction[:2])]
+    return _reduction_edges(obj, reduction)
 
 
 def _reduction_edges(obj: Any, reduction: Reduction) -> Iterator[Edge]:
@@ -256,18 +187,13 @@ def _reduction_edges(obj: Any, reduction: Reduction) -> Iterator[Edge]:
         arguments = ()
     for position, argument in enumerate(arguments or ()):
         yield from names.edges_to(argument, f".__reduce_ex__(5)[1][{position}]")
-    if state is not None:
-        yield from names.edges_to_state(state)
-    if appended is not None:
-        yield from graph.items(appended)
-    if entries is not None:
-        yield from graph.pairs(entries)
+    yield from names.edges_to_state(state)
+    yield from graph.items(appended or ())
+    yield from graph.pairs(entries or ())
 
 
 class _PartNames:
     """Finds the parts of a reduction among the attributes and items of the reduced object."""
-
-    __slots__ = ("_by_id", "_obj")
 
     def __init__(self, obj: object) -> None:
         self._obj = obj
@@ -280,14 +206,10 @@ class _PartNames:
             return
         own = namespace_of(self._obj)
         for name, value in [*state.items()]:
-            if type(value) in ATOMS and type(name) is str:
-                continue
-            if type(name) is not str:
+            if type(name) is not str or not _stands_for(value, own.get(name)):
                 yield from self.edges_to({name: value}, ".__reduce_ex__(5)[2]")
-            elif own.get(name) is value or _is_copy(own.get(name), value):
+            elif type(value) not in ATOMS:
                 yield Step.ATTRIBUTE, name, value
-            else:
-                yield from self.edges_to(value, f".__reduce_ex__(5)[2][{name!r}]")
 
     def edges_to(self, part: Any, suffix: str, depth: int = 0) -> Iterator[Edge]:
         """Yield an edge to one part of a reduction, named by the attribute or item that holds it.
@@ -319,50 +241,37 @@ class _PartNames:
         return len(container) < _LONGEST_WRAPPER or issubclass(type(self._obj), tuple(CONTAINERS))
 
 
-def _is_copy(original: Any, value: Any) -> bool:
-    """Whether `__getstate__` gave a shallow copy of an attribute, so that its path still holds."""
-    if type(original) is not type(value) or type(value) not in (list, dict):
-        return False
-    if type(value) is dict:
-        return all(original.get(key) is item for key, item in value.items())
-    return len(original) == len(value) and [*map(id, original)] == [*map(id, value)]
+def _stands_for(value: Any, attribute: Any) -> bool:
+    """Whether a value in a state is this attribute, or a shallow copy with the same paths."""
+    if type(value) is type(attribute) is dict:
+        return value is attribute or all(attribute.get(key) is x for key, x in value.items())
+    return value is attribute or (
+        type(value) is type(attribute) is list and are_same(value, attribute)
+    )
 
 
-class Causes:
-    """Groups faults into causes, so that the faults that one edit would fix are reported once.
+def grouped(found: Iterable[Fault], is_plain: bool = False) -> list[Cause]:
+    """Group the faults that one edit would fix, in the order of the attributes that lead to them.
 
-    An object that is reached by several paths counts once, under the first path that is added.
+    An object that is reached by several paths counts once, under the first path.
     """
-
-    def __init__(self) -> None:
-        self._found: dict[Hashable, Cause] = {}
-        self._counted: set[int] = set()
-
-    def add(self, fault: Fault, kind: Kind | None = None) -> None:
-        """Add a fault to the cause that it repeats, or else start a new cause.
-
-        The object to report is usually found by `_object_to_name`. If `kind` is given, the fault's
-        own node is reported, with that kind.
-        """
-        offender = named = fault.node
-        if kind is None:
-            named, kind = _object_to_name(offender, kinds.of_offender(offender.obj, fault.error))
-        if id(named.obj) in self._counted:
-            return
-        self._counted.add(id(named.obj))
+    causes: dict[Hashable, Cause] = {}
+    counted: set[int] = set()
+    for offender, error, own_kind in found:
+        named, kind = _object_to_name(offender, own_kind)
+        if id(named.obj) in counted:
+            continue
+        counted.add(id(named.obj))
         key = _key(kind, named, offender)
-        if key not in self._found and len(self._found) >= _MOST_CAUSES:
+        if key not in causes and len(causes) >= _MOST_CAUSES:
             key = kind.name
-        if (cause := self._found.get(key)) is None:
-            self._found[key] = Cause(key, kind, named, offender, fault.error)
-            return
-        cause.count += 1
-        if len(cause.others) < _MOST_EXAMPLES:
-            cause.others.append(named)
-
-    def in_order(self) -> list[Cause]:
-        """Return the causes in the order of the attributes and items that lead to them."""
-        return sorted(self._found.values(), key=lambda c: [x.order for x in c.named.chain()])
+        if cause := causes.get(key):
+            cause.count += 1
+            if len(cause.others) < _MOST_EXAMPLES:
+                cause.others.append(named)
+        else:
+            causes[key] = Cause(key, kind, named, offender, error, is_plain=is_plain)
+    return sorted(causes.values(), key=lambda cause: [x.order for x in cause.named.chain()])
 
 
 def _object_to_name(offender: Node, kind: Kind) -> tuple[Node, Kind]:

@@ -217,10 +217,11 @@ def _in_which_variable(named: Node) -> str:
 
 def _reason(cause: Cause) -> str:
     """Return the reason of the cause's kind, with the pickler's error where that tells more."""
-    if cause.kind in kinds.HANDLES and cause.error.cls is pickle.PicklingError:
+    error = cause.error
+    if cause.kind in kinds.HANDLES and error.cls is pickle.PicklingError:
         # safeloader carries most handles, and its error says what is wrong with this one.
-        return f"{cause.kind.reason} Here, {cause.error.text.partition(': ')[2].rstrip('.')}."
-    return cause.kind.reason.format(cause.error.text)
+        return f"{cause.kind.reason} Here, {error.message.rstrip('.')}."
+    return cause.kind.reason.format(f"{error.cls.__name__}: {error.message}".removesuffix(": "))
 
 
 def _bound_method_remark(named: Node) -> str:

@@ -1,7 +1,7 @@
 """Runs safeloader's own pickler for a check, and finds the causes when it fails.
 
-This is the only file of the package that knows how `_snapshot` packs an object: its payloads, its
-packer, its bindings and its choice of script. The other files get a `Packed`, or a list of causes.
+This is the only file of the package that knows how `_snapshot` packs an object: its packer, its
+bindings and its choice of script. The other files get a `Payload`, or a list of causes.
 
 safeloader's pickler differs from plain pickle in two ways that matter to a check. It sends the
 trainer's state too, so an offender may be a global that no attribute leads to. And it
@@ -10,99 +10,41 @@ may leave behind an attribute that worker code does not read, so such an attribu
 
 from __future__ import annotations
 
-import pickle
 import types
-from collections.abc import Callable, Container, Hashable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
 
 import torch
 
-from safeloader._check.picklers import (
-    Reduction,
-    Refusal,
-    Rules,
-    Sink,
-    dump_past_refusals,
-    refuse_device,
-)
-from safeloader._inspection.graph import ATOMS, Edge, Step, Variable, class_attribute
-from safeloader._interrupts import raise_if_from_handler
-from safeloader._snapshot.handles.spawning import as_if_spawning
+from safeloader._check.causes import Cause, find_causes, unexplained
+from safeloader._check.picklers import DryRun, Refusal, Sink, refuse_device
+from safeloader._inspection.graph import ATOMS, Edge, Reduction, Step, Variable, class_attribute
 from safeloader._snapshot.pickling.definitions import Binding
 from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.pickling.payload import Payload
-from safeloader._snapshot.pickling.pickler import Hints, attribute_filter, pack
+from safeloader._snapshot.pickling.pickler import attribute_filter, pack
 from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints
 from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
 from safeloader._snapshot.program.script import choose_script
 
-if TYPE_CHECKING:
-    from safeloader._check.causes import Cause
 
-__all__ = ["Packed", "Packing", "Payload", "device_causes", "packing_causes", "script_defines"]
-
-
-class LeftAttribute(NamedTuple):
-    """An attribute that stays in the trainer, because no code that workers run reads it."""
-
-    path: str
-    reason: str
-    owner: object
-    name: str
-    value: object
-
-
-class Packed(NamedTuple):
-    """A payload, and what a check needs to know about it."""
-
-    payload: Payload
-    carried: set[Hashable]  # a mark for each sort of thing in it that plain pickle may refuse
-    left_behind: list[LeftAttribute]
-    plain_arrays: list[object]  # the arrays and tensors that any pickler can send
-    skipped: list[object]  # the instances beyond `most_instances`, which were not looked at
-    has_device_tensors: bool
-
-
-class Packing:
-    """Packs one loader's objects, and keeps hints from each packing that speed up the next."""
-
-    def __init__(self) -> None:
-        self._hints = Hints()
-
-    def attempt(
-        self,
-        parts: Mapping[str, object],
-        import_script: bool | None,
-        *,
-        copy_devices: bool = False,
-        most_instances: int | None = None,
-        leave_attributes: bool = False,
-        with_state: bool = True,
-        goes_on: bool = False,
-    ) -> Packed | list[Cause]:
-        """Pack the parts. If that fails, return its causes, of which there is at least one.
-
-        The options are those of `_snapshot.pickling.pickler.pack`.
-        """
-        try:
-            payload = pack(
-                parts,
-                import_script=import_script,
-                copy_devices=copy_devices,
-                most_instances=most_instances,
-                leave_attributes=leave_attributes,
-                with_state=with_state,
-                goes_on=goes_on,
-                hints=self._hints,
-            )
-        except Exception as error:
-            raise_if_from_handler(error)
-            return _explain(present(parts), import_script, leave_attributes, Refusal.of(error))
-        left = [LeftAttribute(*each) for each in payload.left_behind]
-        arrays = payload.arrays
-        return Packed(
-            payload, payload.carried, left, arrays.plain, payload.skipped, arrays.met_device
-        )
+def try_packing(
+    parts: Mapping[str, object],
+    import_script: bool | None,
+    leave_attributes: bool = False,
+    copy_devices: bool = False,
+    **options: Any,
+) -> Payload | list[Cause]:
+    """Call `pack` with these options. If that fails, return at least one cause."""
+    options |= {"leave_attributes": leave_attributes, "copy_devices": copy_devices}
+    try:
+        return pack(parts, import_script=import_script, **options)
+    except Exception as error:
+        refusal = Refusal.of(error)
+    roots = present(parts)
+    attributes = _settled_filter(roots, import_script) if leave_attributes else None
+    causes = find_causes(PackerRun(import_script, attributes), roots)
+    return causes or [unexplained(*next(iter(roots.items())), refusal)]
 
 
 def present(parts: Mapping[str, object]) -> dict[str, object]:
@@ -116,16 +58,13 @@ def packing_causes(roots: Mapping[str, object], import_script: bool | None) -> l
     The result includes each global and class attribute that worker code reads but that cannot be
     pickled, for which workers would get only a stand-in.
     """
-    result = Packing().attempt(dict(roots), import_script)
-    if not isinstance(result, Packed):
+    result = try_packing(roots, import_script)
+    if not isinstance(result, Payload):
         return result
-    unsent = result.payload.unsent
-    if not any(is_lacking for _, is_lacking in unsent):
+    if not any(is_lacking for _, is_lacking in result.unsent):
         return []
-    from safeloader._check.causes import find_causes
-
-    rules = PackerRules(import_script, None, read=result.payload.read)
-    return find_causes(roots, rules, [obj for obj, is_lacking in unsent if not is_lacking])
+    skipped = [obj for obj, is_lacking in result.unsent if not is_lacking]
+    return find_causes(PackerRun(import_script, None, result.read, skipped), roots)
 
 
 def device_causes(roots: Mapping[str, object], import_script: bool | None) -> list[Cause]:
@@ -133,15 +72,10 @@ def device_causes(roots: Mapping[str, object], import_script: bool | None) -> li
 
     That includes tensors in closures and globals, where plain pickle does not look.
     """
-    from safeloader._check.causes import find_causes
-
+    result = try_packing(roots, import_script, leave_attributes=True)
+    read, unsent = (result.read, result.unsent) if isinstance(result, Payload) else ((), ())
     attributes = _settled_filter(roots, import_script)
-    result = Packing().attempt(dict(roots), import_script, leave_attributes=True)
-    read, unsent = (
-        (result.payload.read, result.payload.unsent) if isinstance(result, Packed) else ((), ())
-    )
-    rules = PackerRules(import_script, attributes, refuse_devices=True, read=read)
-    return find_causes(roots, rules, [obj for obj, _ in unsent])
+    return find_causes(_DeviceRun(import_script, attributes, read, [x for x, _ in unsent]), roots)
 
 
 def script_defines() -> Callable[[str], bool] | None:
@@ -155,17 +89,6 @@ def script_defines() -> Callable[[str], bool] | None:
     return script.defines if script else None
 
 
-def _explain(
-    roots: Mapping[str, object], import_script: bool | None, leave_attributes: bool, error: Refusal
-) -> list[Cause]:
-    """Find the causes of a failed packing. If the walk finds none, blame the first root."""
-    from safeloader._check.causes import find_causes, unexplained
-
-    attributes = _settled_filter(roots, import_script) if leave_attributes else None
-    causes = find_causes(roots, PackerRules(import_script, attributes))
-    return causes or [unexplained(*next(iter(roots.items())), error)]
-
-
 def _settled_filter(roots: Mapping[str, object], import_script: bool | None) -> AttributeFilter:
     """Make the filter that decides which attributes stay behind, from all the code that is sent.
 
@@ -177,45 +100,34 @@ def _settled_filter(roots: Mapping[str, object], import_script: bool | None) -> 
     attributes.thorough = True
     while True:
         attributes.left = []
-        as_if_spawning(dump_past_refusals, dict(roots), PackerRules(import_script, attributes))
+        PackerRun(import_script, attributes).try_out(*roots.values())
         if not attributes.reconsider():
             return attributes
 
 
-class PackerRules(Rules):
-    """How safeloader's pickler treats objects.
+class PackerRun(DryRun):
+    """A dry run of safeloader's pickler.
 
     Args:
         import_script: The loader's argument of that name.
         attributes: Decides which attributes stay behind. With None, all are sent.
-        refuse_devices: Whether to refuse the device tensors that it would copy to the host.
         read: The ids of the globals and class attributes to follow.
+        skipped: Objects to take as fine without looking at them.
     """
 
     def __init__(
         self,
         import_script: bool | None,
         attributes: AttributeFilter | None,
-        refuse_devices: bool = False,
         read: Container[int] = (),
+        skipped: Iterable[object] = (),
     ) -> None:
-        super().__init__()
-        self._import_script = import_script
-        self._attributes = attributes
-        self._refuse_devices = refuse_devices
-        self._read = read
+        modules = ModuleIndex(choose_script(import_script)[0])
+        self._packer = Packer(Sink(), modules, attributes, read=read)
+        super().__init__(self._packer.dispatch_table, skipped)
 
-    def new_pickler(self) -> pickle.Pickler:
-        modules = ModuleIndex(choose_script(self._import_script)[0])
-        packer: pickle.Pickler = Packer(Sink(), modules, self._attributes, read=self._read)
-        return packer
-
-    def fresh(self) -> Rules:
-        return PackerRules(self._import_script, self._attributes, self._refuse_devices, self._read)
-
-    def veto(self, obj: object, reduction: Reduction) -> None:
-        if self._refuse_devices and issubclass(type(obj), torch.Tensor):
-            refuse_device(obj)
+    def override(self, obj: Any) -> Any:
+        return self._packer.reducer_override(obj)
 
     def variables(self, obj: object, state: Any) -> list[Edge] | None:
         if type(state) is not list or not state or not issubclass(type(state[0]), Binding):
@@ -227,6 +139,14 @@ class PackerRules(Rules):
             for binding in own_first
             if type(binding.value) not in ATOMS
         ]
+
+
+class _DeviceRun(PackerRun):
+    """It also refuses the device tensors that safeloader's pickler would copy to the host."""
+
+    def veto(self, obj: object, reduction: Reduction) -> None:
+        if issubclass(type(obj), torch.Tensor):
+            refuse_device(obj)
 
 
 def _belongs_to(obj: Any, binding: Binding) -> bool:

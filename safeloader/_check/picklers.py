@@ -1,53 +1,45 @@
 """Dry runs of a pickler: they tell what it would refuse, and keep none of its output.
 
-A check can run a pickler in two ways:
-
-- Whole. A `Survey` dumps the objects into a `Sink` at the speed of pickle's C code. That is all
-  that a clean check costs, but it stops at the first error.
-- One object at a time. `Rules.reduce` takes the single step that the pickler would take for an
-  object, so that `causes` can follow it and go on past each error. There is a subclass of `Rules`
-  for each pickler: `PlainRules` here, `PackerRules` in `packing` and `BatchRules` in `batches`.
+pickle stops at its first error. A `DryRun` is a real pickler that writes a dummy in place of each
+refused object, and goes on. It records what each object was reduced to, so that `causes` can find
+the paths to the refused objects without running any of their code again. There is a subclass for
+each pickler: `PlainRun` here, `PackerRun` in `packing` and `BatchRun` in `batches`.
 
 "Plain" pickle is what torch's own spawn loader uses: multiprocessing's pickler with torch's
 reducers, while a process is being started. Those reducers move tensors into shared memory and
-duplicate handles, which a check must not do, so `PlainPickler` only imitates them.
+duplicate handles, which a check must not do, so `PlainRun` only imitates them.
 """
 
 from __future__ import annotations
 
 import copyreg
+import functools
 import inspect
 import pickle
 import socket
 import sys
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from multiprocessing import connection, synchronize
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from safeloader._compat.processes import as_if_starting
-from safeloader._inspection.graph import ATOMS, Edge, Node, Step, class_attribute, contents, walk
+from safeloader._inspection.graph import Edge, Reduction, class_attribute
 from safeloader._inspection.values import RANDOM_GENERATORS
-from safeloader._interrupts import raise_if_from_handler
-from safeloader._user_code import Line, namespace_of, user_line
-
-_T = TypeVar("_T")
-_Handler = Callable[[Any, Any], Any]
-Reduction = tuple[Any, ...]  # what `__reduce__` returns: a callable, its arguments, the state, ...
+from safeloader._interrupts import raise_if_from_handler, without_collector
+from safeloader._user_code import Line, user_line
 
 PROTOCOL = 5
 LEFT_OUT: Reduction = (int, ())  # stands for an object whose contents are not looked at
 # The ids of the functions by which pickle makes an empty instance, before it sets the state.
 MAKE_BLANKS = {id(getattr(copyreg, name)) for name in ("__newobj__", "__newobj_ex__")}
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
+_PIPE_END: Any = getattr(connection, "PipeConnection", connection.Connection)
 _LONGEST_MESSAGE = 300
-_MOST_PARTS = 300
-_DEEPEST_PART = 6
-_LONGEST_SPLIT = 16  # a container with more items is measured as one part
 
 
 class LookupFailsOnLoad(pickle.UnpicklingError):
@@ -58,7 +50,7 @@ class Refusal(NamedTuple):
     """What a report needs to know of an error. The error itself would keep the dataset alive."""
 
     cls: type[BaseException]
-    text: str
+    message: str
     raised_at: Line | None  # the innermost line of the user's code in its traceback
 
     @classmethod
@@ -70,8 +62,7 @@ class Refusal(NamedTuple):
         except Exception as failure:
             raise_if_from_handler(failure)
             message = ""
-        text = f"{type(error).__name__}: {message}".removesuffix(": ")
-        return cls(type(error), text, user_line(error))
+        return cls(type(error), message, user_line(error))
 
 
 class Sink:
@@ -84,21 +75,43 @@ class Sink:
         self.size += memoryview(data).nbytes
 
 
-class Rules:
-    """Tells what a pickler would do with a single object. There is a subclass for each pickler."""
+class _NoProcess:
+    """Stands for the process that multiprocessing is starting, and duplicates no handle for it."""
 
-    def __init__(self) -> None:
-        self._pickler: Any = None
-        self._found_by_name: dict[int, object] = {}
-        self._refusals: dict[tuple[type, type, str], Refusal] = {}
+    DupFd = int
 
-    def new_pickler(self) -> pickle.Pickler:
-        """Make a pickler that changes nothing, copies no array, and writes nowhere."""
+    @staticmethod
+    def duplicate_for_child(handle: int) -> int:
+        return handle
+
+
+class DryRun(pickle.Pickler):
+    """Dumps objects as another pickler would, and goes on past each object that it refuses.
+
+    An object is dumped only once, however many calls of `try_out` lead to it.
+
+    Args:
+        reducers: The other pickler's `dispatch_table`.
+        skipped: Objects to take as fine without looking at them.
+    """
+
+    # multiprocessing pickles its locks and queues only while it is starting a process.
+    starting: object = _NoProcess()
+
+    def __init__(self, reducers: Mapping[type, Any], skipped: Iterable[object] = ()) -> None:
+        self.sink = Sink()
+        super().__init__(self.sink, PROTOCOL, buffer_callback=self.sink.write)
+        self.reducers = reducers
+        # These three are keyed by the id of an object.
+        self.skipped = {id(obj): obj for obj in skipped}
+        self.reductions: dict[int, Reduction] = {}
+        self.refusals: dict[int, Refusal] = {}
+        self._alike: dict[tuple[type, type, str], Refusal] = {}
+        self.memo = {id(obj): (n, obj) for n, obj in enumerate(self.skipped.values())}
+
+    def override(self, obj: Any) -> Any:
+        """Do what the other pickler's `reducer_override` would, but change and copy nothing."""
         raise NotImplementedError
-
-    def fresh(self) -> Rules:
-        """Make the same rules anew for another pass, since a pickler remembers what it has met."""
-        return type(self)()
 
     def veto(self, obj: object, reduction: Reduction) -> None:
         """Raise if `obj` cannot be sent although it was reduced, as when loading it would fail."""
@@ -111,234 +124,133 @@ class Rules:
         """
         return None
 
-    def reduce(self, obj: object) -> Reduction | None:
-        """Take the pickler's one step for `obj`, or raise what the pickler would.
-
-        The result is None for an object that is pickled by its name, such as most functions.
-        """
-        reduction = self._ask_pickler(obj)
-        if isinstance(reduction, tuple) and 2 <= len(reduction) <= 6:
-            return reduction
-        if id(obj) not in self._found_by_name:
-            if type(obj) is types.FunctionType and "<" in obj.__qualname__:
-                raise pickle.PicklingError("it has no global name")  # as pickle would, but sooner
-            pickle.dumps(obj, PROTOCOL)
-            self._found_by_name[id(obj)] = obj
-        return None
-
-    def refusal(self, obj: object, error: Exception) -> Refusal:
-        """Describe an error. Objects that fail alike share the result, as there may be millions."""
-        if len(error.args) != 1 or type(error.args[0]) is not str:
-            return Refusal.of(error)
-        key = type(obj), type(error), error.args[0]
-        if key not in self._refusals:
-            self._refusals[key] = Refusal.of(error)
-        return self._refusals[key]
-
-    def _ask_pickler(self, obj: object) -> object:
-        """Try the ways to reduce an object in the order in which pickle tries them."""
-        if self._pickler is None:
-            self._pickler = self.new_pickler()
-        reduction = self._pickler.reducer_override(obj)
-        if reduction is not NotImplemented:
-            return reduction
-        cls = type(obj)
-        if cls is type or cls is types.FunctionType:
-            return None
-        if reducer := self._pickler.dispatch_table.get(cls):
-            return reducer(obj)
-        return None if issubclass(cls, type) else obj.__reduce_ex__(PROTOCOL)
-
-
-def dump_past_refusals(obj: object, rules: Rules, skipped: Iterable[object] = ()) -> bool:
-    """Dump `obj` with each refused object left out. Return False if pickle ran out of stack."""
-    pickler = _TolerantPickler(rules)
-    _skip(pickler, skipped)
-    try:
-        pickler.dump(obj)
-    except Exception as error:
-        return not issubclass(Refusal.of(error).cls, RecursionError)
-    return True
-
-
-class _TolerantPickler(pickle.Pickler):
-    """A pickler that follows `rules`, and writes a dummy in place of each object they refuse."""
-
-    def __init__(self, rules: Rules) -> None:
-        super().__init__(Sink(), PROTOCOL, buffer_callback=lambda buffer: None)
-        self._rules = rules
+    @without_collector
+    def try_out(self, *objects: object) -> None:
+        """Dump each object. An object counts as refused if pickle gives up inside it."""
+        for obj in objects:
+            try:
+                as_if_starting(self.starting, self.dump, obj)
+            except Exception as error:
+                self.refusals[id(obj)] = Refusal.of(error)
 
     def reducer_override(self, obj: object) -> Any:
         try:
-            return self._rules.reduce(obj) or NotImplemented
+            if (reduction := self._reduce(obj)) is not None:
+                # It is kept before the veto, since a vetoed object may hold further offenders.
+                self.reductions[id(obj)] = reduction
+                self.veto(obj, reduction)
         except RecursionError:
-            raise
+            raise  # a reduction may make new objects without end
         except Exception as error:
-            self._rules.refusal(obj, error)  # which lets a signal handler's error through
-            return LEFT_OUT
+            self.refusals[id(obj)] = self._refusal(obj, error)
+            reduction = self.reductions.get(id(obj), LEFT_OUT)
+        return _with_items(reduction, iter) if reduction else NotImplemented
+
+    def _reduce(self, obj: object) -> Reduction | None:
+        """Try the ways to reduce an object in pickle's order, or raise what pickle would.
+
+        The result is None for an object that is pickled by its name, such as most functions.
+        """
+        cls, reduction = type(obj), self.override(obj)
+        if reduction is NotImplemented and cls is not type and cls is not types.FunctionType:
+            if reducer := self.reducers.get(cls):
+                reduction = reducer(obj)
+            elif not issubclass(cls, type):
+                reduction = obj.__reduce_ex__(PROTOCOL)
+        if isinstance(reduction, tuple) and 2 <= len(reduction) <= 6:
+            return _with_items(reduction, list)
+        if type(obj) is types.FunctionType and "<" in obj.__qualname__:
+            raise pickle.PicklingError("it has no global name")  # as pickle would, but sooner
+        pickle.dumps(obj, PROTOCOL)
+        return None
+
+    def _refusal(self, obj: object, error: Exception) -> Refusal:
+        """Describe an error. Objects that fail alike share the result, as there may be millions."""
+        raise_if_from_handler(error)
+        if len(error.args) != 1 or type(error.args[0]) is not str:
+            return Refusal.of(error)
+        key = type(obj), type(error), error.args[0]
+        if key not in self._alike:
+            self._alike[key] = Refusal.of(error)
+        return self._alike[key]
 
 
-def _skip(pickler: pickle.Pickler, objects: Iterable[object]) -> None:
-    """Make the pickler take these objects as already written."""
-    pickler.memo = {id(obj): (n, obj) for n, obj in enumerate(objects)}
+def _with_items(reduction: Reduction, convert: Any) -> Reduction:
+    """Convert the items and the entries of a container's reduction, with `list` or `iter`.
 
-
-def as_if_spawning(work: Callable[..., _T], *arguments: Any) -> _T:
-    """Call `work` as if a process were being started, so that it can pickle locks and queues.
-
-    multiprocessing refuses to pickle them at any other time.
+    pickle takes them as iterators and uses those up, so a run records them as lists.
     """
-    return as_if_starting(_NoProcess(), work, *arguments)
+    if reduction[3:5] == (None, None):
+        return reduction
+    items = [None if part is None else convert(part) for part in reduction[3:5]]
+    return *reduction[:3], *items, *reduction[5:]
 
 
-class _NoProcess:
-    """Stands for the process that multiprocessing is starting, and duplicates no handle for it."""
-
-    DupFd = int
-
-    @staticmethod
-    def duplicate_for_child(handle: int) -> int:
-        return handle
-
-
-class PlainRules(Rules):
-    """The rules of torch's spawn loader. They also refuse objects that dump but fail to load."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._lookup_fails: dict[type, bool] = {}
-
-    def new_pickler(self) -> PlainPickler:
-        return PlainPickler()
-
-    def veto(self, obj: object, reduction: Reduction) -> None:
-        cls = type(obj)
-        if type(obj) is types.MethodType and _is_misnamed(obj):
-            raise pickle.UnpicklingError(f"there is no method named {obj.__name__}")
-        if cls not in self._lookup_fails:
-            self._lookup_fails[cls] = _lookup_fails(cls)
-        has_state = len(reduction) > 2 and reduction[2] is not None
-        if self._lookup_fails[cls] and has_state and id(reduction[0]) in MAKE_BLANKS:
-            raise LookupFailsOnLoad
-
-
-class PlainPickler(pickle.Pickler):
-    """Imitates the pickler of torch's spawn loader, and keeps none of its output.
+class PlainRun(DryRun):
+    """Imitates the pickler of torch's spawn loader, and refuses what it could dump but not load.
 
     It counts the bytes, and lists the random generators and the main script's definitions that it
     meets. It is stricter than torch in two things. It refuses a socket, which all workers would
     share, and a tensor on a device, which would start CUDA in each worker.
     """
 
-    def __init__(self) -> None:
-        self._sink = Sink()
-        super().__init__(self._sink, PROTOCOL, buffer_callback=self._sink.write)
-        self.dispatch_table = ForkingPickler(self._sink).dispatch_table
-        self._handlers: dict[type, _Handler | None] = {}
+    def __init__(self, skipped: Iterable[object] = ()) -> None:
+        super().__init__(ForkingPickler(Sink()).dispatch_table, skipped)
+        self.array_bytes = self.tensor_bytes = 0  # `sink.size` leaves these out
+        self.generators: list[object] = []
+        self.definitions: list[Any] = []
         self._storages: set[int] = set()
-        self.array_bytes = self.tensor_bytes = 0
-        self.generators: list[object] = []  # random generators
-        self.definitions: list[Any] = []  # the functions and classes of the main script
-        self.doubtful = False  # whether it met something that dumps, but may fail to load
-
-    @property
-    def pickled_bytes(self) -> int:
-        """The bytes so far, without the contents of arrays and tensors."""
-        return self._sink.size
+        self._lookup_fails = functools.cache(_lookup_fails)  # a notebook may mend a class later
 
     @property
     def total_bytes(self) -> int:
-        return self._sink.size + self.array_bytes + self.tensor_bytes
+        return self.sink.size + self.array_bytes + self.tensor_bytes
 
-    def reducer_override(self, obj: object) -> Any:
-        # This runs for each object of the dataset, so the choice is made once for each class.
-        try:
-            handler = self._handlers[type(obj)]
-        except KeyError:
-            handler = self._handlers[type(obj)] = self._choose_handler(type(obj))
-        return NotImplemented if handler is None else handler(self, obj)
+    def override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if issubclass(cls, torch.Tensor):
+            refuse_device(obj)
+            if cls in self.reducers:  # torch has none for a subclass
+                return self._tensor(obj)
+        elif cls is torch.UntypedStorage:
+            return self._storage(obj)
+        elif issubclass(cls, np.ndarray) and not pickles_itself(obj):
+            self.array_bytes += obj.nbytes
+            return reduce_array(obj)
+        elif issubclass(cls, _PIPE_END):
+            obj.fileno()  # raises if it is closed
+            return LEFT_OUT
+        elif issubclass(cls, (socket.socket, torch.cuda.Event)) or _is_fork_lock(obj):
+            raise pickle.PicklingError("it belongs to this process")
+        elif issubclass(cls, RANDOM_GENERATORS):
+            self.generators.append(obj)
+        elif issubclass(cls, (type, types.FunctionType)) and obj.__module__ == "__main__":
+            self.definitions.append(obj)
+        return NotImplemented
 
-    def _choose_handler(self, cls: type) -> _Handler | None:
-        """Return the method that handles instances of a class, or None to leave them to pickle."""
-        if issubclass(cls, torch.Tensor) and cls in self.dispatch_table:
-            return PlainPickler._tensor
-        for bases, handler in _HANDLERS:
-            if issubclass(cls, bases):
-                return handler
-        return PlainPickler._doubt if _lookup_fails(cls) else None
+    def veto(self, obj: object, reduction: Reduction) -> None:
+        if type(obj) is types.MethodType and _is_misnamed(obj):
+            raise pickle.UnpicklingError(f"there is no method named {obj.__name__}")
+        has_state = len(reduction) > 2 and reduction[2] is not None
+        if has_state and id(reduction[0]) in MAKE_BLANKS and self._lookup_fails(type(obj)):
+            raise LookupFailsOnLoad
 
-    def _tensor(self, tensor: torch.Tensor) -> Any:
+    def _tensor(self, tensor: torch.Tensor) -> Reduction:
         """Refuse a tensor that cannot be sent, or else count its storage without sharing it."""
-        self._require_host(tensor)
         if tensor.requires_grad and not tensor.is_leaf:
             raise pickle.PicklingError("the tensor is not a leaf")
         if tensor.is_cpu and not tensor.is_nested and tensor.layout is torch.strided:
             self._storage(tensor.untyped_storage())
         return LEFT_OUT
 
-    def _require_host(self, tensor: torch.Tensor) -> Any:
-        refuse_device(tensor)
-        return NotImplemented
-
-    def _storage(self, storage: Any) -> Any:
+    def _storage(self, storage: torch.UntypedStorage) -> Reduction:
         """Count a storage's bytes once, however many tensors share the storage."""
-        if type(storage) is not torch.UntypedStorage:
-            return NotImplemented  # torch's reducer only unwraps it
         if storage.device.type != "cpu":
             raise pickle.PicklingError("the storage is not on the host")
         if storage.data_ptr() not in self._storages:
             self._storages.add(storage.data_ptr())
             self.tensor_bytes += storage.nbytes()
         return LEFT_OUT
-
-    def _array(self, array: np.ndarray[Any, Any]) -> Any:
-        if pickles_itself(array):
-            return NotImplemented
-        self.array_bytes += array.nbytes
-        return reduce_array(array)
-
-    def _semaphore(self, lock: Any) -> Any:
-        # Before Python 3.11.5 such a lock is dumped without complaint, and crashes the child.
-        if sys.platform != "win32" and lock.__getstate__()[3] is None:
-            raise pickle.PicklingError("the lock is from the fork context")
-        return NotImplemented
-
-    def _connection(self, end: Any) -> Any:
-        end.fileno()  # raises if it is closed
-        return LEFT_OUT
-
-    def _refuse(self, obj: object) -> Any:
-        raise pickle.PicklingError("it belongs to this process")
-
-    def _generator(self, generator: object) -> Any:
-        self.generators.append(generator)
-        return NotImplemented
-
-    def _definition(self, definition: Any) -> Any:
-        if definition.__module__ == "__main__":
-            self.definitions.append(definition)
-        return NotImplemented
-
-    def _method(self, method: types.MethodType) -> Any:
-        return self._doubt(method) if _is_misnamed(method) else NotImplemented
-
-    def _doubt(self, obj: object) -> Any:
-        """Note that an object may fail to load, so that the check goes on to walk the roots."""
-        self.doubtful = True
-        return NotImplemented
-
-
-_HANDLERS: tuple[tuple[type | tuple[type, ...], _Handler], ...] = (
-    (torch.Tensor, PlainPickler._require_host),  # a subclass for which torch has no reducer
-    (torch.UntypedStorage, PlainPickler._storage),
-    (np.ndarray, PlainPickler._array),
-    (synchronize.SemLock, PlainPickler._semaphore),
-    (getattr(connection, "PipeConnection", connection.Connection), PlainPickler._connection),
-    ((socket.socket, torch.cuda.Event), PlainPickler._refuse),
-    (RANDOM_GENERATORS, PlainPickler._generator),
-    ((type, types.FunctionType), PlainPickler._definition),
-    (types.MethodType, PlainPickler._method),
-)
 
 
 def is_on_device(tensor: Any) -> bool:
@@ -353,7 +265,7 @@ def refuse_device(tensor: Any) -> None:
 def pickles_itself(array: np.ndarray[Any, Any]) -> bool:
     """Whether the array's class, or a base from outside NumPy, has a hook like `__reduce__`."""
     own = (base for base in type(array).__mro__[:-1] if not base.__module__.startswith("numpy"))
-    return any(hook in vars(base) for base in own for hook in _PICKLE_HOOKS)
+    return any(hook in vars(base) for base in own for hook in PICKLE_HOOKS)
 
 
 def objects_in(array: np.ndarray[Any, Any]) -> list[Any] | None:
@@ -364,8 +276,13 @@ def objects_in(array: np.ndarray[Any, Any]) -> list[Any] | None:
 
 def reduce_array(array: np.ndarray[Any, Any]) -> Reduction:
     """Reduce an array to its class and the objects that it refers to, without copying its bytes."""
-    objects = objects_in(array)
-    return list, (type(array),), None, None if objects is None else iter(objects)
+    return list, (type(array),), None, objects_in(array)
+
+
+def _is_fork_lock(obj: Any) -> bool:
+    """Whether this is a fork context's lock. Before 3.11.5 it is dumped, and crashes the child."""
+    is_lock = issubclass(type(obj), synchronize.SemLock)
+    return is_lock and sys.platform != "win32" and obj.__getstate__()[3] is None
 
 
 def _is_misnamed(method: types.MethodType) -> bool:
@@ -391,107 +308,11 @@ def _lookup_fails(cls: Any) -> bool:
         return False
     if class_attribute(cls, "__setstate__") or class_attribute(cls, "__del__"):
         return False  # pickle will not ask, or an empty instance is not safe to make
-    built_in = next(base for base in cls.__mro__ if _has_native_new(base))
+    constructors = (vars(base).get("__new__") for base in cls.__mro__)
+    blank = None
     try:
-        blank = built_in.__new__(cls)
-    except Exception as error:
-        raise_if_from_handler(error)
-        return False
-    try:
+        blank = next(x for x in constructors if isinstance(x, types.BuiltinFunctionType))(cls)
         return not callable(blank.__setstate__)
     except Exception as error:
         raise_if_from_handler(error)
-        return not isinstance(error, AttributeError)
-
-
-def _has_native_new(cls: type) -> bool:
-    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType)
-
-
-class Survey:
-    """One dump of some objects by plain pickle, and what it showed.
-
-    The objects are dumped part by part by one pickler. Its memo keeps anything from being dumped
-    twice, so this costs the same as a single dump, and also gives the size of each part.
-
-    Args:
-        roots: The objects, by the names that their paths start with.
-        skipped: Objects to take as fine without looking at them.
-    """
-
-    def __init__(self, roots: Mapping[str, object], skipped: Iterable[object] = ()) -> None:
-        self._seen = {id(obj): obj for obj in skipped}
-        self.skipped = [*self._seen.values()]
-        self.roots: dict[str, object] = {}
-        self.pickler = PlainPickler()
-        self.first_error: tuple[str, Refusal] | None = None  # with the name of the root
-        self.sizes: list[tuple[int, Node]] = []  # the bytes of each part
-        self.pickled_sizes: list[tuple[int, Node]] = []  # the same, without arrays' contents
-        self.generators: list[tuple[object, Node]] = []  # each with the part that holds it
-        _skip(self.pickler, self.skipped)
-        self.add(roots)
-
-    @property
-    def is_clean(self) -> bool:
-        """Whether torch's spawn loader could surely send all of the roots."""
-        return self.first_error is None and not self.pickler.doubtful
-
-    def add(self, roots: Mapping[str, object]) -> None:
-        """Dump further roots. What they share with the earlier roots is not dumped again."""
-        self.roots.update(roots)
-        for part in self._parts(roots):
-            as_if_spawning(self._dump, part)
-
-    def _parts(self, roots: Mapping[str, object]) -> list[Node]:
-        """Split the upper levels of the roots into parts, in the order in which to dump them."""
-        split: list[Node] = []
-        room = _MOST_PARTS - len(self._seen) + len(self.skipped)
-
-        def edges(node: Node) -> list[Edge]:
-            nonlocal room
-            inner = _split(node.obj) if node.depth < _DEEPEST_PART else []
-            if not 0 < len(inner) <= room:
-                return []
-            room -= len(inner)
-            split.append(node)
-            return inner
-
-        nodes = [*walk(roots, edges, self._seen)]
-        # A holder goes after all that it holds. Otherwise it would be charged with their bytes.
-        return [node for node in nodes if node not in split] + split[::-1]
-
-    def _dump(self, part: Node) -> None:
-        pickler = self.pickler
-        size, pickled = pickler.total_bytes, pickler.pickled_bytes
-        generators = len(pickler.generators)
-        try:
-            pickler.dump(part.obj)
-        except Exception as error:
-            self.first_error = self.first_error or (part.chain()[0].key, Refusal.of(error))
-        self.sizes.append((pickler.total_bytes - size, part))
-        self.pickled_sizes.append((pickler.pickled_bytes - pickled, part))
-        self.generators += [(each, part) for each in pickler.generators[generators:]]
-
-
-def _split(obj: Any) -> list[Edge]:
-    """List the items or attributes of an object that can be dumped and measured separately.
-
-    The list is empty for a long container, and for an object that controls its own pickling, since
-    that object might leave some of its attributes out.
-    """
-    cls = type(obj)
-    if cls in (list, tuple, dict):
-        return [*contents(obj)] if len(obj) <= _LONGEST_SPLIT else []
-    if cls in ATOMS or cls in copyreg.dispatch_table or issubclass(cls, (type, *RANDOM_GENERATORS)):
-        return []
-    own = namespace_of(obj)
-    if len(own) > _MOST_PARTS or not _has_default_pickling(cls) or own.keys() & _PICKLE_HOOKS:
-        return []
-    return [(Step.ATTRIBUTE, name, value) for name, value in own.items() if type(name) is str]
-
-
-def _has_default_pickling(cls: type) -> bool:
-    """Whether the class leaves pickling to `object`, so that all of its `__dict__` is pickled."""
-    if cls.__module__ == "builtins" or class_attribute(cls, "__getattr__"):
-        return False
-    return all(class_attribute(cls, hook) is vars(object).get(hook) for hook in _PICKLE_HOOKS)
+        return blank is not None and not isinstance(error, AttributeError)

@@ -19,19 +19,21 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.utils import data
 
-from safeloader._check.packing import Packed, Packing, Payload, device_causes, present
-from safeloader._check.picklers import Survey
+from safeloader._check.causes import Cause, find_causes, merged
+from safeloader._check.comments import is_ignored
+from safeloader._check.findings import WHEN_SAMPLERS_MATTER, brief_text, report_of
+from safeloader._check.packing import device_causes, present, try_packing
+from safeloader._check.picklers import PlainRun
 from safeloader._check.report import command_is_checking
 from safeloader._errors import PicklabilityError, warn
 from safeloader._interrupts import without_collector
+from safeloader._snapshot.pickling.payload import Payload
+from safeloader._snapshot.pickling.pickler import Hints
 from safeloader._snapshot.pickling.training import MADE_AGAIN
-
-if TYPE_CHECKING:
-    from safeloader._check.causes import Cause
 
 _CARRIED = (
     "torch's spawn loader could not pickle the following, but safeloader has carried it. "
@@ -74,8 +76,8 @@ class Inspector:
 
     def _reset(self, pickling: str | None) -> None:
         self._pickling = pickling
-        self._packing = Packing()
-        self._checked_marks: set[Hashable] = set()  # from `Packed.carried`
+        self._hints = Hints()
+        self._checked_marks: set[Hashable] = set()  # from `Payload.carried`
         self._checked_kept: set[int] = set()  # the ids of samplers
         self._warned: set[Hashable] = set()
 
@@ -101,7 +103,7 @@ class Inspector:
         """
         if pickling != self._pickling:
             self._reset(pickling)
-        result = self._packing.attempt(
+        result = try_packing(
             sent,
             import_script,
             copy_devices=copy_devices,
@@ -110,23 +112,24 @@ class Inspector:
             leave_attributes="dataset" in sent,
             with_state=copy_devices or pickling == "strict",
             goes_on=pickling == "quiet",
+            hints=self._hints,
         )
         sent = present(sent)
-        if not isinstance(result, Packed):
+        if not isinstance(result, Payload):
             if pickling != "strict":
                 raise _error(result, sent)
             roots = {**sent, **kept}
-            raise _error(merged(result, _unignored(_plain_causes(roots, []))), roots)
+            raise _error(merged(result, _unignored(find_causes(PlainRun(), roots))), roots)
         if pickling != "quiet":
-            if differences := result.payload.differences:
+            if differences := result.differences:
                 raise PicklabilityError("\n".join(dict.fromkeys(differences)))
             self._report_carried(result, sent, kept, import_script)
             self._report_left_behind(result)
-        return result.payload
+        return result
 
     def _report_carried(
         self,
-        packed: Packed,
+        payload: Payload,
         sent: dict[str, object],
         kept: dict[str, object],
         import_script: bool | None,
@@ -137,18 +140,18 @@ class Inspector:
         """
         strict = self._pickling == "strict"
         new = {name: part for name, part in kept.items() if id(part) not in self._checked_kept}
-        marks = packed.carried
+        marks = payload.carried
         if strict:
-            marks = marks | {(id(type(each.owner)), each.name) for each in packed.left_behind}
+            marks = marks | {(id(type(each.owner)), each.name) for each in payload.left_behind}
         if marks <= self._checked_marks:
             # Only a new sampler needs a look. It may hold the dataset, which is skipped.
-            causes = _plain_causes(new, [*sent.values()]) if new else []
+            causes = find_causes(PlainRun(sent.values()), new) if new else []
         else:
-            causes = _carried_causes(packed, {**sent, **new}, strict)
-            if packed.has_device_tensors:
+            causes = _carried_causes(payload, {**sent, **new}, strict)
+            if payload.arrays.met_device:
                 causes = merged(causes, device_causes(sent, import_script))
         if strict:
-            left = {id(each.value) for each in packed.left_behind}
+            left = {id(each.value) for each in payload.left_behind}
             unsent = [x for x in causes if any(id(node.obj) in left for node in x.named.upwards())]
             if refused := merged(_unignored(causes), unsent):
                 raise _error(refused, {**sent, **kept})
@@ -159,10 +162,10 @@ class Inspector:
         self._checked_marks |= marks
         self._checked_kept.update(map(id, new.values()))
 
-    def _report_left_behind(self, packed: Packed) -> None:
+    def _report_left_behind(self, payload: Payload) -> None:
         """Warn of the attributes that stay in the trainer, each once."""
         lines = []
-        for each in packed.left_behind:
+        for each in payload.left_behind:
             key, on_owner = (type(each.owner).__qualname__, each.name), (id(each.owner), each.name)
             is_news = key not in self._warned and on_owner not in _announced
             if is_news and each.reason != MADE_AGAIN:
@@ -175,60 +178,35 @@ class Inspector:
 
 
 @without_collector
-def _carried_causes(packed: Packed, roots: dict[str, object], strict: bool) -> list[Cause]:
+def _carried_causes(payload: Payload, roots: dict[str, object], strict: bool) -> list[Cause]:
     """Find the objects in a payload that plain pickle would refuse.
 
     It skips what packing has shown to be fine, such as plain arrays. It also skips the instances
     that packing did not look at, unless they are needed to count the repeats of a cause.
     """
-    settled = [*packed.plain_arrays]
+    settled = [*payload.arrays.plain]
     if not strict:  # these get a warning of their own
-        settled += [each.value for each in packed.left_behind]
-    causes = _plain_causes(roots, [*settled, *packed.skipped])
-    if packed.skipped and any(cause.count > 1 for cause in causes):
+        settled += [each.value for each in payload.left_behind]
+    causes = find_causes(PlainRun([*settled, *payload.skipped]), roots)
+    if payload.skipped and any(cause.count > 1 for cause in causes):
         # The skipped instances probably repeat the cause too, and the count must be true.
-        causes = _plain_causes(roots, settled)
+        causes = find_causes(PlainRun(settled), roots)
     return causes
-
-
-def _plain_causes(roots: dict[str, object], skipped: list[object]) -> list[Cause]:
-    survey = Survey(roots, skipped)
-    if survey.is_clean:
-        return []  # before the import, which a clean loader should not pay for
-    from safeloader._check.causes import plain_causes
-
-    return plain_causes(survey)
 
 
 def _unignored(causes: list[Cause]) -> list[Cause]:
     """Drop the causes whose line has `# safeloader: ignore`."""
-    if not causes:
-        return []  # before the import, as in `_plain_causes`
-    from safeloader._check.comments import is_ignored
-
     return [cause for cause in causes if not is_ignored(cause)]
 
 
 def _warn_of(causes: list[Cause]) -> None:
     """Give one warning for the objects that were carried, and another for those in the sampler."""
-    if not causes:
-        return
-    from safeloader._check.findings import WHEN_SAMPLERS_MATTER, brief_text
-
     if carried := [cause for cause in causes if not cause.is_in_sampler]:
         warn(brief_text(carried, _CARRIED))
     if kept := [cause for cause in causes if cause.is_in_sampler]:
         warn(brief_text(kept, f"The sampler cannot be pickled. {WHEN_SAMPLERS_MATTER}"))
 
 
-def merged(first: list[Cause], second: list[Cause]) -> list[Cause]:
-    """Join the causes that two picklers found. A cause that is in both is taken from `first`."""
-    known = {cause.key for cause in first}
-    return [*first, *(cause for cause in second if cause.key not in known)]
-
-
 def _error(causes: list[Cause], roots: dict[str, object]) -> PicklabilityError:
-    from safeloader._check.findings import report_of
-
     report = report_of(causes, [*roots])
     return PicklabilityError(str(report), report)

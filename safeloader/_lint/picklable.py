@@ -8,10 +8,10 @@ from typing import Any, Literal, cast
 
 from torch.utils import data
 
-from safeloader._check import causes, findings, kinds, packing, sizes, startup
-from safeloader._check.causes import Cause
+from safeloader._check import findings, kinds, packing, sizes, startup
+from safeloader._check.causes import Cause, find_causes, merged
 from safeloader._check.comments import is_ignored
-from safeloader._check.picklers import Survey
+from safeloader._check.picklers import PlainRun
 from safeloader._check.report import PICKLERS, Report
 from safeloader._compat import loading
 from safeloader._errors import PicklabilityError
@@ -79,20 +79,20 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
         kept, options = startup.sampler_parts(obj), namespace_of(obj)
     else:
         sent, kept, options = {_root_name(type(obj)): obj}, {}, {}
+    roots = {**sent, **kept}
     import_script = options.get("import_script")  # only safeloader's loaders have this
 
     # The notes are made before the sampler is added, since they are about what workers get.
-    survey = Survey(sent)
-    notes = [*_size_note(survey, pickler), *_generator_notes(survey), *_script_note(survey)]
+    run = PlainRun()
+    parts = [*sizes.measure(run, sent)]
+    notes = [*_size_note(run, parts, pickler), *_generator_notes(parts), *_script_note(run)]
     if issubclass(type(obj), type):
         notes.append(f"{obj.__name__} is a class, so nothing that an instance holds was checked.")
 
     def causes_for(pickler: str) -> list[Cause]:
         if pickler == "pickle":
-            survey.add(kept)
-            return _without_ignored(causes.plain_causes(survey), sent, import_script)
-        found = packing.packing_causes({**sent, **kept}, import_script)
-        return _without_ignored(found, sent, import_script)
+            return _without_ignored(find_causes(run, roots), sent, import_script)
+        return _without_ignored(packing.packing_causes(roots, import_script), sent, import_script)
 
     found = causes_for(pickler)
     notes += [
@@ -100,7 +100,7 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
         for cause in filter(is_ignored, found)
     ]
     is_carried = pickler == "pickle" and bool(found) and not causes_for("safeloader")
-    report = findings.report_of(found, [*sent, *kept])
+    report = findings.report_of(found, roots)
     report = replace(report, notes=tuple(notes), _is_carried=is_carried)
     if not probe:
         return report
@@ -130,7 +130,7 @@ def _without_ignored(
         return found
     unsendable = packing.packing_causes(sent, import_script)
     ignored -= {cause.key for cause in unsendable}
-    return startup.merged([cause for cause in found if cause.key not in ignored], unsendable)
+    return merged([cause for cause in found if cause.key not in ignored], unsendable)
 
 
 def _is_dataset(cls: type) -> bool:
@@ -146,27 +146,26 @@ def _root_name(cls: type) -> str:
     return "dataset" if _is_dataset(cls) and cls not in CONTAINERS else "obj"
 
 
-def _size_note(survey: Survey, pickler: str) -> Iterator[str]:
+def _size_note(run: PlainRun, parts: list[sizes.Measured], pickler: str) -> Iterator[str]:
     """Yield a note on how many bytes each worker copies and how many the workers share.
 
     There is no note if the total is small.
     """
-    counts, total = survey.pickler, survey.pickler.total_bytes
-    if total < _BYTES_WORTH_A_NOTE:
+    if (total := run.total_bytes) < _BYTES_WORTH_A_NOTE:
         return
-    shared = counts.tensor_bytes + (counts.array_bytes if pickler == "safeloader" else 0)
-    largest = sizes.largest((node.path(), size) for size, node in survey.sizes)
-    parts = [f"{path} ({format_bytes(size)})" for path, size in largest]
+    shared = run.tensor_bytes + (run.array_bytes if pickler == "safeloader" else 0)
+    largest = sizes.largest((part.node.path(), part.total_bytes) for part in parts)
+    named = [f"{path} ({format_bytes(size)})" for path, size in largest]
     yield (
         f"Each worker gets its own copy of {format_bytes(total - shared)}"
         + (f", and all share {format_bytes(shared)}." if shared else ".")
-        + (f" The largest parts: {', '.join(parts)}." if parts else "")
+        + (f" The largest parts: {', '.join(named)}." if named else "")
     )
 
 
-def _generator_notes(survey: Survey) -> Iterator[str]:
+def _generator_notes(parts: list[sizes.Measured]) -> Iterator[str]:
     """Point out the first few random generators, which would give each worker the same numbers."""
-    for generator, part in survey.generators[:3]:
+    for generator, part in [(x, each.node) for each in parts for x in each.generators][:3]:
         yield (
             f"{part.path()} {'is' if part.obj is generator else 'holds'} a random generator "
             f"({kinds.type_name(type(generator))}). Every worker gets a copy and draws the same "
@@ -175,12 +174,12 @@ def _generator_notes(survey: Survey) -> Iterator[str]:
         )
 
 
-def _script_note(survey: Survey) -> Iterator[str]:
+def _script_note(run: PlainRun) -> Iterator[str]:
     """List the main script's functions and classes that torch's spawned workers would not find."""
-    if not survey.pickler.definitions:
+    if not run.definitions:
         return
     defines = packing.script_defines()
-    names = dict.fromkeys(each.__qualname__ for each in survey.pickler.definitions)
+    names = dict.fromkeys(each.__qualname__ for each in run.definitions)
     named = [name for name in names if "<" not in name]  # lambdas and locals are findings already
     if lost := [name for name in named if not (defines and defines(name.partition(".")[0]))]:
         where = "a notebook, or a script with no `__main__` guard"

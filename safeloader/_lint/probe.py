@@ -29,11 +29,11 @@ import torch
 from torch.utils import data
 
 from safeloader._check import findings, kinds
-from safeloader._check.causes import plain_causes
+from safeloader._check.causes import find_causes
 from safeloader._check.comments import has_ignore_comment
 from safeloader._check.comparing import first_difference, outline
 from safeloader._check.packing import packing_causes
-from safeloader._check.picklers import Survey
+from safeloader._check.picklers import PlainRun
 from safeloader._check.report import Finding, Report
 from safeloader._errors import PicklabilityError, WorkerCudaError
 from safeloader._inspection.graph import class_attribute
@@ -105,8 +105,9 @@ class Probe:
         theirs = _Reading.of(sample for _, sample in self._from_workers(1, self.count, _SEED))
         self._compare(theirs)
         if pickler == "pickle":  # torch's loader would send the samples back with plain pickle
-            samples = Survey({self._path(n): sample for n, sample in enumerate(theirs.samples)})
-            found = (findings.describe_in_sample(x, self._dataset) for x in plain_causes(samples))
+            samples = {self._path(n): sample for n, sample in enumerate(theirs.samples)}
+            causes = find_causes(PlainRun(), samples)
+            found = (findings.describe_in_sample(cause, self._dataset) for cause in causes)
             self._in_samples += itertools.filterfalse(_is_ignored, found)
         if self._is_stream and theirs.error is None and self._workers_repeat_each_other():
             self._notes.append(

@@ -7,9 +7,8 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._batches.seeding import seed_globals
-from safeloader._check.batches import BatchRules
+from safeloader._check.batches import BatchRun
 from safeloader._containers.shared_cache import keep_writes_private
-from safeloader._interrupts import raise_if_from_handler
 
 
 def begin(users_init: Any, seed: str | None, worker: int) -> None:
@@ -29,9 +28,8 @@ def tagged(users_collate: Any, sample: object) -> tuple[int | None, object]:
     """
     info = data.get_worker_info()
     if users_collate is not None:
-        try:
-            BatchRules().new_pickler().dump(sample)
-        except Exception as error:
-            raise_if_from_handler(error)
+        run = BatchRun()
+        run.try_out(sample)
+        if run.refusals:
             sample = users_collate([sample])
     return info.id if info else None, sample

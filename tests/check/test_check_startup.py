@@ -13,7 +13,6 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from programs import run_script
 from torch.utils import data
 
 from safeloader import PicklabilityError, SafeLoaderWarning
@@ -161,20 +160,6 @@ def test_cuda_tensors_are_named_in_one_warning():
     assert "dataset.table: a tensor on cuda:0" in str(warning.message)
     assert "a tensor on cuda:0, in the captured variable `mean`" in str(warning.message)
     assert send(inspector, dataset) == []
-
-
-def test_a_clean_loader_imports_only_the_first_step_of_the_check(tmp_path):
-    source = """
-        import sys
-        from safeloader import DataLoader
-
-        DataLoader([0], shuffle=True, pickling="strict")
-        later_steps = {f"safeloader._check.{name}" for name in ("causes", "findings", "probe")}
-        assert "safeloader._check.startup" in sys.modules
-        assert later_steps.isdisjoint(sys.modules), later_steps & sys.modules.keys()
-        print("OK")
-    """
-    run_script(tmp_path, source)
 
 
 def test_sampler_parts():
