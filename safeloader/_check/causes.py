@@ -124,15 +124,10 @@ def faults(run: DryRun, roots: Mapping[str, object]) -> Iterator[Fault]:
     A second reference is a fault too, because it may lead the user to another object: two
     instances of one local class are two offenders.
     """
-    seen, classes = dict(run.skipped), dict[int, Node]()
+    seen = dict(run.skipped)
     for name, root in roots.items():
         deepest, overflow = Node.root(name, root), None
         for node in graph.walk({name: root}, lambda x: _edges(run, x.obj), seen, run.refusals):
-            if node.step is Step.BINDING and (cls := classes.get(id(node.key.owner))):
-                # A class attribute is met with the code that reads it, but is typed via its class.
-                node.move_under(cls, node.key._replace(start=None))
-            if issubclass(type(node.obj), type):
-                classes.setdefault(id(node.obj), node)
             deepest = node
             if (error := run.refusals.get(id(node.obj))) and error.cls is RecursionError:
                 overflow = Fault(node, error, kinds.OTHER)

@@ -24,7 +24,7 @@ from safeloader._snapshot.pickling.packer import Packer
 from safeloader._snapshot.pickling.payload import Payload
 from safeloader._snapshot.pickling.pickler import attribute_filter, pack
 from safeloader._snapshot.pickling.training import AttributeFilter, AttributeHints
-from safeloader._snapshot.program.modules import ModuleIndex, ModuleInfo
+from safeloader._snapshot.program.modules import ModuleIndex
 from safeloader._snapshot.program.script import choose_script
 
 
@@ -132,11 +132,9 @@ class PackerRun(DryRun):
     def variables(self, obj: object, state: Any) -> list[Edge] | None:
         if type(state) is not list or not state or not issubclass(type(state[0]), Binding):
             return None
-        # The object's own names go first, so that a value gets the path that leads through it.
-        own_first = sorted(state, key=lambda binding: not _belongs_to(obj, binding))
         return [
             (Step.BINDING, _variable(obj, binding), binding.value)
-            for binding in own_first
+            for binding in state
             if type(binding.value) not in ATOMS
         ]
 
@@ -149,41 +147,25 @@ class _DeviceRun(PackerRun):
             refuse_device(obj)
 
 
-def _belongs_to(obj: Any, binding: Binding) -> bool:
-    """Whether the binding is a name of this function, class or module, or one of its globals."""
-    if not isinstance(binding.owner, ModuleInfo):
-        return binding.owner is obj
-    if type(obj) is types.FunctionType:
-        return obj.__globals__ is binding.owner.namespace
-    return issubclass(type(obj), types.ModuleType) and vars(obj) is binding.owner.namespace
-
-
 def _variable(obj: Any, binding: Binding) -> Variable:
-    """Work out the path to the value of a binding that is sent along with `obj`.
-
-    The path goes on from that of `obj` if the binding belongs to `obj`. Otherwise it starts afresh,
-    from the name of the module or the definition that has it, as in `settings.HANDLE`.
-    """
-    owner, name = binding.owner, str(binding.name)
-    own = _belongs_to(obj, binding)
-    if isinstance(owner, ModuleInfo):
-        reader = obj if own and type(obj) is types.FunctionType else None
+    """Work out how the path goes on from a function, a class or a module to one of its bindings."""
+    name = binding.name
+    if binding.owner is None:  # a module that the function imports, whose path starts afresh
+        return Variable(None, name, "", name, "")
+    if binding.kind == "global":
+        reader = obj if type(obj) is types.FunctionType else None
         suffix = f".__globals__[{name!r}]" if reader else f".{name}"
-        start = None if own else owner.name
-        return Variable(reader, name, "global", suffix, start, owner.namespace.get("__file__"))
-    start = None if own else getattr(owner, "__qualname__", "")
+        return Variable(
+            reader, name, "global", suffix, None, binding.owner.namespace.get("__file__")
+        )
     if binding.kind == "closure":
-        position = owner.__code__.co_freevars.index(name)
-        suffix = f".__closure__[{position}].cell_contents"
-        return Variable(owner, name, "captured variable", suffix, start)
-    if binding.kind == "import" and name == "__bases__":
-        return Variable(owner, name, "", f".__mro__[{owner.__mro__.index(binding.value)}]", start)
-    if owner is None:
-        return Variable(None, name, "", name, "")  # a module that the function imports
-    if not issubclass(type(owner), type):
-        role = {"default": "default", "import": ""}.get(binding.kind, "attribute")
-        return Variable(owner, name, role, f".{name}", start)
+        suffix = f".__closure__[{obj.__code__.co_freevars.index(name)}].cell_contents"
+        return Variable(obj, name, "captured variable", suffix)
+    if not issubclass(type(obj), type):
+        return Variable(obj, name, "" if binding.kind == "import" else binding.kind, f".{name}")
+    if binding.kind == "import":
+        return Variable(obj, name, "", f".__mro__[{obj.__mro__.index(binding.value)}]")
     cls = type(binding.value)
     is_descriptor = cls is not types.FunctionType and class_attribute(cls, "__get__") is not None
     suffix = f".__dict__[{name!r}]" if is_descriptor else f".{name}"
-    return Variable(owner, name, "class attribute", suffix, start)
+    return Variable(obj, name, "class attribute", suffix)

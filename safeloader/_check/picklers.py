@@ -200,7 +200,8 @@ class PlainRun(DryRun):
         self.generators: list[object] = []
         self.definitions: list[Any] = []
         self._storages: set[int] = set()
-        self._lookup_fails = functools.cache(_lookup_fails)  # a notebook may mend a class later
+        # The cache ends with the run, since a notebook may mend a class in place.
+        self._lookup_fails: Any = functools.cache(_lookup_fails)
 
     @property
     def total_bytes(self) -> int:

@@ -72,13 +72,6 @@ class Node:
     def root(cls, name: str, obj: object) -> Node:
         return cls(obj, None, Step.ROOT, name)
 
-    def move_under(self, parent: Node, key: Any) -> None:
-        """Give this node another parent and key, which changes its path.
-
-        Call this before the walk follows the node's edges, or its children get the wrong depth.
-        """
-        self.parent, self.key, self.depth = parent, key, parent.depth + 1
-
     def upwards(self) -> Iterator[Node]:
         """Yield this node, then its parent, and so on up to the root."""
         node: Node | None = self

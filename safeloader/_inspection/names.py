@@ -78,13 +78,8 @@ def reads(code: CodeType) -> Reads:
             case ast.ImportFrom():
                 module = "." * node.level + (node.module or "")
                 attributes.update(alias.name for alias in node.names)
-                imports += [
-                    module,
-                    *(
-                        f"{(module.rstrip('.') and module + '.') or module}{x.name}"
-                        for x in node.names
-                    ),
-                ]
+                package = f"{module}." if node.module else module
+                imports += [module, *(package + alias.name for alias in node.names)]
             case ast.Call(args=[first, *rest]):
                 callee = ast.unparse(node.func).rpartition(".")[2]
                 if isinstance(first, ast.Name) and first.id == "self":

@@ -325,6 +325,26 @@ def test_a_reduction_without_end_is_a_finding():
     assert [kind for _, kind in summary(Holder(part=Endless()))] == ["too-deep"]
 
 
+class Recurses:
+    def __getstate__(self):
+        return self.__getstate__()
+
+
+class HasSetter:
+    def __reduce__(self):
+        return HasSetter, (), {"size": 1}, None, None, lambda obj, state: None
+
+
+def test_a_hook_that_calls_itself_is_not_taken_for_deep_nesting():
+    (finding,) = findings(Holder(part=Recurses()))
+    assert (finding.path, finding.kind) == ("dataset.part", "other")
+    assert "RecursionError" in finding.reason and finding.source == "return self.__getstate__()"
+
+
+def test_a_refusal_that_has_no_path_is_a_finding_still():
+    assert summary(Holder(part=HasSetter())) == [("dataset", "other")]
+
+
 def test_a_loader_is_checked_part_by_part():
     dataset = Holder(transform=lambda x: x)
     loader = data.DataLoader(dataset, shuffle=True, worker_init_fn=local_function())
