@@ -22,7 +22,6 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
-import math
 import pickle
 import re
 import types
@@ -36,7 +35,7 @@ from safeloader._check.causes import Cause
 from safeloader._check.kinds import Kind
 from safeloader._check.report import MOST_SHOWN, Finding, Report, place_text, repeats_text
 from safeloader._inspection import source
-from safeloader._inspection.graph import Edge, Node, Step, Variable, class_attribute, walk
+from safeloader._inspection.graph import Node, Step, Variable, class_attribute
 from safeloader._inspection.ownership import (
     is_generated,
     is_user_class,
@@ -55,8 +54,6 @@ WHEN_SAMPLERS_MATTER = (
 )
 
 _LONGEST_LINE = 200
-_DEEPEST_DATASET = 8
-_MOST_DATASETS = 20  # in one `ConcatDataset`
 _COMMAND_MODULE = "safeloader._cli.cli"  # the module whose function runs the `safeloader` command
 _SAMPLE_METHODS = ("__getitems__", "__getitem__", "__iter__", "__call__")
 # The usual fixes are written for a dataset's attributes. Only the fixes of these kinds also suit
@@ -93,17 +90,6 @@ def brief_text(causes: Sequence[Cause], title: str) -> str:
     if len(causes) > MOST_SHOWN:
         lines.append(f"And {len(causes) - MOST_SHOWN:,} more.")
     return "\n  ".join(lines)
-
-
-def _fix(cause: Cause) -> str:
-    """Choose the advice for a cause.
-
-    If the usual advice is to make the object on first use, and its class does so already, the
-    advice is to drop the object in `__getstate__` instead.
-    """
-    kind = kinds.OTHER if cause.is_in_library else cause.kind
-    own = kind in kinds.MADE_ON_FIRST_USE and _advice_for_first_use(cause.named, cause.is_plain)
-    return own or kind.fix
 
 
 def describe_in_sample(cause: Cause, producer: object) -> Finding:
@@ -146,30 +132,26 @@ def _describe(cause: Cause, fix: str, producer: object = None) -> Finding:
 # The words
 
 
-def _advice_for_first_use(named: Node, safeloader_can: bool) -> str | None:
-    """Return the fix for an attribute that its class already makes on first use, or else None.
+def _fix(cause: Cause) -> str:
+    """Choose the advice for a cause.
 
-    The usual advice, to make the object on first use, is no help here: the trainer has used the
-    attribute, so the object exists. `safeloader_can` says that only plain pickle refused it.
+    The usual advice, to make the object on first use, is no help if its class does so already: the
+    trainer has used the attribute, so the object exists. It must be dropped in `__getstate__`.
     """
-    for node in named.upwards():
+    kind = kinds.OTHER if cause.is_in_library else cause.kind
+    for node in cause.named.upwards() if kind in kinds.MADE_ON_FIRST_USE else ():
         if node.step is not Step.ATTRIBUTE or node.parent is None:
             continue
         cls, name = type(node.parent.obj), node.key
-        without = f"{{k: v for k, v in vars(self).items() if k != {name!r}}}"
-        reset = FirstUse(user_methods(cls)).before_first_use(name, {}, cls)
-        if not reset:
-            continue
-        state = without if reset[name] is UNSET else f"{{**vars(self), {name!r}: None}}"
-        made = f"{cls.__name__} makes `{name}` when it is first used, and this process has used it."
-        example = f", as in `return {state}`"
-        if not safeloader_can:
-            return f"{made} Give the class a __getstate__ that drops it{example}."
-        return (
-            f"{made} safeloader's loader handles that. torch's spawn loader needs a __getstate__ "
-            f"that drops it{example}."
-        )
-    return None
+        if reset := FirstUse(user_methods(cls)).before_first_use(name, {}, cls):
+            without = f"{{k: v for k, v in vars(self).items() if k != {name!r}}}"
+            state = without if reset[name] is UNSET else f"{{**vars(self), {name!r}: None}}"
+            return (
+                f"{cls.__name__} makes `{name}` when it is first used, and this process has used "
+                f"it. Give the class a __getstate__ that drops it, as in `return {state}`."
+                + (" safeloader's loader handles that by itself." if cause.is_plain else "")
+            )
+    return kind.fix
 
 
 def _headline(cause: Cause) -> str:
@@ -262,7 +244,7 @@ def place_of_sample(producer: Any, key: str | None = None) -> Place | None:
     if type(producer) is types.FunctionType:
         helpers = makers = [producer] if is_users(producer) else []
     else:
-        classes = [type(each) for each in _datasets_in(producer)]
+        classes = _dataset_classes(producer, set())
         helpers = [method for cls in classes for method in user_methods(cls)]
         found = (class_attribute(cls, name) for cls in classes for name in _SAMPLE_METHODS)
         makers = [method for method in found if method and is_users(method)]
@@ -492,19 +474,13 @@ def _user_files() -> list[str]:
     return [file for file in files if isinstance(file, str)]
 
 
-def _datasets_in(dataset: object) -> list[object]:
-    """List a dataset and the datasets that it wraps, as a `Subset` or a `ConcatDataset` does.
-
-    Each wrapper comes after the datasets inside it.
-    """
-
-    def edges(node: Node) -> list[Edge]:
-        inner = inspect.getattr_static(node.obj, "datasets", None)
-        if type(inner) not in (list, tuple):
-            inner = [inspect.getattr_static(node.obj, "dataset", None)]
-        followed = inner[:_MOST_DATASETS] if node.depth < _DEEPEST_DATASET else []
-        return [(Step.ITEM, n, each) for n, each in enumerate(followed) if each is not None]
-
-    nodes = walk({"dataset": dataset}, edges)
-    ordered = sorted(nodes, key=lambda node: [*(x.order for x in node.chain()), math.inf])
-    return [node.obj for node in ordered]
+def _dataset_classes(dataset: object, seen: set[int]) -> list[type]:
+    """List the classes of the datasets that a `Subset` or the like wraps, and then its own."""
+    if dataset is None or id(dataset) in seen:
+        return []
+    seen.add(id(dataset))
+    inner = inspect.getattr_static(dataset, "datasets", None)
+    if type(inner) not in (list, tuple):
+        inner = [inspect.getattr_static(dataset, "dataset", None)]
+    wrapped = dict.fromkeys(cls for each in inner for cls in _dataset_classes(each, seen))
+    return [*wrapped, type(dataset)]

@@ -16,8 +16,6 @@ something new has turned up. Each warning is given once in a process, however ma
 
 from __future__ import annotations
 
-import contextlib
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -45,11 +43,9 @@ _LEFT_BEHIND = (
 )
 _MOST_INSTANCES = 1000
 
-# The attributes that stay in the trainer and that a warning has already named. The key is the id of
-# the attribute's owner and the attribute's name, and the value is the owner.
-# All loaders share this, because a framework may build a new loader for each epoch.
-_announced: weakref.WeakValueDictionary[Hashable, object] = weakref.WeakValueDictionary()
-# The hash of each `Cause.key` that has been warned of. The keys would keep classes alive.
+# The hash of each `Cause.key` that has been warned of, and of each class and name of an attribute
+# that stays behind. The keys themselves would keep classes alive. All loaders share this, because a
+# framework may build a new loader for each epoch.
 _warned_causes: set[int] = set()
 
 
@@ -79,7 +75,6 @@ class Inspector:
         self._hints = Hints()
         self._checked_marks: set[Hashable] = set()  # from `Payload.carried`
         self._checked_kept: set[int] = set()  # the ids of samplers
-        self._warned: set[Hashable] = set()
 
     def pack(
         self,
@@ -124,7 +119,7 @@ class Inspector:
             if differences := result.differences:
                 raise PicklabilityError("\n".join(dict.fromkeys(differences)))
             self._report_carried(result, sent, kept, import_script)
-            self._report_left_behind(result)
+            _warn_of_left_behind(result)
         return result
 
     def _report_carried(
@@ -162,19 +157,17 @@ class Inspector:
         self._checked_marks |= marks
         self._checked_kept.update(map(id, new.values()))
 
-    def _report_left_behind(self, payload: Payload) -> None:
-        """Warn of the attributes that stay in the trainer, each once."""
-        lines = []
-        for each in payload.left_behind:
-            key, on_owner = (type(each.owner).__qualname__, each.name), (id(each.owner), each.name)
-            is_news = key not in self._warned and on_owner not in _announced
-            if is_news and each.reason != MADE_AGAIN:
-                lines.append(f"  {each.path}: {each.reason}")
-                with contextlib.suppress(TypeError):  # not every object has weak references
-                    _announced[on_owner] = each.owner
-            self._warned.add(key)
-        if lines:
-            warn("\n".join([_LEFT_BEHIND, *lines]))
+
+def _warn_of_left_behind(payload: Payload) -> None:
+    """Warn of the attributes that stay in the trainer, once for each attribute of a class."""
+    lines: dict[int, str] = {}
+    for each in payload.left_behind:
+        key = hash((type(each.owner), each.name))
+        if key not in _warned_causes and each.reason != MADE_AGAIN:
+            lines.setdefault(key, f"  {each.path}: {each.reason}")
+    _warned_causes.update(lines)
+    if lines:
+        warn("\n".join([_LEFT_BEHIND, *lines.values()]))
 
 
 @without_collector
