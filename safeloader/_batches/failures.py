@@ -38,6 +38,8 @@ class Failure(NamedTuple):
     summary: str  # one line: class, message and place
     text: str
     report: Any = None
+    # For a probe: the class and the message alone, and the fields of the user's `Line` or None.
+    origin: tuple[str, tuple[Any, ...] | None] | None = None
 
     def exception(self, advice: str = "") -> Exception:
         """Rebuild the error, with `advice` after its text.
@@ -45,7 +47,11 @@ class Failure(NamedTuple):
         The error has the same class as in the worker. If that class cannot be built from a single
         string, it is a RuntimeError.
         """
-        text = self.text + advice
+        error = self._rebuilt(self.text + advice)
+        vars(error)["_in_worker"] = self.origin
+        return error
+
+    def _rebuilt(self, text: str) -> Exception:
         if self.report is not None:
             return PicklabilityError(text, self.report)
         with contextlib.suppress(Exception):
@@ -154,7 +160,10 @@ def capture(
         return Failure(kind, summary, f"{heading}\nIt was {doing}.\n{error}", report)
     trace = _traceback_for_user(error) + debugger_advice(error)
     trace += "" if isinstance(error, WorkerCudaError | PicklabilityError) else setup_advice(error)
-    return Failure(kind, summary, f"{heading}\nIt was {doing}: {summary}\nOriginal {trace}")
+    text = f"{heading}\nIt was {doing}: {summary}\nOriginal {trace}"
+    line = user_line(error) or user_line(error.__cause__ or error)
+    message = "".join(traceback.format_exception_only(error)).strip()
+    return Failure(kind, summary, text, origin=(message, line and tuple(line)))
 
 
 def _traceback_for_user(error: BaseException) -> str:

@@ -185,8 +185,9 @@ SAMPLE_ERROR = Kind(
     "correct the dataset; the same error comes with num_workers=0.",
 )
 CUDA_IN_WORKER = WORKER_ERROR._replace(
+    reason="It uses CUDA, for which each worker would need a context of its own on the GPU.",
     fix="work on the CPU in workers. Move the batches in the training loop, or pass "
-    'device="cuda" to safeloader.DataLoader.'
+    'device="cuda" to safeloader.DataLoader.',
 )
 DIFFERENT_SAMPLE = Kind(
     "different-sample",

@@ -20,7 +20,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import itertools
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -40,14 +39,11 @@ from safeloader._inspection.graph import class_attribute
 from safeloader._interrupts import raise_if_from_handler
 from safeloader._lint.undo import unchanged
 from safeloader._loader.trial_loader import TrialLoader
-from safeloader._user_code import is_user_file
 from safeloader._worker import probing
 
 _SEED = "probe"
 _SECONDS_PER_SAMPLE = 120
 _SAMPLES_TO_SEE_REPEATS = 4
-# A frame as Python's tracebacks give it, or as safeloader's own errors do.
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (\S+)|^\s*(\S+):(\d+), in (\S+)', re.MULTILINE)
 
 
 class _Reading(NamedTuple):
@@ -192,12 +188,8 @@ class Probe:
         kind = kind._replace(reason=kind.reason.format(found[path].left, found[path].right))
         return findings.new_finding(path, kind, self._place(), len(found), tuple(others[:3]))
 
-    def _place(self, traceback: str = "") -> findings.Place | None:
-        """The user's innermost line in a traceback, or else the line that makes the samples."""
-        for match in reversed([*_FRAME.finditer(traceback)]):
-            file, lineno, scope = filter(None, match.groups())
-            if is_user_file(file) and (place := findings.place_at(file, int(lineno), scope)):
-                return place
+    def _place(self) -> findings.Place | None:
+        """The line that makes the samples, or else the line that asked for the check."""
         return findings.place_of_sample(self._dataset) or findings.place_of_caller()
 
     def _explain_error(self, error: Exception, position: int, ours: _Reading) -> None:
@@ -218,17 +210,13 @@ class Probe:
         kind = kinds.SAMPLE_ERROR if here_too else kinds.WORKER_ERROR
         if isinstance(error, WorkerCudaError):
             kind = kinds.CUDA_IN_WORKER
-        text = f"{type(error).__name__}: {error}".strip()
-        kind = kind._replace(reason=kind.reason.format(_bare_message(text)))
+        # An error that no worker has raised, such as a time-out, is quoted whole.
+        message, line = vars(error).get("_in_worker") or (f"{type(error).__name__}: {error}", None)
+        kind = kind._replace(reason=kind.reason.format(message))
         path = self._path(position) if here_too or position else self._name
-        self._findings.append(findings.new_finding(path, kind, self._place(text)))
+        place = (line and findings.place_at(*line)) or self._place()
+        self._findings.append(findings.new_finding(path, kind, place))
 
 
 def _is_ignored(finding: Finding) -> bool:
     return has_ignore_comment(finding.filename, finding.lineno)
-
-
-def _bare_message(text: str) -> str:
-    """Cut an error's text to what went wrong, since a finding has a line and a fix of its own."""
-    after_traceback = re.split(r"(?m)^  .*\n?", text)[-1] or text
-    return after_traceback.partition("Fix: ")[0].strip()

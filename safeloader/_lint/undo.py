@@ -15,33 +15,25 @@ import contextlib
 import copy
 import functools
 import io
-import operator
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils import data
 
 from safeloader._batches import seeding
-from safeloader._inspection.graph import (
-    ATOMS,
-    Edge,
-    Node,
-    Step,
-    captured,
-    contents,
-    nested_code,
-    walk,
-)
+from safeloader._inspection.changes import Saved
+from safeloader._inspection.graph import Edge, Node, Step, captured, contents, items, walk
+from safeloader._inspection.names import names_in
 from safeloader._inspection.ownership import is_user_class, is_users, methods
+from safeloader._inspection.parts import ABSENT, COLLECTIONS, attributes_of
 from safeloader._inspection.values import RANDOM_GENERATORS
 from safeloader._machine.resources import free_memory
 from safeloader._snapshot.program.generators import all_generators
-from safeloader._user_code import is_user_module, namespace_of, unwrapped
-
-_MISSING = object()
+from safeloader._user_code import is_user_module
 
 
 @contextlib.contextmanager
@@ -66,63 +58,66 @@ def unchanged(dataset: object, *, thorough: bool = False) -> Iterator[None]:
         yield
 
 
-class _Name(NamedTuple):
-    """A name in one of the user's modules or classes, with the value that it has now."""
+@dataclass
+class _Global:
+    """A name in one of the user's modules, with the value that it has now."""
 
-    owner: dict[str, Any] | type  # a module's namespace, or a class
+    namespace: dict[str, Any]
     name: str
-    value: object  # or `_MISSING`
+    value: object  # or `ABSENT`
 
     def restore(self) -> None:
-        owner, name, value = self
-        is_module = isinstance(owner, dict)
-        names: Any = owner if is_module else vars(owner)
-        if names.get(name, _MISSING) is not value:
-            if value is _MISSING:  # only a module's name can be: a class's are those that it has
-                del names[name]
-            else:
-                assign: Any = operator.setitem if is_module else setattr
-                assign(owner, name, value)
+        if self.value is ABSENT:
+            self.namespace.pop(self.name, None)
+        else:
+            self.namespace[self.name] = self.value
+
+
+def _restorable_parts(node: Node) -> Iterator[Edge]:
+    """Yield edges to an object's items, and to its attributes if those may be restored."""
+    yield from contents(node.obj)
+    if type(node.obj) is types.MethodType:
+        yield Step.ATTRIBUTE, "__self__", node.obj.__self__
+    elif _may_restore_attributes(type(node.obj)):
+        yield from items(attributes_of(node.obj).values())
 
 
 def _all_parts(node: Node) -> Iterator[Edge]:
     """The edges to what an object holds, and also to its code and to what that code names."""
     obj: Any = node.obj
-    parts: list[object] = []
-    if type(obj) is _Name:
-        parts = [obj.value]
-    elif type(obj) is types.FunctionType and is_users(obj):
-        parts = [*_names_in(obj), *captured(obj).values(), obj.__defaults__]
+    yield from _restorable_parts(node)
+    if type(obj) is _Global:
+        yield from items([obj.value])
+    elif type(obj) is functools.partial:
+        yield from items([obj.func, obj.args, obj.keywords])
+    elif type(obj) is types.MethodType:
+        yield from items([obj.__func__])
+    elif not is_users(obj):
+        return
+    elif type(obj) is types.FunctionType:
+        yield from items([*_globals_of(obj), *captured(obj).values(), obj.__defaults__])
     elif issubclass(type(obj), type):
-        if is_user_class(obj):
-            own = [_Name(obj, name, x) for name, x in vars(obj).items() if name[:2] != "__"]
-            parts = [*own, *methods(obj), *obj.__bases__]
+        yield from items([*attributes_of(obj).values(), *methods(obj), *obj.__bases__])
     else:
-        yield from _restorable_parts(node)
-        if (function := unwrapped(obj)) is not obj:
-            parts = [function, *(getattr(obj, name, None) for name in ("args", "keywords"))]
-        elif is_user_class(type(obj)):
-            parts = [type(obj)]
-    yield from ((Step.INTERNAL, "", part) for part in parts if type(part) not in ATOMS)
+        yield Step.CLASS, None, type(obj)
 
 
-def _names_in(function: types.FunctionType) -> Iterator[_Name]:
+def _globals_of(function: types.FunctionType) -> Iterator[_Global]:
     """Yield the globals that a function may read or set, with their present values.
 
     They are sought in the function's own module, and in each user module that the function names.
     So `settings.LIMIT` yields `LIMIT` from the module `settings`.
     """
-    names = {name for code in nested_code(function.__code__) for name in code.co_names}
     namespaces = [function.__globals__]
     for namespace in namespaces:  # the loop appends to this list
-        for name in names:
-            value = namespace.get(name, _MISSING)
+        for name in names_in(function.__code__):
+            value = namespace.get(name, ABSENT)
             if type(value) is types.ModuleType:
                 if is_user_module(value) and not any(vars(value) is x for x in namespaces):
                     namespaces.append(vars(value))
             # A name that a package lacks may be a submodule that is imported later, and must stay.
-            elif value is not _MISSING or "__path__" not in namespace:
-                yield _Name(namespace, name, value)
+            elif value is not ABSENT or "__path__" not in namespace:
+                yield _Global(namespace, name, value)
 
 
 def _array_restorers(objects: list[object]) -> Iterator[Callable[[], None]]:
@@ -154,15 +149,6 @@ def _refill_array(array: Any, before: Any) -> None:
         array[...] = before
 
 
-def _restorable_parts(node: Node) -> Iterator[Edge]:
-    """Yield edges to an object's items, and to its attributes if those may be restored."""
-    yield from contents(node.obj)
-    if type(node.obj) is types.MethodType:
-        yield Step.ATTRIBUTE, "__self__", node.obj.__self__
-    elif _may_restore_attributes(type(node.obj)):
-        yield Step.ATTRIBUTE, "__dict__", namespace_of(node.obj)  # it is restored as any dict is
-
-
 def _may_restore_attributes(cls: type) -> bool:
     """Whether the attributes of this class's instances count as part of the dataset.
 
@@ -178,26 +164,27 @@ def _may_restore_attributes(cls: type) -> bool:
 def _restorer(obj: Any) -> Callable[[], object] | None:
     """Make a function that gives this one object its present state again, if that can be done."""
     cls = type(obj)
-    if type(obj) is _Name:
-        return obj.restore
+    if cls is _Global:
+        return functools.partial(_Global.restore, obj)
+    is_class = issubclass(cls, type)
+    if cls in COLLECTIONS or _may_restore_attributes(cls) or (is_class and is_user_class(obj)):
+        return Saved(obj).restore
     if issubclass(cls, dict):
         return functools.partial(_refill_dict, obj, [*obj.items()])
-    if cls is list:
-        return functools.partial(obj.__setitem__, slice(None), obj[:])
-    if cls is set:
-        before = {*obj}
-        return lambda: obj.symmetric_difference_update(obj ^ before)
     if cls in (io.TextIOWrapper, io.BufferedReader, io.FileIO, io.BytesIO, io.StringIO):
         with contextlib.suppress(OSError, ValueError):
             return functools.partial(_rewind, obj, obj.tell())
     return None
 
 
-def _refill_dict(mapping: dict[Any, Any], items: list[tuple[Any, Any]]) -> None:
-    """Give a dict its earlier items in their earlier order, if it has changed."""
-    if [(id(k), id(v)) for k, v in mapping.items()] != [(id(k), id(v)) for k, v in items]:
+def _refill_dict(mapping: dict[Any, Any], pairs: list[tuple[Any, Any]]) -> None:
+    """Give a dict its earlier items in their earlier order, if it has changed.
+
+    This calls the dict's own methods, since a library's subclass may keep an index beside them.
+    """
+    if [(id(k), id(v)) for k, v in mapping.items()] != [(id(k), id(v)) for k, v in pairs]:
         mapping.clear()
-        for key, value in items:
+        for key, value in pairs:
             mapping[key] = value
 
 

@@ -1,5 +1,6 @@
 """What a real worker shows, and the pieces that compare samples and restore the dataset."""
 
+import collections
 import dataclasses
 import itertools
 import os
@@ -116,6 +117,17 @@ def test_what_fails_only_on_load():
     assert finding.source == 'self.size = state["length"]' and "KeyError" in finding.reason
 
 
+class Advises(Sized):
+    def __getitem__(self, index):
+        raise ValueError(f'No shard. Fix: download it.\n  File "{__file__}", line 1, in other')
+
+
+def test_the_words_of_an_error_change_neither_its_quotation_nor_its_line():
+    (finding,) = probe(Advises()).findings
+    assert finding.kind == "sample-error" and finding.source.startswith("raise ValueError")
+    assert "reported ValueError: No shard. Fix: download it." in finding.reason
+
+
 def test_a_sample_that_cannot_travel_back():
     (finding,) = probe(Matches()).findings
     assert (finding.path, finding.kind) == ("dataset[2]['year']", "regex-match")
@@ -174,6 +186,15 @@ def test_a_file_is_put_back_to_its_position():
         with unchanged(data.Subset(Record(file), [0])):
             file.seek(0, os.SEEK_END)
         assert file.tell() == 0
+
+
+def test_slots_and_queues_are_put_back():
+    slotted = dataclasses.make_dataclass("Slotted", ["rows", "at"], slots=True)
+    slotted.__module__ = __name__
+    dataset = slotted(collections.deque([1, 2]), 0)
+    with unchanged(dataset):
+        dataset.at = dataset.rows.popleft()
+    assert ([*dataset.rows], dataset.at) == ([1, 2], 0)
 
 
 class MovesInWorkers(Sized):
