@@ -4,18 +4,34 @@
 classes, functions and enum members that its import made, and puts *copies* of the trainer's values
 into their names. Afterwards it puts the names back. With this script:
 
-    SIZE, VOCABULARY, CLIENT = 224, {}, connect()
+    SIZE, TABLE, CLIENT, POOL, LOG = 224, load_gigabytes(), connect(), None, None
+
+    def pool():  # called by `__getitem__`
+        global POOL
+        POOL = POOL or ThreadPoolExecutor()
+        return POOL
 
     def main():
-        global SIZE
-        SIZE = 64
-        VOCABULARY["cat"] = 0
+        global SIZE, LOG
+        SIZE, LOG, CLIENT.timeout = 64, connect(), 5
+        pool()
 
-a worker's `SIZE` is set to 64, and its `VOCABULARY` to an unpickled copy of the trainer's. `CLIENT`
-cannot be pickled, so the worker goes on with the client that its own import made, and gives it each
-part that can be pickled. If it had none, or if `main` had assigned another, using `CLIENT` would
-raise an error that names it. A worker also keeps its own object in one other case: if a library
-decides how that is pickled, and it equals the trainer's.
+a worker has:
+
+    SIZE     can be pickled                   a copy of the trainer's value: 64
+    TABLE    is large                         a copy, if worker code names it. Otherwise its own
+                                              import's table, if that proves equal on first use
+    CLIENT   cannot be pickled                its own import's client, with `timeout` set to 5
+    POOL     ... and is made on first use     None, as before that use, so it makes its own
+    LOG      ... and is assigned by `main`    an error on first use, which names `LOG` and the line
+
+Wherever its own object will not do, it gets that error too. It also keeps its own object if a
+library decides how that is pickled, and it equals the trainer's.
+
+*Worker code* is the dataset's methods, `collate_fn`, `worker_init_fn`, and the user's functions
+that they name. A value is *large* if its pickle is over `records.SMALL` bytes, or it belongs to
+training. Libraries are not sent whole: a worker gets the variables that the user's code names or
+sets through a call, and the functions that it has patched.
 
 **How.** The trainer writes one table of nodes (`table.py`), and a worker lays it over its modules:
 
@@ -36,7 +52,8 @@ decides how that is pickled, and it equals the trainer's.
                                                           and repeats set-up calls.
                                                        8. The epoch runs, and all is undone.
 
-`describing` takes the trainer's steps in turn, and is the place to start reading.
+`describing` takes the trainer's steps in turn, and is the place to start reading. `kinds` serves
+`capture`, `places` and `patches` serve `watching`, and `sections` serves `overlay`.
 
 Nothing predicts what has changed: every small value is sent. Reading the user's code decides about
 large values, where a wrong guess ends in an error that names the value. It also decides about holes
