@@ -1,8 +1,8 @@
 """`safeloader.benchmark`: measures a dataset at one worker count after another.
 
 1. `Settings` checks the dataset or loader, and works out the loader arguments that all rows share.
-2. `_Sweep` builds a new loader for each *row*, which is one kind of loader at one worker count, and
-   has `measuring.measure` time it.
+2. `_plan` lists the *rows*, each of which is one kind of loader at one worker count. `_Sweep`
+   builds a new loader for each, and has `measuring.measure` time it.
 3. `results.py` turns the rows into advice.
 
 Three rules keep the figures fair and the caller safe:
@@ -18,56 +18,36 @@ Three rules keep the figures fair and the caller safe:
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 import multiprocessing
 import numbers
-import pickle
-import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sized
-from multiprocessing.connection import wait
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from torch.utils import data
 
 from safeloader._batches.batches import reads_whole_batches
-from safeloader._bench.measuring import OurStream, Stream, TorchStream, measure
+from safeloader._bench import results
+from safeloader._bench.measuring import measure
+from safeloader._bench.obstacles import obstacle, one_line
 from safeloader._bench.profiling import Profile, profile_samples
-from safeloader._bench.results import (
-    AUTO,
-    OURS,
-    SHARED,
-    BenchmarkResult,
-    Row,
-    advice_on_starting,
-    recommend_threads,
-    recommend_workers,
-    remark_on_load,
-    require,
-    workers_text,
-)
-from safeloader._check.causes import find_causes
-from safeloader._check.findings import report_of
-from safeloader._check.picklers import PlainRun
-from safeloader._compat.loading import roots, unwrapped
+from safeloader._bench.results import AUTO, FORK, OURS, SHARED, SPAWN, BenchmarkResult, Row
+from safeloader._bench.streams import OurStream, Stream, TorchStream
+from safeloader._compat.loading import unwrapped
 from safeloader._engine.limits import default_workers
 from safeloader._engine.loader_state import state_of
 from safeloader._engine.options import AutoWorkers, own_options
 from safeloader._engine.pool import shared_pool
 from safeloader._engine.resume.samplers import generators_of
 from safeloader._importer import shared_imports
-from safeloader._interrupts import raise_if_from_handler
 from safeloader._lint import unchanged
 from safeloader._loader import interception
 from safeloader._loader.adoption import adoption
 from safeloader._loader.dataloader import DataLoader
 from safeloader._machine.resources import usable_cpus
-from safeloader._process.startup import AtSpawn
-from safeloader._snapshot.program.script import MAIN_NAMES, choose_script, frames, main_namespace
-from safeloader._user_code import is_user_file
 
-_Show = Callable[[str, float], None]  # what is being measured, and how many rows are done
+_START_METHODS = {FORK: "fork", SPAWN: "spawn"}  # of torch's loaders
 
 
 def benchmark(
@@ -110,27 +90,23 @@ def benchmark(
     cpus = usable_cpus()
     counts, auto = (default_workers(cpus), False) if workers is None else _counts(workers)
     seconds, step_ms = _duration("seconds", seconds, True), _duration("step_ms", step_ms, False)
-    require("psutil", "rich")
+    results.require("psutil", "rich")
     settings = Settings(dataset_or_loader, loader_arguments)
-    auto = settings.is_auto if workers is None else auto
-    methods = ("fork", "spawn") if compare else ()
-    others = len(methods) + (compare and settings.could_share)
-    total = len(counts) + auto + bool(profile) + others * sum(x > 0 for x in counts)
-    with (
-        _installed_count_ignored(),
-        settings.restoring(),
-        warnings.catch_warnings(),
-        _progress_bar(total, progress) as show,
-    ):
+    rivals = [SHARED, FORK, SPAWN] if settings.could_share else [FORK, SPAWN]
+    plan = _plan(counts, settings.is_auto if workers is None else auto, rivals if compare else [])
+    sweep = _Sweep(settings, seconds, step_ms / 1000)
+    with _installed_count_ignored(), settings.restoring(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        sweep = _Sweep(settings, seconds, step_ms / 1000, show)
-        rows = sweep.run(counts, auto, methods)
+        sweep.run(plan, progress)
         found = sweep.profile() if profile else None
-    recommended, reason = recommend_workers(rows, step_ms)
-    reason += remark_on_load(sweep.free_cpus, cpus)
-    if settings.could_share and (advice := advice_on_starting(rows, recommended)):
+    rows = tuple(sorted(sweep.rows, key=lambda row: (row.loader, row.workers)))
+    recommended, reason = results.recommend_workers(rows, step_ms)
+    reason += results.remark_on_load(sweep.free_cpus, cpus)
+    if settings.could_share and (advice := results.advice_on_starting(rows, recommended)):
         settings.notes.append(advice)
-    threads, threads_reason = recommend_threads(rows, settings.fetch_threads, settings.batch_size)
+    threads, threads_reason = results.recommend_threads(
+        rows, settings.fetch_threads, settings.batch_size
+    )
     return BenchmarkResult(
         rows=rows,
         recommended=recommended,
@@ -146,39 +122,55 @@ def benchmark(
     )
 
 
+def _plan(counts: list[int], auto: bool, rivals: list[str]) -> list[tuple[str, int]]:
+    """List the loader and the worker count of each row, in the order of measuring.
+
+    The row without workers comes last. It runs the dataset in this process, which may open handles
+    and fill caches that workers of later rows would then be given.
+    """
+    plan = [(name, count) for name in (OURS, *rivals) for count in counts if count]
+    if auto:
+        plan.append((AUTO, AutoWorkers()))
+    return [*plan, (OURS, 0)] if 0 in counts else plan
+
+
 class _Sweep:
     """Measures the rows of one benchmark. `seconds` is for each row, and `step` is in seconds."""
 
-    def __init__(self, settings: Settings, seconds: float, step: float, show: _Show) -> None:
-        self._settings, self._seconds, self._step, self._show = settings, seconds, step, show
-        self._rows: list[Row] = []
+    def __init__(self, settings: Settings, seconds: float, step: float) -> None:
+        self._settings, self._seconds, self._step = settings, seconds, step
+        self.rows: list[Row] = []
         self.free_cpus = math.inf  # the fewest that other programs left free for any row
 
-    def run(self, counts: list[int], auto: bool, methods: tuple[str, ...]) -> tuple[Row, ...]:
-        """Measure every row, and return them sorted by loader and worker count.
+    def run(self, plan: list[tuple[str, int]], show_progress: bool) -> None:
+        """Measure each row of the plan.
 
-        `methods` are the start methods of torch's loader to compare with. The row without workers
-        comes last. It runs the dataset in this process, which may open handles and fill caches that
-        workers of later rows would then be given.
+        The progress bar is redrawn only between rows. A thread that redrew it would disturb the
+        timing, and would make torch's fork unsafe.
         """
-        parallel = [count for count in counts if count]
-        for count in parallel:
-            self._add(OURS, OurStream, self._settings.arguments(count))
-        for count in parallel if methods and self._settings.could_share else ():
-            self._add(SHARED, OurStream, self._settings.arguments(count) | {"share_imports": True})
-        for method in methods if parallel else ():
-            # Under install(), torch's loaders would run on our engine.
-            with _start_method_left_open(), interception.suspended():
-                self._add_torch_rows(method, parallel)
-        if auto:
-            self._add(AUTO, OurStream, self._settings.arguments(AutoWorkers()))
-        if 0 in counts:
-            self._add(OURS, OurStream, self._settings.arguments(0))
-        return tuple(sorted(self._rows, key=lambda row: (row.loader, row.workers)))
+        from rich.console import Console
+        from rich.progress import Progress
+
+        console = Console(stderr=True)
+        console.quiet = not (show_progress and (console.is_terminal or console.is_jupyter))
+        with Progress(
+            *Progress.get_default_columns()[:3],
+            console=console,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+            disable=console.quiet,
+        ) as bar:
+            task = bar.add_task("", total=len(plan))
+            for name, count in plan:
+                title = name if name == AUTO else f"{name}, {results.workers_text(count)}"
+                bar.update(task, description=title, completed=len(self.rows), refresh=True)
+                measure_row = self._torchs_row if name in _START_METHODS else self._our_row
+                self.rows.append(measure_row(name, count))
 
     def profile(self) -> Profile | None:
         """Profile reading samples in this process. If that fails, add a note and return None."""
-        self._show("profile", len(self._rows))
         settings = self._settings
         try:
             return profile_samples(settings.dataset, settings.arguments(0), self._seconds)
@@ -187,49 +179,44 @@ class _Sweep:
             settings.notes.append(f"No profile: reading samples without workers raised {problem}")
             return None
 
-    def _add(self, name: str, kind: Callable[..., Stream], arguments: dict[str, Any]) -> None:
-        """Build a loader as a stream of this `kind`, measure it, and add its row."""
-        workers, prefetch = arguments["num_workers"], arguments.get("prefetch_factor") or 2
-        title = name if name == AUTO else f"{name}, {workers_text(workers)}"
+    def _our_row(self, name: str, count: int) -> Row:
+        arguments = self._settings.arguments(count)
+        if name == SHARED:
+            arguments["share_imports"] = True
+        row, free_cpus = self._measure(name, OurStream(self._settings.dataset, **arguments))
+        # Only our rows tell, since some systems forget the CPU time of torch's ended workers.
+        self.free_cpus = min(self.free_cpus, free_cpus)
+        return row
 
-        def report(share: float) -> None:
-            self._show(title, len(self._rows) + share)
-
-        report(0)
-        with contextlib.closing(kind(self._settings.dataset, **arguments)) as stream:
-            _empty_pool()  # after the loader is built, since building it starts workers early
-            try:
-                fields, free_cpus = measure(
-                    stream, workers, prefetch, self._seconds, self._step, report
-                )
-                row = Row(name, **fields)
-                if kind is OurStream:  # some systems forget the CPU time of torch's ended workers
-                    self.free_cpus = min(self.free_cpus, free_cpus)
-            except Exception as error:
-                if kind is OurStream:  # a failure of torch's loader only marks its row
-                    raise
-                row = Row(name, workers, error=one_line(error))
-        self._rows.append(row)
-
-    def _add_torch_rows(self, method: str, counts: list[int]) -> None:
-        """Add a row at each count for torch's loader with this start method, or say why not."""
-        name, settings = f"torch {method}", self._settings
-        self._show(name, len(self._rows))
+    def _torchs_row(self, name: str, count: int) -> Row:
+        """Measure one of torch's loaders. If it cannot run or it fails, the row says why."""
+        dataset, method = self._settings.dataset, _START_METHODS[name]
         # torch waits for ever on a deadlocked worker, or on a batch that it could not pickle.
-        slowest = max(max(row.cold_start_seconds, row.p99_wait_seconds) for row in self._rows)
+        slowest = max(max(row.cold_start_seconds, row.p99_wait_seconds) for row in self.rows)
+        arguments = self._settings.arguments(count) | {"multiprocessing_context": method}
         timeout = round(20 + 5 * slowest)
+        arguments["timeout"] = arguments.get("timeout") or timeout
+        previous = self.rows[-1]
         try:
-            problem = obstacle(method, settings.dataset, settings.arguments(1), timeout)
+            # Under install(), torch's loaders would run on our engine.
+            with _start_method_left_open(), interception.suspended():
+                if previous.loader == name:  # if it failed, so would this, perhaps after a wait
+                    problem = previous.error
+                else:
+                    problem = obstacle(method, dataset, arguments, timeout)
+                if not problem:
+                    return self._measure(name, TorchStream(dataset, **arguments))[0]
         except Exception as error:
             problem = one_line(error)
-        for count in counts:
-            if problem:
-                self._rows.append(Row(name, count, error=problem))
-                continue
-            arguments = settings.arguments(count) | {"multiprocessing_context": method}
-            arguments["timeout"] = arguments.get("timeout") or timeout
-            self._add(name, TorchStream, arguments)
-            problem = self._rows[-1].error  # more workers would fail too, perhaps after a long wait
+        return Row(name, count, error=problem)
+
+    def _measure(self, name: str, stream: Stream) -> tuple[Row, float]:
+        """Measure a stream from cold, without the workers that building its loader has started."""
+        with contextlib.closing(stream):
+            shared_pool().end_idle()
+            shared_imports.shared_imports().reset()
+            shared_pool().keep(None)  # the pool's copy of the last dataset
+            return measure(name, stream, self._seconds, self._step)
 
 
 @contextlib.contextmanager
@@ -244,39 +231,18 @@ def _installed_count_ignored() -> Iterator[None]:
         adoption.installed = installed
 
 
-def _empty_pool() -> None:
-    """End the idle workers and the importer, and drop the pool's copy of the last dataset."""
-    shared_pool().end_idle()
-    shared_imports.shared_imports().reset()
-    shared_pool().keep(None)
-
-
 @contextlib.contextmanager
-def _progress_bar(rows: int, wanted: bool) -> Iterator[_Show]:
-    """Show a progress bar, and yield the function that moves it.
+def _start_method_left_open() -> Iterator[None]:
+    """Unset the global start method after the block, if it was unset before.
 
-    The bar is redrawn only by that function, between rounds. A thread that redrew it would disturb
-    the timing, and would make torch's fork unsafe.
+    Spawning a process sets it, and the user's own `set_start_method` would then raise.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    if not (wanted and (console.is_terminal or console.is_jupyter)):
-        yield lambda text, done: None
-        return
-    with Progress(
-        *Progress.get_default_columns()[:3],
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        redirect_stdout=False,
-        redirect_stderr=False,
-    ) as bar:
-        task = bar.add_task("", total=rows)
-        yield lambda text, done: bar.update(
-            task, description=text.ljust(24), completed=done, refresh=True
-        )
+    unset = multiprocessing.get_start_method(allow_none=True) is None
+    try:
+        yield
+    finally:
+        if unset:
+            multiprocessing.set_start_method(None, force=True)
 
 
 def _counts(workers: Any) -> tuple[list[int], bool]:
@@ -311,11 +277,6 @@ def _duration(name: str, value: Any, positive: bool) -> float:
 _NEED_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")
 # Arguments that are copied from a given loader as they are.
 _PLAIN = ("pin_memory", "pin_memory_device", "worker_init_fn", "generator", "in_order")
-# Arguments that the caller may not give, each with what to do instead.
-_CHOSEN_BY_ROW = {
-    "num_workers": "pass the counts to try as workers=[0, 2, 4]",
-    "multiprocessing_context": "leave it out; compare=True adds torch's fork and spawn loaders",
-}
 _LONGEST_SHUFFLE = 5_000_000  # samples. To shuffle, torch lists them all before the first batch.
 
 
@@ -328,7 +289,11 @@ class Settings:
     """
 
     def __init__(self, subject: object, overrides: dict[str, Any]) -> None:
-        _check_names(overrides)
+        if chosen := {"num_workers", "multiprocessing_context"} & overrides.keys():
+            raise TypeError(
+                f"benchmark() chooses {min(chosen)} itself. Fix: give the counts to try as in "
+                "workers=[0, 2, 4], and add torch's fork and spawn loaders with compare=True."
+            )
         self.notes: list[str] = []
         self.dataset: Any = subject
         self.is_auto = False  # whether the given loader has num_workers="auto"
@@ -342,11 +307,11 @@ class Settings:
         self._check_dataset()
         # This loader is never iterated. It checks the arguments, and makes the samplers.
         self._model: DataLoader[Any] = DataLoader(self.dataset, **self.arguments(0))
+        self.batch_size = self._model.batch_size
+        # Whether `share_imports` is off for these rows, on a system where it would work.
+        shares = state_of(self._model).options.shares_imports()
+        self.could_share = not (shares or shared_imports.obstacle())
         self._shorten_shuffle()
-
-    @property
-    def batch_size(self) -> int | None:
-        return self._model.batch_size
 
     @property
     def fetch_threads(self) -> int | None:
@@ -355,11 +320,6 @@ class Settings:
         if streaming or self._model.batch_sampler is None or reads_whole_batches(self.dataset):
             return None
         return self._model.fetch_threads
-
-    @property
-    def could_share(self) -> bool:
-        """Whether `share_imports` is off for these rows, on a system where it would work."""
-        return not (state_of(self._model).options.shares_imports() or shared_imports.obstacle())
 
     def arguments(self, workers: int) -> dict[str, Any]:
         """Return the keyword arguments for a loader with this `num_workers`."""
@@ -377,21 +337,14 @@ class Settings:
 
     def _check_dataset(self) -> None:
         """Raise for a dataset or a sampler that cannot be measured."""
-        dataset, name = self.dataset, type(self.dataset).__name__
-        if isinstance(dataset, data.IterableDataset):
-            return
-        if isinstance(dataset, (str, bytes)) or not hasattr(type(dataset), "__getitem__"):
+        kind = type(self.dataset)
+        is_indexed = hasattr(kind, "__getitem__") and not issubclass(kind, (str, bytes))
+        if not (is_indexed or isinstance(self.dataset, data.IterableDataset)):
             raise TypeError(
-                f"Expected a dataset or a DataLoader, not a {name}. "
+                f"Expected a dataset or a DataLoader, not a {kind.__name__}. "
                 "Fix: pass an object with __getitem__ and __len__, or an IterableDataset."
             )
-        given = [self._arguments.get(key) for key in ("sampler", "batch_sampler")]
-        samplers = [sampler for sampler in given if sampler is not None]
-        if not samplers and not isinstance(dataset, Sized):
-            raise TypeError(f"{name} has no __len__. Fix: define it, or pass a sampler.")
-        if not samplers and not len(dataset):
-            raise ValueError(f"The {name} is empty. Fix: pass a dataset that has samples.")
-        for sampler in samplers:
+        for sampler in map(self._arguments.get, ("sampler", "batch_sampler")):
             built_in = type(sampler).__module__ in ("builtins", "itertools")
             if built_in and isinstance(sampler, Iterator):
                 raise TypeError(
@@ -401,34 +354,16 @@ class Settings:
 
     def _shorten_shuffle(self) -> None:
         """Replace a huge dataset's shuffle by draws with replacement, from the same generator."""
-        batches: Any = self._model.batch_sampler
         sampler: Any = self._model.sampler
-        if type(batches) is data.BatchSampler:
-            sampler = batches.sampler
         is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
         if not is_shuffle or len(sampler.data_source) <= _LONGEST_SHUFFLE:
             return
         lazy = data.RandomSampler(sampler.data_source, True, sampler.num_samples, sampler.generator)
-        self._arguments.update(shuffle=None, sampler=lazy, batch_sampler=None)
-        if batches is not None:
-            self._arguments.update(batch_size=batches.batch_size, drop_last=batches.drop_last)
+        self._arguments.update(shuffle=None, sampler=lazy)
         self.notes.append(
             f"The {len(sampler.data_source):,} indices are drawn with replacement. "
             "Shuffling them would add to the start of every epoch."
         )
-
-
-def _check_names(overrides: dict[str, Any]) -> None:
-    """Raise `TypeError` for an argument that `DataLoader` lacks, or that each row sets itself."""
-    known = set(inspect.signature(DataLoader.__init__).parameters) - {"self", "dataset"}
-    for name in overrides:
-        if name in _CHOSEN_BY_ROW:
-            raise TypeError(f"benchmark() chooses {name} itself. Fix: {_CHOSEN_BY_ROW[name]}.")
-        if name not in known:
-            raise TypeError(
-                f"{name!r} is not an argument of benchmark() or of DataLoader. "
-                "Fix: correct its name, or leave it out."
-            )
 
 
 def _arguments_of(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> dict[str, Any]:
@@ -462,105 +397,3 @@ def _batching_names(loader: data.DataLoader[Any], overrides: dict[str, Any]) -> 
     if "shuffle" in overrides or isinstance(loader.dataset, data.IterableDataset):
         return ["batch_size", "drop_last"]
     return ["batch_size", "drop_last", "sampler"]
-
-
-# ---- Whether torch's own loaders can be tried ----
-
-
-def obstacle(method: str, dataset: Any, arguments: dict[str, Any], timeout: float) -> str | None:
-    """Return why torch's loader must not be tried with this start method, or None if it may be."""
-    if method not in multiprocessing.get_all_start_methods():
-        return f"{sys.platform} has no {method}"
-    if method == "fork":
-        return None
-    parts = roots(dataset, arguments.get("collate_fn"), arguments.get("worker_init_fn"))
-    problem = _script_problem(arguments.get("import_script")) or _pickling_problem(parts)
-    return problem or _loading_problem(parts, timeout)
-
-
-def one_line(error: Exception) -> str:
-    """Return an error's type and its last line, which is where torch puts a worker's own error.
-
-    An error from a signal handler says nothing about a loader, and is raised instead.
-    """
-    raise_if_from_handler(error)
-    last = (str(error).strip().splitlines() or [""])[-1]
-    name = type(error).__name__
-    return last if last.startswith(name) else f"{name}: {last}"
-
-
-@contextlib.contextmanager
-def _start_method_left_open() -> Iterator[None]:
-    """Unset the global start method after the block, if it was unset before.
-
-    Spawning a process sets it, and the user's own `set_start_method` would then raise.
-    """
-    unset = multiprocessing.get_start_method(allow_none=True) is None
-    try:
-        yield
-    finally:
-        if unset:
-            multiprocessing.set_start_method(None, force=True)
-
-
-def _script_problem(import_script: bool | None) -> str | None:
-    """Return why torch's spawned workers must not import the user's script, or None."""
-    # The benchmark may have been called from the top level of a module that is being imported.
-    for frame in frames():
-        file = frame.f_code.co_filename
-        imported = frame.f_globals.get("__name__") not in MAIN_NAMES
-        top = frame.f_code.co_name == "<module>" and file == frame.f_globals.get("__file__")
-        if top and imported and is_user_file(file):
-            return f"its workers could run {file}:{frame.f_lineno} again, as they import that file"
-    main = main_namespace()
-    name = getattr(main.get("__spec__"), "name", "")
-    if not main.get("__file__") or name.rpartition(".")[2] == "__main__":  # spawn imports neither
-        return None
-    script, refusal = choose_script(False if import_script is False else None)
-    if script is not None:
-        return None
-    guarded = refusal or import_script is False
-    why = "its top level must not run twice" if guarded else "it needs a `__main__` guard"
-    return f"its workers would run {main['__file__']} again: {why}"
-
-
-def _pickling_problem(parts: dict[str, Any]) -> str | None:
-    """Describe the first object in the parts that plain pickle cannot send, or return None.
-
-    `check_picklable` would not do, since a comment in the user's code can silence its findings.
-    """
-    for finding in report_of(find_causes(PlainRun(), parts)[:1], ()).findings:
-        place = f", {finding.filename}:{finding.lineno}" if finding.filename else ""
-        return f"it cannot pickle {finding.path} ({finding.kind}{place})"
-    return None
-
-
-def _loading_problem(parts: dict[str, Any], timeout: float) -> str | None:
-    """Try to unpickle the parts in a spawned process. Return what went wrong, or None.
-
-    torch's own loader cannot be left to find out. Its worker unpickles while it reads from a pipe.
-    If it dies partway through a large dataset, the trainer blocks on that pipe for good. The trial
-    process reads all of the bytes before it unpickles any.
-    """
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe(duplex=False)
-    process = context.Process(target=_try_unpickling, args=(AtSpawn(parts), theirs), daemon=True)
-    with ours, theirs:
-        process.start()
-        try:
-            wait([ours, process.sentinel], timeout)
-            problem = ours.recv() if ours.poll() else "the process died, or stalled"
-        finally:
-            process.kill()
-            process.join()
-    return f"its workers cannot load the dataset: {problem}" if problem else None
-
-
-def _try_unpickling(payload: bytes, answers: Any) -> None:
-    """In the trial process: unpickle the payload, and send back the error or None."""
-    try:
-        pickle.loads(payload)
-    except Exception as error:
-        answers.send(one_line(error))
-    else:
-        answers.send(None)

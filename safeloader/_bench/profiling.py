@@ -20,6 +20,7 @@ call `_pause` first and set `_resumed` last, or that cost would be charged to th
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
 import os
@@ -36,9 +37,9 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from safeloader._bench.streams import OurStream
 from safeloader._inspection.graph import class_attribute
 from safeloader._interrupts import with_setting
-from safeloader._loader.dataloader import DataLoader
 from safeloader._user_code import Line, is_user_file, namespace_of, unwrapped
 
 _LEAST_SHOWN = 0.01  # the smallest share of a sample's time that is printed
@@ -143,26 +144,21 @@ def profile_samples(dataset: Any, arguments: dict[str, Any], seconds: float) -> 
     torch is limited to one thread, as it is in a worker. The first batch is not timed, since it
     pays for imports and for opening files.
     """
-    on_host: dict[str, Any] = {"fetch_threads": 1, "device": None, "pin_memory": False}
-    with DataLoader(dataset, **arguments | on_host) as loader:
-        return with_setting(
-            torch.set_num_threads, torch.get_num_threads(), 1, _trace, loader, seconds
-        )
+    on_host = arguments | {"fetch_threads": 1, "device": None, "pin_memory": False}
+    with contextlib.ExitStack() as undo:
+        stream = undo.enter_context(contextlib.closing(OurStream(dataset, **on_host)))
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)
+        stream.pull()
+        untimed, deadline, tracer = stream.samples, time.perf_counter() + seconds, Tracer()
+        with_setting(sys.settrace, sys.gettrace(), tracer.on_call, _pull_until, stream, deadline)
+        return summarise(tracer, max(1, stream.samples - untimed))
 
 
-def _trace(loader: DataLoader[Any], seconds: float) -> Profile:
-    sizes = _batch_sizes(loader)
-    next(sizes)
-    tracer, deadline = Tracer(), time.perf_counter() + seconds
-
-    def read() -> int:
-        samples = next(sizes)
-        while time.perf_counter() < deadline:
-            samples += next(sizes)
-        return samples
-
-    samples = with_setting(sys.settrace, sys.gettrace(), tracer.on_call, read)
-    return summarise(tracer, max(1, samples))
+def _pull_until(stream: OurStream, deadline: float) -> None:
+    stream.pull()
+    while time.perf_counter() < deadline:
+        stream.pull()
 
 
 def summarise(tracer: Tracer, samples: int) -> Profile:
@@ -188,17 +184,6 @@ def summarise(tracer: Tracer, samples: int) -> Profile:
     return Profile(
         samples, total / samples, tuple(lines), pipelines, sum(decoding.values()) / total
     )
-
-
-def _batch_sizes(loader: DataLoader[Any]) -> Iterator[int]:
-    """Read batches without end, through any number of epochs, and yield the size of each."""
-    while True:
-        counted = None
-        for _ in loader:
-            before, counted = counted or 0, loader.stats().samples
-            yield counted - before
-        if counted is None:
-            raise ValueError("an epoch had no batch")
 
 
 # ---- The tracer ----

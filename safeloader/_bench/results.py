@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import importlib.util
 import io
+import json
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -77,7 +78,7 @@ class BenchmarkResult:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the result as dicts, lists and plain values, ready for JSON."""
-        return {"version": 1, **asdict(self, dict_factory=_with_lists)}
+        return {"version": 1, **json.loads(json.dumps(asdict(self)))}
 
     def plot(self, file: str | os.PathLike[str]) -> None:
         """Draw the rows. The file's suffix chooses the format, such as .png, .svg or .pdf.
@@ -86,8 +87,8 @@ class BenchmarkResult:
             ModuleNotFoundError: matplotlib is not installed.
             ValueError, FileNotFoundError: The suffix names no format, or the folder is missing.
         """
-        title = f"Recommended: num_workers={self.recommended}\n{self._conditions()}"
-        _draw(self.rows, self.recommended, self.step_ms, title, file)
+        check_plot_file(file)
+        _draw(self).savefig(file)
 
     def _conditions(self) -> str:
         """Describe the run, as in "2 usable CPUs, batches of 32, no training step"."""
@@ -103,35 +104,23 @@ class BenchmarkResult:
         from rich.console import Console
         from rich.table import Column, Table
 
-        columns = [Column(heading, justify="right") for heading in _HEADINGS]
+        columns = [Column(heading, justify="right") for heading in ("workers", *_COLUMNS)]
         table = Table("loader", *columns, "", box=None, pad_edge=False)
         for row in self.rows:
-            table.add_row(row.loader, *_cells(row), "<" if self._is_recommended(row) else "")
+            cells = ["failed"] if row.error else [show(row) for show in _COLUMNS.values()]
+            mark = "<" if self._is_recommended(row) else ""
+            table.add_row(row.loader, str(row.workers), *cells, mark)
         text = io.StringIO()
         Console(file=text, width=200, color_system=None, force_jupyter=False).print(table)
         return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Make a dict for `asdict` with lists in place of tuples, so that it equals its own JSON."""
-    return {name: list(value) if isinstance(value, tuple) else value for name, value in fields}
-
-
 # ---- One row ----
 
 
-OURS, AUTO, SHARED = "safeloader", "safeloader auto", "safeloader shared"  # values of `Row.loader`
-_HEADINGS = (
-    "workers",
-    "samples/s",
-    "spread",
-    "cold\nstart",
-    "later\nstart",
-    "median\nwait",
-    "p99\nwait",
-    "CPU\ncores",
-    "memory",
-)
+# The values of `Row.loader`.
+OURS, AUTO, SHARED = "safeloader", "safeloader auto", "safeloader shared"
+FORK, SPAWN = "torch fork", "torch spawn"
 
 
 @dataclass(frozen=True)
@@ -156,11 +145,6 @@ class Row:
     # The share of a batch's making that is spent waiting, as for storage. None for torch's loaders.
     waiting_share: float | None = None
 
-    def __str__(self) -> str:
-        figures = zip(_HEADINGS[1:], _cells(self)[1:], strict=True)
-        text = self.error or ", ".join(f"{' '.join(name.split())} {x}" for name, x in figures)
-        return f"{self.loader}, {workers_text(self.workers)}: {text}"
-
 
 def workers_text(count: int) -> str:
     return f"{count} worker{'' if count == 1 else 's'}"
@@ -176,21 +160,17 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * 1000:.{1 if seconds >= 0.001 else 2}f} ms"
 
 
-def _cells(row: Row) -> list[str]:
-    """Return the row's figures as text, in the order of `_HEADINGS`."""
-    if row.error:
-        return [str(row.workers), "failed", *[""] * (len(_HEADINGS) - 2)]
-    return [
-        str(row.workers),
-        format_rate(row.samples_per_second),
-        f"{row.spread / (row.samples_per_second or 1):.0%}",
-        format_seconds(row.cold_start_seconds),
-        format_seconds(row.later_start_seconds),
-        format_seconds(row.median_wait_seconds),
-        format_seconds(row.p99_wait_seconds),
-        f"{row.cpu_cores:.1f}",
-        format_bytes(row.memory_bytes),
-    ]
+# The heading of each figure in the table, and its text for a row.
+_COLUMNS: dict[str, Callable[[Row], str]] = {
+    "samples/s": lambda row: format_rate(row.samples_per_second),
+    "spread": lambda row: f"{row.spread / (row.samples_per_second or 1):.0%}",
+    "cold\nstart": lambda row: format_seconds(row.cold_start_seconds),
+    "later\nstart": lambda row: format_seconds(row.later_start_seconds),
+    "median\nwait": lambda row: format_seconds(row.median_wait_seconds),
+    "p99\nwait": lambda row: format_seconds(row.p99_wait_seconds),
+    "CPU\ncores": lambda row: f"{row.cpu_cores:.1f}",
+    "memory": lambda row: format_bytes(row.memory_bytes),
+}
 
 
 # ---- Advice ----
@@ -215,20 +195,11 @@ def recommend_workers(rows: Sequence[Row], step_ms: float) -> tuple[int, str]:
         reason = 'It is the count that num_workers="auto" chose.'
         return tuned.workers, reason + _remark_on_step(tuned, tuned, step_ms)
     best = max(ours, key=lambda row: row.samples_per_second)
-    chosen = next(row for row in ours if _shortfall(row, best) <= _noise(row, best))
-    rate = f"{format_rate(best.samples_per_second)} samples/s"
-    if len(ours) == 1:
-        reason = "It is the only count that was tried."
-    elif chosen is not best:
-        reason = (
-            f"It is {_shortfall(chosen, best):.0%} below the best ({rate} with "
-            f"{workers_text(best.workers)}), within the noise of {_noise(chosen, best):.0%}."
-        )
-    elif smaller := [_shortfall(row, best) for row in ours if row.workers < best.workers]:
-        reason = f"It is the fastest ({rate}), and fewer are at least {min(smaller):.0%} slower."
-    else:
-        reason = f"It is the fastest ({rate}), and the smallest count that was tried."
-
+    chosen = next(row for row in ours if _is_within_noise(row, best))
+    reason = (
+        f"It is the smallest count tried within noise ({_noise(chosen, best):.0%}) of the best "
+        f"rate, {format_rate(best.samples_per_second)} samples/s with {workers_text(best.workers)}."
+    )
     reason += _remark_on_step(chosen, best, step_ms)
     if chosen is ours[-1] and len(ours) > 1 and _share_stepping(chosen, step_ms) < _KEEPING_UP:
         reason += " No larger count was tried, and one may be faster."
@@ -287,16 +258,11 @@ def recommend_threads(
     if waiting < _MOSTLY_WAITING:
         return threads or 1, ""
     finding = f"Making a batch is {waiting:.0%} waiting, as for storage, and not computing."
-    if threads is None:
-        return 1, (
-            f"{finding} fetch_threads needs batches of a map-style dataset without "
-            "__getitems__, so try more workers than CPUs."
-        )
-    enough = threads / max(1 - waiting, 1 / _MOST_THREADS)  # to keep one CPU busy
+    enough = (threads or 1) / max(1 - waiting, 1 / _MOST_THREADS)  # to keep one CPU busy
     most = min(batch_size, _MOST_THREADS) if batch_size and batch_size > 1 else _MOST_THREADS
     wanted = min(most, 1 << math.ceil(math.log2(enough)))
-    if wanted <= threads:
-        return threads, f"{finding} More workers than CPUs may help."
+    if threads is None or wanted <= threads:
+        return threads or 1, f"{finding} More workers than CPUs may help."
     batches = " and batches of at least as many samples" if batch_size == 1 else ""
     return wanted, (
         f"{finding} Try fetch_threads={wanted}{batches}, if several threads may read the "
@@ -319,13 +285,12 @@ def advice_on_starting(rows: Sequence[Row], recommended: int) -> str:
     return limits.with_fix(findings)
 
 
-def _shortfall(row: Row, best: Row) -> float:
-    """Return how much slower the row is than the best, as a share of the best rate."""
-    return 1 - row.samples_per_second / (best.samples_per_second or 1) if row is not best else 0.0
+def _is_within_noise(row: Row, best: Row) -> bool:
+    return row.samples_per_second >= (1 - _noise(row, best)) * best.samples_per_second
 
 
 def _noise(row: Row, best: Row) -> float:
-    """Return the largest shortfall that the two rows' spreads could explain."""
+    """Return the share of the best rate by which the two rows' spreads could set them apart."""
     spread = math.hypot(row.spread, best.spread) / (best.samples_per_second or 1)
     return min(max(spread, _LEAST_NOISE), _MOST_NOISE)
 
@@ -333,13 +298,9 @@ def _noise(row: Row, best: Row) -> float:
 # ---- The plot ----
 
 
-_COLOURS = {
-    OURS: "#0072b2",
-    AUTO: "#cc79a7",
-    SHARED: "#56b4e9",
-    "torch fork": "#555555",
-    "torch spawn": "#e69f00",
-}
+# Colours that stay apart for colour-blind readers, and a marker, for each loader.
+_COLOURS = {OURS: "#0072b2", AUTO: "#cc79a7", SHARED: "#56b4e9", FORK: "#555555", SPAWN: "#e69f00"}
+_MARKERS = {OURS: "o", AUTO: "D", SHARED: "v", FORK: "s", SPAWN: "^"}
 _PANELS: dict[str, Callable[[Row], float]] = {
     "Samples per second, with spread": lambda row: row.samples_per_second,
     "99th-percentile wait (ms)": lambda row: 1000 * row.p99_wait_seconds,
@@ -362,36 +323,28 @@ def check_plot_file(file: str | os.PathLike[str]) -> None:
         raise FileNotFoundError(f"There is no folder {path.parent}. Fix: make it first.")
 
 
-def _draw(
-    rows: Sequence[Row], recommended: int, step_ms: float, title: str, file: str | os.PathLike[str]
-) -> None:
-    """Save a plot with one panel for each figure, against the worker count.
+def _draw(result: BenchmarkResult) -> Any:
+    """Return a figure with one panel for each of `_PANELS`, against the worker count.
 
     pyplot is not used, so the caller's own figures and back end are left alone.
     """
-    check_plot_file(file)
     from matplotlib.figure import Figure
 
-    counts = sorted({row.workers for row in rows})
-    measured = [row for row in rows if not row.error]
+    counts = sorted({row.workers for row in result.rows})
+    measured = [row for row in result.rows if not row.error]
     figure = Figure(figsize=(11, 6.5), dpi=120, layout="constrained")
     for at, (heading, value) in enumerate(_PANELS.items()):
         axes = figure.add_subplot(2, 3, at + 1, xlabel="workers")
-        for name, marker in zip(_COLOURS, "oDvs^", strict=True):
+        for name, colour in _COLOURS.items():
             if line := [row for row in measured if row.loader == name]:
-                axes.errorbar(
-                    [counts.index(row.workers) for row in line],
-                    [value(row) for row in line],
-                    [row.spread for row in line] if at == 0 else None,
-                    label=name,
-                    color=_COLOURS[name],
-                    marker=marker,
-                    capsize=3,
-                )
-        if at == 0 and step_ms:
-            needed = _needed_rate(measured[0], step_ms)
+                places = [counts.index(row.workers) for row in line]
+                spreads = [row.spread for row in line] if at == 0 else None
+                style: Any = {"color": colour, "marker": _MARKERS[name], "capsize": 3}
+                axes.errorbar(places, [value(row) for row in line], spreads, label=name, **style)
+        if at == 0 and result.step_ms:
+            needed = _needed_rate(measured[0], result.step_ms)
             axes.axhline(needed, color="#d55e00", ls="--", label="the rate that training needs")
-        axes.axvline(counts.index(recommended), color="#009e73", ls=":", label="recommended")
+        axes.axvline(counts.index(result.recommended), color="#009e73", ls=":", label="recommended")
         axes.set_title(heading, fontsize=11)
         axes.set_xticks(range(len(counts)), [str(count) for count in counts])
         values = [value(row) for row in measured]
@@ -403,8 +356,8 @@ def _draw(
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    figure.suptitle(title)
-    figure.savefig(file)
+    figure.suptitle(f"Recommended: num_workers={result.recommended}\n{result._conditions()}")
+    return figure
 
 
 # ---- Optional libraries ----

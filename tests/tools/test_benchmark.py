@@ -15,7 +15,7 @@ from programs import run_script, write
 from torch.utils import data
 
 import safeloader
-from safeloader._bench import benchmark, measuring
+from safeloader._bench import benchmark, measuring, obstacles
 
 pytestmark = pytest.mark.slow
 
@@ -119,10 +119,10 @@ class Once(data.IterableDataset):
 @pytest.mark.parametrize(
     ("subject", "options", "kind", "words"),
     [
-        ([], {"shuffle": True}, ValueError, "is empty"),
+        ([], {}, ValueError, "gives no batch"),
         ([1], {"batch_size": 2, "drop_last": True}, ValueError, "gives no batch"),
         (Once(0), {}, ValueError, "gives no batch"),
-        (Once(2), {}, ValueError, "in a later epoch"),
+        (Once(2), {}, ValueError, "no batch in epoch 2"),
         ("data.py:train", {}, TypeError, "not a str"),
         (iter([1]), {}, TypeError, "not a list_iterator"),
         ([1], {"sampler": iter([0])}, TypeError, "would use up"),
@@ -134,13 +134,19 @@ class Once(data.IterableDataset):
         ([1], {"seconds": math.inf}, ValueError, "seconds=inf"),
         ([1], {"step_ms": "5"}, TypeError, "step_ms='5'"),
         ([1], {"num_workers": 2}, TypeError, "chooses num_workers"),
-        ([1], {"batchsize": 2}, TypeError, "'batchsize' is not an argument"),
         (data.DataLoader([1], batch_sampler=[[0]]), {"batch_size": 2}, ValueError, "of its own"),
     ],
 )
 def test_bad_calls(subject, options, kind, words):
     with pytest.raises(kind, match=f"{words}.* Fix: "):
         quick(subject, **options)
+
+
+def test_the_loader_checks_its_own_arguments():
+    with pytest.raises(TypeError, match="batchsize"):
+        quick([1], batchsize=2)
+    with pytest.raises(ValueError, match="num_samples=0"):
+        quick([], shuffle=True)
 
 
 def test_an_error_in_the_dataset_is_raised_and_leaves_no_worker():
@@ -170,12 +176,12 @@ def test_a_script_that_spawn_must_not_run_again(monkeypatch, tmp_path):
     main = types.ModuleType("__main__")
     main.__file__ = str(script)
     monkeypatch.setitem(sys.modules, "__main__", main)
-    assert "needs a `__main__` guard" in benchmark.obstacle("spawn", [1], {}, 60)
+    assert "under a `__main__` guard" in obstacles.obstacle("spawn", [1], {}, 60)
 
 
 COMPARISON = """
 import multiprocessing, os, psutil, sys, torch, safeloader
-from safeloader._bench.benchmark import obstacle
+from safeloader._bench.obstacles import obstacle
 
 class Pids(torch.utils.data.Dataset):
     def __len__(self):

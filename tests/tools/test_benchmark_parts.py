@@ -14,16 +14,11 @@ from cudasim import needs_gpu
 from torch.utils import data
 
 import safeloader
-from safeloader._bench.benchmark import Settings, obstacle
-from safeloader._bench.measuring import (
-    OurStream,
-    Stream,
-    TorchStream,
-    large_arrays,
-    run_round,
-    touch,
-)
+from safeloader._bench.benchmark import Settings
+from safeloader._bench.measuring import run_round
+from safeloader._bench.obstacles import obstacle
 from safeloader._bench.results import Row, advice_on_starting, recommend_threads, recommend_workers
+from safeloader._bench.streams import OurStream, TorchStream, large_arrays, touch
 
 
 @pytest.mark.parametrize(
@@ -46,9 +41,9 @@ def rows(rates, spread=0.0):
 @pytest.mark.parametrize(
     ("measured", "step_ms", "count", "words"),
     [
-        (rows({0: 50, 2: 97, 4: 100}), 0, 2, "3% below the best (100 samples/s with 4 workers)"),
-        (rows({0: 50, 2: 90, 4: 100, 8: 70}), 0, 4, "at least 10% slower"),
-        (rows({0: 50, 2: 90, 4: 100}, spread=8), 0, 2, "noise of 11%"),
+        (rows({0: 50, 2: 97, 4: 100}), 0, 2, "best rate, 100 samples/s with 4 workers"),
+        (rows({0: 50, 2: 90, 4: 100, 8: 70}), 0, 4, "within noise (5%)"),
+        (rows({0: 50, 2: 90, 4: 100}, spread=8), 0, 2, "within noise (11%)"),
         (rows({0: 50, 2: 100}, spread=60), 0, 2, "unsteady"),
         (rows({0: 50, 2: 100}), 0, 2, "No larger count"),
         (rows({0: 50, 2: 98}), 10, 2, "keeps up"),
@@ -57,7 +52,7 @@ def rows(rates, spread=0.0):
         (rows({2: 88, 4: 91}), 10, 2, "With 4 workers, loading keeps up"),
         ([Row("safeloader auto", 3, 100, 0, 40, 10)], 10, 3, "would still wait 30.0 ms"),
         (rows({0: 100, 2: 50}), 0, 0, "smallest count"),
-        ([*rows({2: 1}), Row("torch fork", 1, 100)], 0, 2, "only count"),
+        ([*rows({2: 1}), Row("torch fork", 1, 100)], 0, 2, "1 samples/s with 2 workers"),
         ([Row("safeloader auto", 3, 100)], 0, 3, '"auto" chose'),
     ],
 )
@@ -79,7 +74,7 @@ def test_recommendation(measured, step_ms, count, words):
         (0.7, 4, 64, 16, "fetch_threads=16"),
         (0.93, 1, 1, 16, "batches of at least as many samples"),
         (0.93, 16, 16, 16, "More workers than CPUs"),
-        (0.93, None, 64, 1, "more workers than CPUs"),
+        (0.93, None, 64, 1, "More workers than CPUs"),
     ],
 )
 def test_threads_are_recommended_where_batches_wait(waiting, threads, batch_size, wanted, words):
@@ -106,7 +101,6 @@ def test_result_as_text_and_json(result):
         "A note.",
         "Recommended: num_workers=2. Because.",
     ]
-    assert str(result.rows[0]).startswith("safeloader, 0 workers: samples/s 1,500, spread 0%")
     plain = result.to_dict()
     assert json.loads(json.dumps(plain)) == plain and plain["version"] == 1
     assert " ".join(plain).startswith(
@@ -202,16 +196,16 @@ def test_samples_are_counted_whatever_a_batch_is(kind, dataset, arguments, count
 
 
 def test_a_round_ends_on_a_whole_burst_unless_an_epoch_begins():
-    stream = Stream([(2, None)] * 6)
+    stream = OurStream(range(6))
     stream.pull()
-    assert run_round(stream, 0, burst=4).samples == 8
-    assert run_round(stream, 0, burst=4).samples == 4
+    assert len(run_round(stream, 0, burst=4)) == 4
+    assert len(run_round(stream, 0, burst=4)) == 2
 
 
 def test_the_step_is_no_part_of_a_wait():
-    began = time.perf_counter()
-    one = run_round(Stream([(1, None)]), 0, burst=1, step=0.05)
-    assert sum(one.waits) + 0.04 < one.seconds <= time.perf_counter() - began
+    stream, began = OurStream(range(6)), time.perf_counter()
+    [wait] = run_round(stream, 0, burst=1, step=0.05)
+    assert wait + 0.04 < time.perf_counter() - began
 
 
 class Fixed(data.DataLoader):
