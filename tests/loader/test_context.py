@@ -285,13 +285,13 @@ def test_ordinary_processes_without_a_script(tmp_path):
 
         class Doubler(context.Process):
             def __init__(self, tasks, results, table):
-                super().__init__(name="doubler")
+                super().__init__(name="doubler", args=[2])
                 self.tasks, self.results, self.table = tasks, results, table
 
             def run(self):
                 point = self.tasks.get()
                 self.table[self.name] = point.x
-                self.results.put(type(point)(2 * point.x))
+                self.results.put(type(point)(self._args[0] * point.x))
                 self.tasks.task_done()
                 raise SystemExit(3)
 

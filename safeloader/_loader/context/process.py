@@ -16,7 +16,6 @@ from __future__ import annotations
 import functools
 import gc
 import signal
-from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.context import SpawnContext
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +29,8 @@ if TYPE_CHECKING:
 
 # torch's workers handle SIGTERM themselves, and it is how any process is terminated.
 _FOLLOWED = signals.NOTICES - {signal.SIGTERM}
+_BASE_ATTRIBUTES = frozenset(vars(FreshProcess()))
+_CALL = "_target", "_args", "_kwargs"  # those of the base attributes that travel with the job
 
 
 class Process(FreshProcess):
@@ -42,39 +43,20 @@ class Process(FreshProcess):
     blocked_at_start = FreshProcess.blocked_at_start | _FOLLOWED
     _payload: SpawnPayload | None = None
 
-    def __init__(
-        self,
-        group: None = None,
-        target: Callable[..., object] | None = None,
-        name: str | None = None,
-        args: Iterable[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-        *,
-        daemon: bool | None = None,
-    ) -> None:
-        super().__init__(group, name=name, daemon=daemon)
-        self._call = Call(target, tuple(args), dict(kwargs or {}))
-
     def start(self) -> None:
         if self.pid is not None:
             raise AssertionError("cannot start a process twice")
         from safeloader._loader.context.jobs import store_job
 
-        inherited = {*_BASE_ATTRIBUTES, "_call", "_payload"}
+        inherited = {*_BASE_ATTRIBUTES, "_payload"}
         own = {name: value for name, value in vars(self).items() if name not in inherited}
-        self._payload = store_job(Job(type(self), own, self._call))
+        call = Call(*(vars(self)[name] for name in _CALL))
+        self._payload = store_job(Job(type(self), own, call))
         try:
             super().start()
         except BaseException:
             self._payload = None
             raise
-        del self._call
-
-    def run(self) -> None:
-        target, args, kwargs = self._call
-        del self._call
-        if target is not None:
-            target(*args, **kwargs)
 
     def join(self, timeout: float | None = None) -> None:
         super().join(timeout)
@@ -86,9 +68,9 @@ class Process(FreshProcess):
         self._payload = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._payload is None or "_call" not in vars(self):
+        if self._payload is None or self.pid is not None:
             raise TypeError("a process cannot be pickled")
-        state = {name: vars(self)[name] for name in _BASE_ATTRIBUTES}
+        state = {name: vars(self)[name] for name in _BASE_ATTRIBUTES.difference(_CALL)}
         state["_survived"] = signals.survived() if self._payload.is_for_worker else None
         return _blank, (), {**state, "_handles": self._payload.handles}
 
@@ -115,16 +97,13 @@ class _Starting(FreshProcess):
         cls, attributes, call = receive(*vars(self).pop("_handles"))
         process: Any = self
         process.__class__ = cls
-        vars(process).update(attributes, _call=call)
+        vars(process).update(zip(_CALL, call, strict=True), **attributes)
         del attributes, call
         process.run()
 
 
 def _blank() -> _Starting:
     return object.__new__(_Starting)
-
-
-_BASE_ATTRIBUTES = frozenset(vars(FreshProcess()))
 
 
 class Context(SpawnContext):
