@@ -17,8 +17,6 @@ command on the stack, and its lines must be seen. That is why the commands are i
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -104,13 +102,9 @@ def _add_run(subparsers: Any) -> None:
     for flag, accepts in _FLAGS.items():
         if accepts.switch:
             add(flag, action=argparse.BooleanOptionalAction, help=accepts.help)
-        elif accepts.choices:
-            add(flag, choices=accepts.choices, help=accepts.help)
-        elif accepts.least is not None:
-            count = _positive_count if accepts.least else _count
-            add(flag, type=count, metavar="N", help=accepts.help)
         else:
-            add(flag, type=_name_or_number, help=accepts.help)
+            choices, metavar = accepts.choices or None, None if accepts.least is None else "N"
+            add(flag, type=_name_or_number, choices=choices, metavar=metavar, help=accepts.help)
     parser.set_defaults(run=subcommands.run)
 
 
@@ -133,20 +127,15 @@ def split_run_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str]]
 def _add_check(subparsers: Any) -> None:
     summary = "find what cannot be sent to a spawned worker"
     parser = subparsers.add_parser("check", help=summary, description=summary.capitalize())
-    parser.add_argument("target", metavar="TARGET", nargs="+", help=_TARGET_HELP)
-    parser.add_argument(
+    add = parser.add_argument
+    add("target", metavar="TARGET", nargs="+", help=_TARGET_HELP)
+    add(
         "--pickler",
         choices=PICKLERS,
         default="pickle",
         help="pickle: what torch's spawn loader can send (default); safeloader: what ours can",
     )
-    parser.add_argument(
-        "--probe",
-        type=_sample_count,
-        default=0,
-        metavar="N",
-        help="also load the dataset in a real worker, and compare N samples",
-    )
+    add("--probe", type=_count(0), default=0, metavar="N", help="compare N samples with a worker's")
     output = parser.add_mutually_exclusive_group()
     output.add_argument(
         "--format",
@@ -166,55 +155,25 @@ def _add_bench(subparsers: Any) -> None:
     add("target", metavar="TARGET", help=_TARGET_HELP)
     add(
         "--workers",
-        type=_counts_or_auto,
+        type=lambda text: [_workers(word.strip()) for word in text.split(",")],
         metavar="N,N,...",
         help="the counts to try, or auto (default: 0 and the powers of two up to the usable CPUs)",
     )
-    add("--seconds", type=_duration, default=3.0, help="time each count for this long (default: 3)")
-    add(
-        "--step-ms",
-        type=_pause,
-        default=0.0,
-        metavar="MS",
-        help="pause after each batch, in place of a training step",
-    )
-    add(
-        "--loader",
-        type=_positive_count,
-        metavar="N",
-        help="with a script, measure the Nth loader that it iterates (default: 1)",
-    )
+    add("--seconds", type=float, help="time each count for this long (default: 3)")
+    add("--step-ms", type=float, metavar="MS", help="pause after each batch, as training would")
+    add("--loader", type=_count(1), metavar="N", help="measure the Nth loader that a script uses")
     add("--compare", action="store_true", help="also measure torch's fork and spawn loaders")
     add("--profile", action="store_true", help="time each line of yours, and each transform")
     add("--device", help="include the transfer to this device, such as cuda or auto")
-    add("--batch-size", type=_positive_count, metavar="N", help="default: the loader's, or else 1")
-    add("--fetch-threads", type=_positive_count, metavar="N", help="default: the loader's, or 1")
+    add("--batch-size", type=_count(1), metavar="N", help="default: the loader's, or else 1")
+    add("--fetch-threads", type=_count(1), metavar="N", help="default: the loader's, or 1")
     add("--json", action="store_true", help="print the result as JSON")
     # Made absolute at once, since the target may change the working directory.
-    add(
-        "--plot",
-        type=os.path.abspath,
-        metavar="FILE",
-        help="also draw the result, in a .png, .svg or .pdf file",
-    )
+    add("--plot", type=os.path.abspath, metavar="FILE", help="also draw a .png, .svg or .pdf file")
     parser.set_defaults(run=subcommands.bench)
 
 
 # ---- The types of the options ----
-
-
-def _checked(
-    parse: Callable[[str], Any], expected: str, accepts: Callable[[Any], object]
-) -> Callable[[str], Any]:
-    """Make the type of an option. `expected` describes its values in the error."""
-
-    def convert(text: str) -> Any:
-        with contextlib.suppress(ValueError):
-            if accepts(value := parse(text)):
-                return value
-        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
-
-    return convert
 
 
 def _name_or_number(text: str) -> str | int:
@@ -222,18 +181,16 @@ def _name_or_number(text: str) -> str | int:
     return int(text) if text.isdecimal() else text
 
 
-def _is_count_or_auto(value: str | int) -> bool:
-    return value == "auto" or isinstance(value, int)
+def _count(least: int, or_auto: bool = False) -> Callable[[str], str | int]:
+    """Make the type of an option that takes a whole number."""
+
+    def convert(text: str) -> str | int:
+        if (text.isdecimal() and int(text) >= least) or (or_auto and text == "auto"):
+            return _name_or_number(text)
+        expected = f"a whole number, {least} or more{', or auto' if or_auto else ''}"
+        raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")
+
+    return convert
 
 
-_count = _checked(int, "a whole number, 0 or more", lambda number: number >= 0)
-_sample_count = _checked(int, "a number of samples", lambda number: number >= 0)
-_positive_count = _checked(int, "a whole number above 0", lambda number: number > 0)
-_duration = _checked(float, "a number above 0", lambda number: 0 < number < math.inf)
-_pause = _checked(float, "a number, 0 or more", lambda number: 0 <= number < math.inf)
-_workers = _checked(_name_or_number, "a whole number, 0 or more, or auto", _is_count_or_auto)
-_counts_or_auto = _checked(
-    lambda text: [_name_or_number(word.strip()) for word in text.split(",")],
-    "worker counts such as 0,2,4",
-    lambda counts: all(map(_is_count_or_auto, counts)),
-)
+_workers = _count(0, or_auto=True)

@@ -16,6 +16,7 @@ describes the folder through which the result goes back.
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import pickle
@@ -114,11 +115,10 @@ class _Capture(interception.Listener):
     def _report_unused(self) -> None:
         """At exit, run the command on the loaders that were built and never iterated."""
         error = getattr(sys, "last_value", None)
-        if self._runner is None and self._claim("unused"):
-            refusal = error if isinstance(error, PicklabilityError) else None
-            if error is None or refusal:
-                order = [*self._order.values()]
-                self._report("unused", Captured(self._loaders, None, refusal, order))
+        refusal = error if isinstance(error, PicklabilityError) else None
+        name = "refused" if refusal else "unused"
+        if self._runner is None and (refusal or error is None) and self._claim(name):
+            self._report(name, Captured(self._loaders, None, refusal, [*self._order.values()]))
 
     def _claim(self, name: str) -> bool:
         """Try to win the right to run the command, by creating the report's file.
@@ -138,22 +138,16 @@ class _Capture(interception.Listener):
         interception.remove(self)
         for variable in (launcher.SETTINGS_VARIABLE, launcher.FOLDER_VARIABLE):
             os.environ.pop(variable, None)
-        options = self._options
-        options.target = captured
-        flush_output()  # before the redirection, or the script's own output would join the report
-        with open(self._folder / name, "w", encoding="utf-8") as file:
-            os.dup2(file.fileno(), 1)
-        with open(1, "w", encoding="utf-8", closefd=False) as out, contextlib.redirect_stdout(out):
-            sys.stderr = sys.__stderr__  # the script may have sent it to a log
+        self._options.target = captured
+        sys.stderr = sys.__stderr__  # the script may have sent it to a log
+        flush_output()
+        with contextlib.redirect_stdout(io.StringIO()) as output:
             try:
-                status = exit_status(lambda: options.run(options))
+                status = exit_status(lambda: self._options.run(self._options))
             except Exception:
                 traceback.print_exc()
                 status = 2
-        os.dup2(2, 1)
-        # The status is written last, since it tells the launcher that the report is complete.
-        refused = "-refused" if captured.refusal else ""
-        (self._folder / f"{name}{refused}-status").write_text(str(status))
+        (self._folder / name).write_text(json.dumps([status, output.getvalue()]))
 
     def _stop(self) -> NoReturn:
         """End every process of the script at once.

@@ -10,12 +10,12 @@ differs, and any process that it starts inherits that, such as the ranks under `
 That is all that `safeloader run` needs. `check --` and `bench --` also need an answer, from
 whichever process first iterates a loader. It comes through a temporary folder:
 
-    options                 the parsed command line, pickled
-    running                 every process of the script ends itself when this file is removed
-    iterated                the command's output. The process that creates this runs the command.
-    iterated-status         its exit status. It is written last, so the output is then complete.
-    unused, unused-status   the same, from a process that built loaders and exited without using any
-    unused-refused-status   in place of unused-status, if a `PicklabilityError` ended that process
+    options    the parsed command line, pickled
+    running    every process of the script ends itself when this file is removed
+    iterated   the command's exit status and output, as JSON. The file is empty while the command
+               runs, in the process that has created it.
+    unused     the same, from a process that built loaders and exited without iterating any
+    refused    in place of `unused`, if a `PicklabilityError` ended that process
 
 The script's own exit status cannot carry the answer, since a launcher in between may change it.
 """
@@ -60,13 +60,9 @@ def command_for(words: Sequence[str]) -> list[str]:
     name = words[0]
     if name.startswith("-m") or _is_python(Path(name)):
         return [sys.executable, *_interpreter_flags(), *words]
-    beside_python = os.path.dirname(sys.executable)
-    here = os.path.join(os.curdir, name)
-    if (
-        program := shutil.which(here)
-        or shutil.which(name)
-        or shutil.which(name, path=beside_python)
-    ):
+    folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
+    here = shutil.which(os.path.join(os.curdir, name))
+    if program := here or shutil.which(name, path=os.pathsep.join(folders)):
         return [program, *words[1:]]
     if os.path.isfile(name):
         raise not_a_program(name)
@@ -144,12 +140,12 @@ def run_in_script(options: argparse.Namespace, words: Sequence[str]) -> int:
         code = _run_script(command, folder)
         # In order of preference. If the script failed for its own reasons, that is the news, and a
         # report on its unused loaders would hide it.
-        reports = ["iterated", "unused-refused", *(["unused"] if code == 0 else [])]
-        for report in reports:
-            if (status := folder / f"{report}-status").exists():
-                if text := (folder / report.partition("-")[0]).read_text(encoding="utf-8"):
+        for report in ["iterated", "refused", *(["unused"] if code == 0 else [])]:
+            with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):  # absent, or cut off
+                status, text = json.loads((folder / report).read_bytes())
+                if text:
                     print_result(text.removesuffix("\n"))
-                return int(status.read_text())
+                return int(status)
     number = getattr(options, "loader", None)
     wanted = f"loader number {number}" if number else "a DataLoader"
     if code:

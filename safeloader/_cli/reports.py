@@ -84,7 +84,7 @@ def _likely_reason() -> str:
             'runtime_env={"worker_process_setup_hook": "safeloader.install"} to ray.init.'
         )
     return (
-        "Either it iterated no DataLoader, or it did so out of this command's reach: on a cluster, "
-        "or in a Python that was started with -E, -I or another PYTHONPATH. Fix: call "
+        "If it iterated a DataLoader, it did so out of this command's reach: on a cluster, or in a "
+        "Python that was started with -E, -I or another PYTHONPATH. Fix: in that case, call "
         "safeloader.install() in the process that trains."
     )

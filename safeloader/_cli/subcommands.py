@@ -18,15 +18,11 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from safeloader._cli import launcher, target
 from safeloader._cli.target import BadCall
+from safeloader._engine.arguments import ARGUMENTS
 from safeloader._errors import PicklabilityError
-
-if TYPE_CHECKING:
-    from safeloader._bench.results import BenchmarkResult
 
 # ---- safeloader run ----
 
@@ -36,12 +32,11 @@ _NOT_OPTIONS = {"command", "run", "quiet", "words"}  # parsed, but not arguments
 
 def run(options: argparse.Namespace) -> int:
     """Replace this process with the user's program, which then gets signals and exits as usual."""
-    command = launcher.command_for(options.words)
     given = {name: value for name, value in vars(options).items() if name not in _NOT_OPTIONS}
-    if "device" in given:
-        from safeloader._device import resolve_device
-
-        _check_ahead(resolve_device, given["device"])
+    with target.blaming("an option"):
+        for name in given.keys() & ARGUMENTS:
+            ARGUMENTS[name].check(name, given[name])
+    command = launcher.command_for(options.words)
     environment = launcher.environment_to_run(given, options.quiet)
     if sys.platform == "win32":  # there, exec starts another process and does not wait for it
         for number in (signal.SIGINT, signal.SIGBREAK):
@@ -55,62 +50,53 @@ def run(options: argparse.Namespace) -> int:
             raise launcher.not_a_program(command[0]) from error
 
 
-def _check_ahead(check: Callable[..., object], *arguments: object) -> None:
-    """Call a function that checks an option, and raise `BadCall` now for a fault that it finds."""
-    try:
-        check(*arguments)
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        raise BadCall(str(error)) from error
-
-
 # ---- safeloader bench ----
+
+
+_NOT_ARGUMENTS = {"command", "run", "target", "loader", "json", "plot"}  # of `benchmark`
 
 
 def bench(options: argparse.Namespace) -> int:
     """Measure the target and print the result. Returns 1 if it cannot be sent to workers."""
-    from safeloader._bench.results import check_plot_file, require
-    from safeloader._device import resolve_device
+    from safeloader._bench.benchmark import benchmark
+    from safeloader._bench.results import check_plot_file
 
-    plot = options.plot
-    _check_ahead(require, "psutil", "rich", *(["matplotlib"] if plot else []))
-    _check_ahead(resolve_device, options.device)
-    if plot:
-        _check_ahead(check_plot_file, plot)
+    if options.plot:
+        with target.blaming("--plot"):
+            check_plot_file(options.plot)
+    given = {k: v for k, v in vars(options).items() if k not in _NOT_ARGUMENTS and v is not None}
     try:
-        with target.output_aside():
-            result = _measure(options)
+        with target.output_aside(), target.blaming("the benchmark"):
+            subject, notes = _subject(options.target, options.loader)
+            result = benchmark(subject, **given)
     except PicklabilityError as error:
         print(error, file=sys.stderr)
         return 1
-    text = json.dumps(result.to_dict(), indent=2) if options.json else str(result)
-    target.print_result(text)
-    if plot:
-        with target.blaming(f"drawing {plot}"):
-            result.plot(plot)
+    result = dataclasses.replace(result, notes=(*result.notes, *notes))
+    target.print_result(json.dumps(result.to_dict(), indent=2) if options.json else str(result))
+    if options.plot:
+        with target.blaming("--plot"):
+            result.plot(options.plot)
     return 0
 
 
-def _measure(options: argparse.Namespace) -> BenchmarkResult:
-    """Load the target, and call `benchmark` with the options that were given."""
-    from safeloader._bench.benchmark import benchmark
-
-    is_script = isinstance(options.target, target.Captured)
-    if options.loader and not is_script:
-        raise BadCall(
-            f"--loader chooses among a script's loaders, and {options.target} names only one. "
-            "Fix: leave it out, or give `-- script.py` in place of the TARGET"
-        )
-    subject, notes = target.load_target(options.target), []
-    if is_script:
-        number, text = len(options.target.order), options.target.order[-1]
-        print(f"safeloader: measuring {text}", file=sys.stderr)
-        notes.append(
-            f"Measured {text}, number {number} among those that the script iterates. "
-            f"For the next one, pass --loader {number + 1}."
-        )
-    own = ("workers", "seconds", "step_ms", "compare", "profile")
-    names = (*own, "device", "batch_size", "fetch_threads")
-    given = {name: value for name in names if (value := getattr(options, name)) is not None}
-    with target.blaming("the benchmark"):
-        result = benchmark(subject, **given)
-    return dataclasses.replace(result, notes=(*result.notes, *notes))
+def _subject(source: str | target.Captured, number: int | None) -> tuple[object, list[str]]:
+    """Return the dataset or loader to measure, and notes on it. `number` is that of --loader."""
+    if isinstance(source, str):
+        if number:
+            raise BadCall(
+                f"--loader chooses among a script's loaders, and {source} names only one. "
+                "Fix: leave it out, or give `-- script.py` in place of the TARGET"
+            )
+        return target.load_target(source), []
+    if source.refusal:
+        raise source.refusal
+    number = number or 1
+    if source.iterated is None:
+        listed = "; ".join(f"{at} is {text}" for at, text in enumerate(source.order, 1)) or "none"
+        raise BadCall(f"the script never iterated loader number {number}. It iterated: {listed}")
+    print(f"safeloader: measuring {source.order[-1]}", file=sys.stderr)
+    return source.iterated, [
+        f"Measured {source.order[-1]}, number {number} among those that the script iterates. "
+        f"For the next one, pass --loader {number + 1}."
+    ]

@@ -33,7 +33,6 @@ from safeloader._process.startup import is_worker
 
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 _MOST_ENTRIES = 10
-_MOST_NAMES = 3  # of datasets, in an entry's title
 
 
 class _Totals(NamedTuple):
@@ -53,9 +52,9 @@ class _Totals(NamedTuple):
 class Entry:
     """One entry of the summary: the loaders from the same lines, and those rebuilt from them."""
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, kind: str) -> None:
         self.lines = place.splitlines()  # that built the loaders, innermost first
-        self._kind = ""  # such as "torch's DataLoader"
+        self._kind = kind  # such as "torch's DataLoader"
         self._datasets: dict[str, None] = {}  # the names of their classes, in order
         self._loaders = self._epochs = 0
         # The loaders that are alive, each with its `_shape`.
@@ -70,7 +69,6 @@ class Entry:
         self.seen[state] = shape
         self._loaders += 1
         self._verifications += [state.verification] if state.options.verify else []
-        self._kind = self._kind or describe(loader)
         if isinstance(loader, data.DataLoader):
             self._datasets[type(loader.dataset).__name__] = None
 
@@ -94,8 +92,7 @@ class Entry:
 
     def text(self, place: str) -> str:
         """This entry's title, its longest epoch's stats, and the times of all its epochs."""
-        names = [*self._datasets][:_MOST_NAMES] + ["..."] * (len(self._datasets) > _MOST_NAMES)
-        title = f"{place}: {self._kind}{' of ' * bool(names)}{', '.join(names)}"
+        title = f"{place}: {self._kind}{' of ' * bool(self._datasets)}{', '.join(self._datasets)}"
         starting, waiting, longest = self.totals()
         if longest is None:
             return f"{title}. Not measured: it has an engine of its own."
@@ -143,6 +140,13 @@ def _text(entries: list[Entry]) -> str:
     return f"{summary}safeloader run: {advice}\n" if advice else summary
 
 
+def _rank() -> int:
+    """This process's rank, by its process group or else by its launcher. A lone process has 0."""
+    if (rank := current_rank()) is not None or (rank := processes.spawn_index()) is not None:
+        return rank
+    return next((int(x) for name in _RANKS if (x := os.environ.get(name, "")).isdigit()), 0)
+
+
 class Summary(interception.Listener):
     """Collects figures while the program runs, and prints them at exit on rank 0.
 
@@ -154,7 +158,8 @@ class Summary(interception.Listener):
         self._entries: list[Entry] = []
         self._has_printed = False
         self._pid: int | None = None
-        self._rank: int | None = None
+        # Found out at each epoch, since the process group and the launcher's frames end early.
+        self._is_rank_0 = True
 
     def built(self, loader: Any) -> None:
         if not (data.get_worker_info() or (state := state_of(loader)).place):
@@ -179,10 +184,10 @@ class Summary(interception.Listener):
             return None
         state = state_of(loader)
         state.place = state.place or "\n".join(building_lines())
+        new = Entry(state.place, describe(loader))
+        self._is_rank_0 = _rank() == 0
         if self._pid != os.getpid():  # the first loader, or the first since a fork
-            self._begin(state.place.splitlines()[0])
-        self._note_rank()
-        new = Entry(state.place)
+            self._begin(new.lines[0])
         entries = [entry for entry in self._entries if entry.lines == new.lines]
         if known := next((entry for entry in entries if state in entry.seen), None):
             return known
@@ -195,35 +200,19 @@ class Summary(interception.Listener):
 
     def _begin(self, line: str) -> None:
         """Start this process's summary, and its report. `line` has built its first loader."""
-        self._pid, self._entries, self._rank = os.getpid(), [], None
+        self._pid, self._entries = os.getpid(), []
         processes.at_exit(self._print)
-        self._note_rank()
         text = f"safeloader: {line}: This loader ran in a process that ended without a summary.\n"
-        reports.begin(self._reports_prefix, text if self._is_rank_0() else reports.OTHER_RANK)
+        reports.begin(self._reports_prefix, text if self._is_rank_0 else reports.OTHER_RANK)
 
     def _update_report(self) -> None:
         """Put the summary so far into the report. This is called whenever an epoch is freed."""
-        if self._pid == os.getpid() and self._is_rank_0() and not self._has_printed:
+        if self._pid == os.getpid() and self._is_rank_0 and not self._has_printed:
             reports.update(self._reports_prefix, _text([*self._entries]))
-
-    def _note_rank(self) -> None:
-        """Record this process's rank while that can still be found out.
-
-        By the time that the summary is printed, the process group and the launcher's frames are
-        gone.
-        """
-        if (rank := current_rank()) is not None:
-            self._rank = rank
-        elif self._rank is None:
-            self._rank = processes.spawn_index()
-
-    def _is_rank_0(self) -> bool:
-        variables = (os.environ[name] for name in _RANKS if os.environ.get(name, "").isdigit())
-        return (int(next(variables, 0)) if self._rank is None else self._rank) == 0
 
     def _print(self) -> None:
         self._has_printed = True
-        if self._is_rank_0():
+        if self._is_rank_0:
             reports.show(_text(self._entries))
         if not reports.is_first():
-            reports.update(self._reports_prefix, "" if self._is_rank_0() else reports.OTHER_RANK)
+            reports.update(self._reports_prefix, "" if self._is_rank_0 else reports.OTHER_RANK)

@@ -14,14 +14,13 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeloader._errors import PicklabilityError
 from safeloader._user_code import user_line, user_module_names
@@ -59,23 +58,11 @@ def is_target(text: str) -> bool:
     return bool(location) and all(part.isidentifier() for part in name.split("."))
 
 
-def load_target(target: str | Captured) -> object:
+def load_target(target: str) -> object:
     """Return the dataset or loader that the target names, calling it first if it is a function.
 
     The module is never imported as `__main__`, so a script's training does not start.
     """
-    if isinstance(target, Captured):
-        if target.refusal:
-            raise target.refusal
-        if target.iterated is None and target.order:
-            listed = "; ".join(f"{number} is {text}" for number, text in enumerate(target.order, 1))
-            raise BadCall(
-                f"the script iterated only {len(target.order)} of its loaders. "
-                f"Fix: give --loader one of these numbers: {listed}"
-            )
-        if target.iterated is None:
-            raise BadCall(f"the script never iterated the loader of {target.built[0][0]}")
-        return target.iterated
     if not is_target(target):
         raise BadCall(
             f"TARGET must be file.py:name or module:name, not {target!r}. To run a script, put "
@@ -87,10 +74,11 @@ def load_target(target: str | Captured) -> object:
     with blaming(f"importing {location}"):
         is_file = location.endswith(".py") or Path(location).name != location
         module = _import_file(Path(location)) if is_file else importlib.import_module(location)
-        found = _look_up(module, name, location)
+        found: Any = _look_up(module, name, location)
     # Not `callable(found)`: a dataset may have a `__call__` of its own.
     if issubclass(type(found), (FunctionType, MethodType, type, functools.partial)):
-        found = _call(found, name)
+        with blaming(f"calling {name}()"):
+            found = found()
     if issubclass(type(found), _NOT_TARGETS):
         raise BadCall(f"{target} gives a {type(found).__name__}, not a dataset or a loader")
     return found
@@ -208,19 +196,3 @@ def _look_up(module: ModuleType, name: str, location: str) -> object:
             f"{location} does not define {name!r} when it is imported. If the `__main__` block "
             "builds it, move that into a function that returns it, and name the function"
         ) from None
-
-
-def _call(function: object, name: str) -> object:
-    """Call the target's function or class, which must need no arguments, and return the result."""
-    assert callable(function)
-    try:
-        inspect.signature(function).bind()
-    except TypeError as error:
-        raise BadCall(
-            f"{name} cannot be called without arguments ({error}). Name a function that takes "
-            "none and returns the dataset or the loader"
-        ) from None
-    except ValueError:  # a built-in with no signature
-        pass
-    with blaming(f"calling {name}()"):
-        return function()

@@ -74,14 +74,14 @@ def test_json_is_alone_on_standard_output_beside_a_progress_bar(bench, monkeypat
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["Chatty", "--workers", "1,-2"], "such as 0,2,4"),
+        (["Chatty", "--workers", "1,-2"], "0 or more, or auto"),
         (["Chatty", "--seconds", "nan"], "above 0"),
         (["Chatty", "--step-ms", "-1"], "0 or more"),
-        (["Chatty", "--batch-size", "0"], "above 0"),
+        (["Chatty", "--batch-size", "0"], "1 or more"),
         (["Chatty", "--device", "gpu"], "does not name a device"),
         (["Chatty", "--plot", "missing/plot.png"], "no folder"),
         (["Chatty", "--plot", "plot"], "no image format"),
-        (["empty"], "is empty"),
+        (["empty"], "gives no batch"),
         (["Broken"], "bench_target.py:15: division by zero"),
     ],
 )
@@ -100,5 +100,5 @@ def test_a_dataset_that_cannot_travel_gets_its_report(bench):
 def test_a_missing_extra_is_one_line(bench, monkeypatch, library):
     monkeypatch.setitem(sys.modules, library, None)  # Python's way to forbid an import
     status, out, err = bench("Chatty", "--plot", "plot.png")
-    [line] = err.splitlines()
+    [line] = err.removeprefix("importing\n").splitlines()
     assert (status, out) == (2, "") and line.endswith(f"Fix: pip install {library}")

@@ -137,7 +137,7 @@ def test_bench_lists_the_loaders_if_there_are_too_few(command, several):
         ("check -- exits.py", "exit status 3"),
         ("check -- missing.py", "no file missing.py"),
         ("bench --loader 2 train.py:x", "names only one"),
-        ("bench --loader 0 -- empty.py", "above 0"),
+        ("bench --loader 0 -- empty.py", "1 or more"),
         ("bench --loader 2 -- exits.py", "before it iterated loader number 2"),
         ("check --", "name a script"),
         ("check train.py:x -- empty.py", "not both"),
