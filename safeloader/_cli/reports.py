@@ -53,15 +53,17 @@ def begin(prefix: str, text: str) -> None:
 
 def update(prefix: str, text: str) -> None:
     """Replace this process's report, unless the first process has already ended."""
+    draft = _folder(prefix) / f"{os.getpid()}.draft"  # so that a kill leaves the last report whole
     with contextlib.suppress(OSError):
-        (_folder(prefix) / str(os.getpid())).write_text(text, encoding="utf-8", errors="replace")
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.replace(draft.with_suffix(".txt"))
 
 
 def finish(prefix: str, command_pid: int) -> None:
     """In the first process, at exit: print the others' reports, or say that no loader has run."""
     texts = []
     with contextlib.suppress(OSError):
-        for file in sorted(_folder(prefix).iterdir()):
+        for file in sorted(_folder(prefix).glob("*.txt")):
             texts.append(file.read_text(encoding="utf-8", errors="replace"))
     shutil.rmtree(_folder(prefix), ignore_errors=True)
     show("".join(text for text in texts if text != OTHER_RANK))

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import multiprocessing
 import os
 import textwrap
 import weakref
@@ -211,8 +212,15 @@ class Summary(interception.Listener):
             reports.update(self._reports_prefix, _text([*self._entries]))
 
     def _print(self) -> None:
+        """At exit, print the summary, or leave it in the report for the first process to print.
+
+        A daemon leaves it, since a `Pool` kills its workers as they exit. One that was killed
+        between printing and emptying its report would have its summary printed twice.
+        """
         self._has_printed = True
-        if self._is_rank_0:
-            reports.show(_text(self._entries))
+        text = _text(self._entries) if self._is_rank_0 else reports.OTHER_RANK
+        if self._is_rank_0 and not multiprocessing.current_process().daemon:
+            reports.show(text)
+            text = ""
         if not reports.is_first():
-            reports.update(self._reports_prefix, "" if self._is_rank_0 else reports.OTHER_RANK)
+            reports.update(self._reports_prefix, text)
