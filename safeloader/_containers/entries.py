@@ -7,6 +7,7 @@ import decimal
 import fractions
 import functools
 import importlib
+import marshal
 import numbers
 import operator
 import os
@@ -29,10 +30,9 @@ from safeloader._user_code import user_line
 
 def encode_key(key: object) -> bytes:
     """Return bytes that are equal for keys that are equal, such as 3, 3.0 and `np.int64(3)`."""
-    if type(key) is int:
-        return b"i%x" % key
     try:
-        return _encode_part(key)
+        # Later versions of marshal's format also record which objects are shared or interned.
+        return marshal.dumps(key if type(key) is int else _plain(key), 2)
     except _BadKey as error:
         (part,) = error.args
     fix = "use a number, a string, bytes, a path or a tuple of those, such as the sample's index"
@@ -51,61 +51,49 @@ class _BadKey(Exception):
     """A key cannot be encoded. The exception's argument is the part of the key that is at fault."""
 
 
-def _encode_part(key: Any) -> bytes:
-    """Encode a key, or a member of a tuple key, as a letter for its kind followed by its value.
+def _plain(key: Any) -> Any:
+    """Return the one value that stands for all keys equal to this key, or to this part of a key.
 
-    Equal keys give equal bytes: 255 and 255.0 are both `b"iff"`.
+    For 255.0 that is 255. What marshal cannot write becomes a list, which no key can be.
     """
     if isinstance(key, str):
-        return b"s" + str.encode(key, "utf-8", "surrogatepass")
+        return str.__str__(key)  # without its subclass
     if isinstance(key, bytes):
-        return b"b" + memoryview(key)
+        return bytes(memoryview(key))
     if isinstance(key, tuple):
-        return b"t" + b"".join(b"%d:%b" % (len(part), part) for part in map(_encode_part, key))
+        return tuple(map(_plain, key))
     if isinstance(key, pathlib.PureWindowsPath):  # these are equal whatever their case
-        return b"w" + _encode_part(str(key).lower())
+        return ["nt", str(key).lower()]
     if isinstance(key, pathlib.PurePath):
-        return b"p" + _encode_part(str(key))
+        return ["posix", str(key)]
     if isinstance(key, numbers.Integral | np.bool_) and not isinstance(key, np.timedelta64):
-        return b"i%x" % int(key)
+        return int(key)
     if isinstance(key, complex | np.complexfloating) and key == key:
-        return b"c" + _encode_part((key.real, key.imag)) if key.imag else _encode_part(key.real)
+        return complex(key.real + 0.0, key.imag) if key.imag else _plain(key.real)  # -0.0 is 0.0
     if isinstance(key, float | np.floating | fractions.Fraction | decimal.Decimal) and key == key:
         if key in (float("inf"), float("-inf")):
-            return b"f" + str(float(key)).encode()
+            return float(key)
         top, bottom = key.as_integer_ratio()
-        return b"i%x" % top if bottom == 1 else b"r%x/%x" % (top, bottom)
+        return top if bottom == 1 else ["ratio", (top, bottom)]
     raise _BadKey(key)
 
 
 def decode_key(data: bytes) -> Any:
     """Turn bytes back into a key, in the plainest type that is equal: 3.0 comes back as 3."""
-    kind, rest = data[:1], data[1:]
-    match kind:
-        case b"i":
-            return int(rest, 16)
-        case b"s":
-            return rest.decode("utf-8", "surrogatepass")
-        case b"b":
-            return rest
-        case b"f":
-            return float(rest)
-        case b"c":
-            return complex(*decode_key(rest))
-        case b"r":
-            ratio = fractions.Fraction(*(int(part, 16) for part in rest.split(b"/")))
+    return _from_plain(marshal.loads(data))
+
+
+def _from_plain(value: Any) -> Any:
+    match value:
+        case tuple():
+            return tuple(map(_from_plain, value))
+        case ["ratio", terms]:
+            ratio = fractions.Fraction(*terms)
             return float(ratio) if abs(ratio) < 1 << 53 and float(ratio) == ratio else ratio
-        case b"p" | b"w":
-            if (kind == b"w") == (os.name == "nt"):
-                return pathlib.Path(decode_key(rest))
-            foreign = pathlib.PureWindowsPath if kind == b"w" else pathlib.PurePosixPath
-            return foreign(decode_key(rest))
-    parts = []
-    while rest:
-        size, _, rest = rest.partition(b":")
-        parts.append(decode_key(rest[: int(size)]))
-        rest = rest[int(size) :]
-    return tuple(parts)
+        case [system, path]:
+            foreign = pathlib.PureWindowsPath if system == "nt" else pathlib.PurePosixPath
+            return pathlib.Path(path) if system == os.name else foreign(path)
+    return value
 
 
 def _where() -> str:

@@ -68,20 +68,25 @@ class SharedList(Sequence[_T]):
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
         encoded, count, definitions = _encode(items)
-        file = None
+        memory: Any
         if len(encoded) >= _OWN_FILE:
-            file = SharedFile(len(encoded))
-            file.write(0, encoded)
-        memory = _map(file) if file else np.array(encoded)
-        memory[:: mmap.PAGESIZE].sum()  # or a page would count as private to its only reader
+            memory = SharedFile(len(encoded))
+            memory.write(0, encoded)
+        else:
+            memory = np.array(encoded)
         self.__setstate__((memory, count, definitions, {}))
-        self._file = (file, os.getpid()) if file else None
+        self._memory[:: mmap.PAGESIZE].sum()  # or a page would count as private to its only reader
+        if isinstance(memory, SharedFile):
+            self._file = memory, os.getpid()
 
     def __getstate__(self) -> _State:
         return self._memory, len(self), self._definitions, vars(self)
 
     def __setstate__(self, state: _State) -> None:
-        self._memory, count, self._definitions, attributes = state
+        memory, count, self._definitions, attributes = state
+        if isinstance(memory, SharedFile):
+            memory = np.frombuffer(MemoryMap(memory, private=True).buffer, np.uint8)
+        self._memory = memory
         vars(self).update(attributes)  # those of a subclass
         self._bytes = memoryview(self._memory)
         self._offsets = self._bytes[-8 * (count + 1) :].cast("B").cast("q")
@@ -132,26 +137,7 @@ def reduce_shared_list(items: SharedList[Any]) -> tuple[Any, ...] | None:
     """
     if items._file is None or items._file[1] != os.getpid():
         return None
-    file, cls = items._file[0], type(items)
-    return _blank, (cls,), (_Mapped(file), *items.__getstate__()[1:])
-
-
-def _blank(cls: type[SharedList[Any]]) -> SharedList[Any]:
-    return cls.__new__(cls)
-
-
-class _Mapped:
-    """Stands for a shared file in a pickle, and unpickles as an array that maps the file."""
-
-    def __init__(self, file: SharedFile) -> None:
-        self._file = file
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _map, (self._file,)
-
-
-def _map(file: SharedFile) -> np.ndarray[Any, Any]:
-    return np.frombuffer(MemoryMap(file, private=True).buffer, np.uint8)
+    return object.__new__, (type(items),), (items._file[0], *items.__getstate__()[1:])
 
 
 class _ItemPickler(pickle.Pickler):

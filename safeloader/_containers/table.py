@@ -49,7 +49,7 @@ _T = TypeVar("_T")
 
 # The header begins with the table's name, and goes on with these 64-bit words.
 NAME_BYTES = 16
-_LAYOUT = 2  # which version of this file made the table
+_LAYOUT = 2  # which version of this file, and of `entries.py`, made the table
 _END = 3  # the offset of the first byte that is not in use
 _SLOTS = 4  # the offset of the current slots, or 0 in an empty table
 _COUNT = 5  # the number of entries
@@ -60,7 +60,7 @@ _DELETIONS = 9  # how often `delete` has been called
 _FULL = 10  # 1 once a value has been refused
 _STARVED = 11  # 1 once the system has had no room, after which nothing more is tried
 _HEADER_BYTES = 128
-_THIS_LAYOUT = 1
+_THIS_LAYOUT = 2
 
 # A set of slots is a word that gives their number, a power of two, and then a word for each.
 _EMPTY, _DELETED = 0, 1  # any other value of a slot is the offset of a record
