@@ -7,6 +7,7 @@ and runs none of the file's code unless it is given `trusted=True`. `save` write
     reader.py         `load`: finds a file's format, and reads its pickles and tensor data
     byte_streams.py   gets verified bytes out of a file, compressed data or a zip archive
     unpicklers.py     builds the object in one pickle, and works out why that failed
+    restricted.py     the unpickler for a file that is not trusted
     opcodes.py        reads a pickle's opcodes without building anything
     restrictions.py   what a pickle may name, and how deeply it may nest, without trust
     placeholders.py   what takes the place of an object, with `unknown="placeholder"`

@@ -2,7 +2,7 @@
 
 - `opened` turns a path or a file object into a *stream*: a binary file that can seek, and whose
   position 0 is the start of the data. The rest of the package relies on both, since it reads a
-  pickle a second time to explain a failure. What cannot seek, such as a pipe, is copied first.
+  pickle a second time to explain a failure.
 - `decompressed` gives such a stream of the content of compressed data.
 - `Archive` reads the records of the zip archive that `torch.save` writes.
 
@@ -18,12 +18,13 @@ import functools
 import gzip
 import io
 import os
+import pkgutil
 import struct
 import sys
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, BinaryIO, cast
 
 from safeloader._checkpoint.load_errors import Damaged, Foreign, SeveralObjects
@@ -33,30 +34,37 @@ from safeloader._interrupts import raise_if_from_handler
 
 
 CHUNK = 1 << 20  # bytes read at a time
+_COMPRESSED_CHUNK = 1 << 14  # smaller, since it may unpack to thousands of times its size
 _IN_MEMORY = 1 << 24  # a copy that is larger than this goes to a temporary file
-# File objects of these modules can seek, but only by decompressing from the start again.
-_DECOMPRESSORS = ("gzip", "bz2", "lzma", "zipfile", "compression")
+# These are imported on first use, because some builds of Python lack them.
+_DECOMPRESSORS = {
+    "bz2": "bz2:BZ2Decompressor",
+    "xz": "lzma:LZMADecompressor",
+    "lzma": "lzma:LZMADecompressor",
+}
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-def opened(file: Any) -> BinaryIO:
-    """Return a stream over a path's content, or over the rest of a file object.
+@contextlib.contextmanager
+def opened(file: Any) -> Iterator[BinaryIO]:
+    """Give a stream over a path's content, or over the rest of a file object, which stays open.
 
-    Closing the stream does not close a file object that the caller gave.
+    An ordinary file or a `BytesIO` at its start is read in place. Anything else, such as a pipe, a
+    `GzipFile` or a file on another machine, is copied first.
     """
     if isinstance(file, str | os.PathLike):
-        if os.path.isfile(file):
-            return open(file, "rb")
-        with open(file, "rb") as pipe:
-            return _spooled(_chunks(pipe))
-    if isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
+        with open(file, "rb") as own, opened(own) as stream:
+            yield stream
+    elif isinstance(file, io.TextIOBase) or not hasattr(file, "read"):
         raise TypeError(
             f"load takes a path or a binary file object, not {type(file).__name__}. "
             'Fix: open files with "rb", and wrap bytes in io.BytesIO.'
         )
-    decompresses = type(file).__module__.partition(".")[0] in _DECOMPRESSORS
-    if not decompresses and _can_seek(file):
-        return io.BufferedReader(_Window(file))
-    return _spooled(_chunks(file))
+    elif type(file) in (io.BufferedReader, io.BytesIO) and file.seekable() and not file.tell():
+        yield file
+    else:
+        with _spooled(iter(functools.partial(file.read, CHUNK), b"")) as stream:
+            yield stream
 
 
 def decompressed(stream: BinaryIO, kind: str) -> BinaryIO:
@@ -64,18 +72,9 @@ def decompressed(stream: BinaryIO, kind: str) -> BinaryIO:
 
     All of the data is decompressed now, so that its checksum is verified before anything is built.
     """
-    if kind == "gzip":
-        return _spooled(_chunks(gzip.GzipFile(fileobj=stream, mode="rb")))
-    if kind == "zlib":
-        return _spooled(_inflated(stream))
-    # Imported here because some builds of Python lack them.
-    if kind == "bz2":
-        import bz2
-
-        return _spooled(_concatenated_members(stream, bz2.BZ2Decompressor))
-    import lzma
-
-    return _spooled(_concatenated_members(stream, lzma.LZMADecompressor))
+    if kind in _DECOMPRESSORS:
+        return _spooled(_members(stream, pkgutil.resolve_name(_DECOMPRESSORS[kind])))
+    return _spooled(_members(stream, functools.partial(zlib.decompressobj, _GZIP_OR_ZLIB)))
 
 
 def size_of(stream: BinaryIO) -> int:
@@ -113,52 +112,30 @@ def _reporting_damage(*also: type[Exception]) -> Iterator[None]:
         raise
 
 
-def _can_seek(file: Any) -> bool:
-    try:
-        file.seek(file.tell())
-    except (OSError, AttributeError, ValueError):
-        return False
-    return True
+def _members(stream: BinaryIO, new_decompressor: Any) -> Iterator[bytes]:
+    """Decompress a file, which may be several compressed members end to end.
 
-
-def _chunks(file: Any) -> Iterator[bytes]:
-    return iter(functools.partial(file.read, CHUNK), b"")
-
-
-def _concatenated_members(stream: BinaryIO, start: Callable[[], Any]) -> Iterator[bytes]:
-    """Decompress a bz2 or xz file, which may be several compressed members end to end.
-
-    `start` makes the decompressor for each member. `bz2.open` and `lzma.open` are not used, because
-    they take a damaged later member for the end of the file and report nothing.
+    `bz2.open` and `lzma.open` are not used, because they take a damaged later member for the end of
+    the file and report nothing.
     """
-    decompressor = start()
-    for data in _chunks(stream):
-        while data or not (decompressor.eof or decompressor.needs_input):
+    decompressor = new_decompressor()
+    while data := stream.read(_COMPRESSED_CHUNK):
+        while data:
             if decompressor.eof:
                 if not (data := data.lstrip(b"\0")):  # padding
                     break
-                decompressor = start()
-            yield decompressor.decompress(data, CHUNK)
+                decompressor = new_decompressor()
+            yield decompressor.decompress(data)
             data = decompressor.unused_data
     if not decompressor.eof:
         raise Damaged("the compressed data ends early")
 
 
-def _inflated(stream: BinaryIO) -> Iterator[bytes]:
-    """Decompress a bare zlib stream, which is how joblib compresses by default."""
-    decompressor = zlib.decompressobj()
-    while not decompressor.eof:
-        data = decompressor.unconsumed_tail or stream.read(CHUNK)
-        chunk = decompressor.decompress(data, CHUNK)
-        if not (data or chunk or decompressor.eof):
-            raise Damaged("the compressed data ends early")
-        yield chunk
-    if decompressor.unused_data or stream.read(1):
-        raise Damaged("other data follows the end of the compressed data")
-
-
 def _spooled(chunks: Iterator[bytes]) -> BinaryIO:
-    """Collect the chunks into a stream, which is in memory if small and a temporary file if not."""
+    """Collect the chunks into a stream, which is in memory if small and a temporary file if not.
+
+    `tempfile.SpooledTemporaryFile` lacks `seekable` and `readinto` before Python 3.11.
+    """
     with contextlib.ExitStack() as on_failure, _reporting_damage():
         spool: Any = io.BytesIO()
         for chunk in chunks:
@@ -169,34 +146,6 @@ def _spooled(chunks: Iterator[bytes]) -> BinaryIO:
         spool.seek(0)
         on_failure.pop_all()
     return cast(BinaryIO, spool)
-
-
-class _Window(io.RawIOBase):
-    """Shows the rest of a file object as a file of its own, which starts at position 0.
-
-    A read may return fewer bytes than were asked for, so `opened` puts a `BufferedReader` on top.
-    """
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-        self._start = file.tell()
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._file.seek(offset + self._start if whence == os.SEEK_SET else offset, whence)
-        if self._file.tell() < self._start:
-            self._file.seek(self._start)
-        return self._file.tell() - self._start
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._file.read(min(len(buffer), CHUNK))
-        buffer[: len(data)] = data
-        return len(data)
 
 
 # ---- torch's zip archive ----
@@ -222,17 +171,19 @@ class Archive:
         with _reporting_damage(*_HEADER_ERRORS):
             self._zip = zipfile.ZipFile(stream)
         entries = self._zip.infolist()
-        _check_no_other_data(stream, entries, self._zip.comment)
+        if not _fills_the_file(stream, self._zip):
+            raise Damaged("other data lies around the archive, or its directory is wrong")
         # With torch.serialization.set_crc32_options(False), every checksum is written as zero.
         self.checksummed = any(entry.CRC for entry in entries)
         for entry in () if self.checksummed else entries:
             del entry.CRC  # zipfile does not verify an entry that lacks this attribute
         self._unread = set(entries)
-        # Every name starts with one folder, as in "run/data.pkl". The keys leave it out.
-        self._records = {entry.filename.partition("/")[2]: entry for entry in entries}
-        if "data.pkl" not in self._records or "constants.pkl" in self._records:
+        names = set(self._zip.namelist())
+        folders = _checkpoint_folders(names)
+        if len(folders) != 1 or f"{folders[0]}constants.pkl" in names:
             self.check_the_rest()  # a name may be missing because it is damaged
-            raise _foreign_zip(self._zip.namelist())
+            raise _foreign_zip(names)
+        self._records = {entry.filename.removeprefix(folders[0]): entry for entry in entries}
 
     def __contains__(self, name: str) -> bool:
         return name in self._records
@@ -265,9 +216,7 @@ class Archive:
     @contextlib.contextmanager
     def _open(self, entry: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         """Open a record. Leaving the block reads whatever is left of it, and so verifies it."""
-        with _reporting_damage(*_HEADER_ERRORS):
-            record = self._zip.open(entry)
-        with record, _reporting_damage():
+        with _reporting_damage(*_HEADER_ERRORS), self._zip.open(entry) as record:
             yield record
             while record.read(CHUNK):  # zipfile compares the checksum at the record's end
                 pass
@@ -291,25 +240,32 @@ def _follows_another(stream: BinaryIO) -> bool:
     return stream.read(4) == _END_RECORD
 
 
-def _check_no_other_data(stream: BinaryIO, entries: list[zipfile.ZipInfo], comment: bytes) -> None:
-    """Raise `Damaged` unless the archive fills the file. `zipfile` ignores data around it."""
-    size = size_of(stream)
-    if not entries or not all(
-        entry.header_offset >= 0 and entry.header_offset + entry.compress_size <= size
-        for entry in entries
-    ):
-        raise Damaged("its directory points outside the file")
-    if min(entry.header_offset for entry in entries):
-        raise Damaged("other data comes before the archive")
-    stream.seek(-_END_RECORD_SIZE - len(comment), os.SEEK_END)
-    if stream.read(4) != _END_RECORD:
-        raise Damaged("other data follows the end of the archive")
+def _fills_the_file(stream: BinaryIO, archive: zipfile.ZipFile) -> bool:
+    """Whether the entries are all there, and the archive starts and ends where the file does.
+
+    `zipfile` ignores data around an archive, and lets a damaged entry swallow the later entries.
+    """
+    entries = archive.infolist()
+    end = stream.seek(-_END_RECORD_SIZE - len(archive.comment), os.SEEK_END)
+    signature, count = struct.unpack("<4s6xH", stream.read(12))
+    return (
+        signature == _END_RECORD
+        and count in (len(entries) & 0xFFFF, 0xFFFF)  # the field may be too small for the number
+        and min((entry.header_offset for entry in entries), default=None) == 0
+        and all(entry.header_offset + entry.compress_size <= end for entry in entries)
+    )
 
 
-def _foreign_zip(names: list[str]) -> Foreign:
+def _checkpoint_folders(names: set[str]) -> list[str]:
+    """Return each folder of a zip archive that holds torch's records, such as "run/"."""
+    folders = [name.removesuffix("data.pkl") for name in names if name.endswith("data.pkl")]
+    return [at for at in folders if f"{at}version" in names or f"{at}.data/version" in names]
+
+
+def _foreign_zip(names: set[str]) -> Foreign:
     """Return the error for an intact zip archive that `torch.save` did not write."""
     if any(name.endswith("/constants.pkl") for name in names):
         return Foreign("a TorchScript archive", "open it with torch.jit.load, if you trust it")
     if all(name.endswith(".npy") for name in names):
         return Foreign("a NumPy .npz file", "open it with numpy.load")
-    return Foreign("a zip archive of other files", "unpack it first")
+    return Foreign("a zip archive of other files, or of several checkpoints", "unpack it first")

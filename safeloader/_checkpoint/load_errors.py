@@ -10,6 +10,7 @@ from __future__ import annotations
 import pickle
 
 from safeloader._errors import CorruptFileError
+from safeloader._user_code import user_line
 
 WITHOUT_CLASSES = (
     'To get the tensors and plain values alone, pass unknown="placeholder"{}. That runs no code, '
@@ -44,13 +45,6 @@ class Foreign(Problem):
         super().__init__(f"is {kind}, so load cannot read it.\nFix: {fix}.")
 
 
-class FromJoblib(Foreign):
-    """The file is a pickle with raw arrays between its opcodes, which only joblib can read."""
-
-    def __init__(self) -> None:
-        super().__init__("a file from joblib.dump", "if you trust it, open it with joblib.load")
-
-
 class SeveralObjects(Problem):
     """The file holds several pickles or archives, and returning one would lose the rest."""
 
@@ -74,8 +68,8 @@ class Refused(Problem):
     public = pickle.UnpicklingError
 
     def __init__(self, names: list[str], other: str = "") -> None:
-        self.names, self.other = list(dict.fromkeys(names)), other
-        listed = ", ".join(self.names)
+        self.names, self.other = names, other
+        listed = ", ".join(dict.fromkeys(names))
         fix = "if you trust where the file came from, pass trusted=True"
         if names and not other:
             fix = (
@@ -111,3 +105,8 @@ class Unbuildable(Problem):
             f"is intact, but what it holds could not be built: {error!r}.\n"
             "Fix: load it with the versions of torch and NumPy that wrote it."
         )
+
+
+def this_call() -> str:
+    """Return the start of a message, which names the user's line, as in "train.py:12: "."""
+    return f"{line}: " if (line := user_line()) else ""

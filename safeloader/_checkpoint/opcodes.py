@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import codecs
 import pickletools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from safeloader._checkpoint.byte_streams import size_of
-from safeloader._compat.serialization import LEGACY_MAGIC, modern_name
+from safeloader._checkpoint.load_errors import Damaged
+from safeloader._compat.serialization import LEGACY_MAGIC
 
 _OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
 _PUTS = ("PUT", "BINPUT", "LONG_BINPUT")
-_GETS = ("GET", "BINGET", "LONG_BINGET")
-_PYTHON_2_STRINGS = ("STRING", "BINSTRING", "SHORT_BINSTRING")
 _DOTTED_NAME = re.compile(r"[\w.<>-]+")
+# joblib follows an instance of one of these classes with an array's bytes, which are not opcodes.
+JOBLIB_ARRAYS = ("NumpyArrayWrapper", "NDArrayWrapper", "ZNDArrayWrapper")
 
 
 class BoundedReader:
@@ -49,40 +48,15 @@ class BoundedReader:
             raise EOFError("the pickle ends early")
 
 
-@dataclass
-class Outline:
-    """What `outline` found in one pickle, up to its end or its first flaw."""
-
-    names: list[tuple[str, str]] = field(default_factory=list)  # the module and name of each global
-    has_python_2_bytes: bool = False  # whether it has a `str` of Python 2 that is not ASCII
-    flaw: Exception | None = None  # why the opcodes could not be read to their end
-
-
-def outline(stream: BinaryIO) -> Outline:
-    """Read through the pickle at the stream's position, without building or importing anything."""
-    result = Outline()
-    memo: dict[int, str | None] = {}
-    # From protocol 4, a global's module and name are the top two items of the stack. So those two
-    # are followed, and are None where they are not strings.
-    below: str | None = None
-    top: str | None = None
+def first_flaw(stream: BinaryIO) -> Exception | None:
+    """Return why the pickle at the stream's position is not well formed, or None if it is."""
     try:
-        for opcode, argument in _operations(stream):
-            if opcode.name == "MEMOIZE" or opcode.name in _PUTS:
-                memo[len(memo) if argument is None else argument] = top
-            elif opcode.name in _GETS:
-                below, top = top, memo.get(argument)
-            elif opcode.name != "FRAME":
-                if opcode.name in ("GLOBAL", "INST"):
-                    result.names.append(modern_name(*argument))
-                elif opcode.name == "STACK_GLOBAL" and below and top:
-                    result.names.append(modern_name(below, top))
-                elif opcode.name in _PYTHON_2_STRINGS and not argument.isascii():
-                    result.has_python_2_bytes = True
-                below, top = top, argument if isinstance(argument, str) else None
+        for _, argument in _operations(stream):
+            if isinstance(argument, str) and argument in JOBLIB_ARRAYS:
+                break
     except (ValueError, EOFError) as error:
-        result.flaw = error
-    return result
+        return error
+    return None
 
 
 def starts_old_pickle(stream: BinaryIO) -> bool:
@@ -91,12 +65,19 @@ def starts_old_pickle(stream: BinaryIO) -> bool:
     These protocols have no signature, and ordinary text can look like a few of their opcodes. So
     the opcodes must be well formed up to something that text is unlikely to hold: the first entry
     of the memo, torch's magic number, or a STOP that ends the file.
+
+    Protocol 0 is lines of text. Raises `Damaged` if a program has converted their ends.
     """
     try:
         for number, (opcode, argument) in enumerate(_operations(stream)):
             if opcode.proto > 1 or (number == 0 and opcode.stack_before):
                 return False
             if opcode.name in _PUTS:
+                stream.seek(stream.tell() - 2)
+                if (
+                    opcode.name == "PUT" and stream.read(2) == b"\r\n"
+                ):  # each string would gain "\r"
+                    raise Damaged("its line ends were changed to Windows', as git or an editor may")
                 return argument in (0, 1)
             if argument == LEGACY_MAGIC:
                 return True
@@ -116,10 +97,10 @@ def _operations(stream: BinaryIO) -> Iterator[tuple[pickletools.OpcodeInfo, Any]
         if (opcode := _OPCODES.get(code)) is None:
             raise ValueError(f"{code!r} is not an opcode of pickle")
         if opcode.name in ("GLOBAL", "INST"):
-            yield opcode, (_read_name(source), _read_name(source))
+            _read_name(source)  # the module
+            yield opcode, _read_name(source)
         elif opcode.name == "STRING":
-            text = pickletools.read_stringnl(source, decode=False)
-            yield opcode, codecs.decode(text, "unicode_escape")
+            yield opcode, pickletools.read_stringnl(source, decode=False)
         else:
             yield opcode, opcode.arg.reader(source) if opcode.arg else None
         if opcode.name == "STOP":

@@ -25,30 +25,27 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
-import itertools
 import os
 import pickle
 import sys
-import tarfile
+import traceback
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, BinaryIO, Literal
+from typing import IO, Any, BinaryIO, Literal, NoReturn
 
 import torch
 
 from safeloader._checkpoint.byte_streams import Archive, decompressed, opened, read_exactly, size_of
-from safeloader._checkpoint.load_errors import Damaged, Foreign, Problem, SeveralObjects
+from safeloader._checkpoint.load_errors import Damaged, Foreign, Problem, SeveralObjects, this_call
 from safeloader._checkpoint.opcodes import starts_old_pickle
-from safeloader._checkpoint.placeholders import PlaceholderUnpickler
-from safeloader._checkpoint.unpicklers import ReadOptions, RestrictedUnpickler, unpickle
+from safeloader._checkpoint.unpicklers import ReadOptions, unpickle
 from safeloader._compat import serialization as internals
 from safeloader._compat.loading import typed_storage
 from safeloader._device.choice import resolve_device
 from safeloader._interrupts import new_lock
-from safeloader._user_code import user_line
 
 _MAX_LAYERS = 4  # of compression. A file can be crafted to decompress to itself, without end.
 
@@ -59,6 +56,7 @@ def load(
     device: str | int | torch.device = "cpu",
     trusted: bool = False,
     unknown: Literal["error", "placeholder"] = "error",
+    **unexpected: NoReturn,
 ) -> Any:
     """Load what `pickle.dump` or `torch.save` wrote, verifying the checksums that it has.
 
@@ -77,11 +75,18 @@ def load(
         CorruptFileError: The file is damaged, truncated or empty.
         pickle.UnpicklingError: It holds an object that needs `trusted=True`.
         ValueError: It is another kind of file, or holds several pickles. Or an argument is wrong.
+        TypeError: It was given an argument that only `torch.load` has, such as `map_location`.
 
     Example:
         >>> state = safeloader.load("run.pt")
         >>> model.load_state_dict(state["model"])
     """
+    if unexpected:
+        raise TypeError(
+            f"{this_call()}load has no argument {', '.join(unexpected)}. Fix: pass device= for "
+            "torch.load's map_location, and trusted=True for its weights_only=False. Leave out any "
+            "other. By default, tensors go to the CPU and the file runs no code."
+        )
     if unknown not in ("error", "placeholder"):
         raise ValueError(
             f'unknown={unknown!r} is not a choice. Fix: pass "error" or "placeholder".'
@@ -93,24 +98,23 @@ def load(
         )
     target = resolve_device(device) or torch.device("cpu")
     try:
-        return _load(file, target, trusted, unknown == "placeholder")
+        return _load(file, target, ReadOptions(trusted, placeholders=unknown == "placeholder"))
     except Problem as problem:
-        place = f"{line}: " if (line := user_line()) else ""
-        raise problem.public(f"{place}{_name_for_messages(file)} {problem}") from problem.__cause__
+        traceback.clear_frames(problem.__traceback__)  # or the error would keep the tensors alive
+        text = f"{this_call()}{_name_for_messages(file)} {problem}"
+        raise problem.public(text) from problem.__cause__
 
 
-def _load(file: object, device: torch.device, trusted: bool, placeholders: bool) -> Any:
+def _load(file: object, device: torch.device, options: ReadOptions) -> Any:
     """Take off each layer of compression, and read the archive or the pickle inside."""
     with contextlib.ExitStack() as stack:
         stream = stack.enter_context(opened(file))
-        checksummed = False
         for _ in range(_MAX_LAYERS):
             kind = _identify(stream)
             if kind in ("zip", "pickle"):
-                reader = _Reader(device, trusted, checksummed, placeholders)
-                return reader.read(stream, kind == "zip")
+                return _Reader(device, options).read(stream, kind == "zip")
             stream = stack.enter_context(decompressed(stream, kind))
-            checksummed = checksummed or kind != "lzma"  # the only one without a checksum
+            options.checksummed |= kind != "lzma"  # the only one without a checksum
     raise Foreign("compressed many times over", "decompress it first")
 
 
@@ -139,8 +143,14 @@ _SIGNATURES: list[tuple[bytes, _Kind]] = [
 ]
 _DOWNLOAD = "download the real file"
 _JOBLIB = "if joblib wrote it and you trust it, open it with joblib.load"
+_TAR = (
+    "unpack it first. If it is a checkpoint from torch's first releases, and you trust it, open it "
+    'with torch.load(path, map_location="cpu", weights_only=False)'
+)
 # Files that are often mistaken for checkpoints: offset, signature, what it is, and what to do.
 _FOREIGN_SIGNATURES = [
+    (257, b"ustar\x0000", "a tar archive", _TAR),
+    (257, b"ustar  \0", "a tar archive", _TAR),
     (0, b"\x93NUMPY", "a NumPy .npy file", "open it with numpy.load"),
     (0, b"\x89HDF", "an HDF5 file", "open it with h5py"),
     (0, b"version https://git-lfs", "a Git LFS pointer", "run `git lfs pull`"),
@@ -163,8 +173,7 @@ def _identify(stream: BinaryIO) -> _Kind:
     head = stream.read(512)
     stream.seek(0)
     if not head:
-        raise Damaged("it is empty")
-    _check_not_tar(stream, head)  # first: a tar starts with a file's name, which may be anything
+        raise Damaged("it is empty, or was opened and left at its end, which seek(0) undoes")
     for offset, signature, kind, fix in _FOREIGN_SIGNATURES:
         if head[offset:].lower().startswith(signature.lower()):
             raise Foreign(kind, fix)
@@ -174,28 +183,9 @@ def _identify(stream: BinaryIO) -> _Kind:
     if starts_old_pickle(stream):
         stream.seek(0)
         return "pickle"
-    if not any(head[:16]) or _nearly_known(head) or _ends_like_torch_file(stream):
+    if not any(head[:16]) or _nearly_known(head) or zipfile.is_zipfile(stream):
         raise Damaged(f"it starts with {head[:8]!r}")
     raise Foreign(f"of an unknown kind (it starts with {head[:16]!r})", "check the path")
-
-
-def _check_not_tar(stream: BinaryIO, head: bytes) -> None:
-    """Raise `Foreign` for a tar archive, which is known by the checksum of its first header."""
-    try:
-        tarfile.TarInfo.frombuf(head, "utf-8", "replace")
-    except tarfile.HeaderError:
-        return
-    names = set()
-    with contextlib.suppress(tarfile.TarError), tarfile.open(fileobj=stream, mode="r:") as tar:
-        for member in itertools.islice(tar, 4):
-            names.add(member.name)
-    if names and names <= {"sys_info", "pickle", "tensors", "storages"}:
-        raise Foreign(
-            "a checkpoint in the tar format of torch's first releases",
-            'if you trust it, open it with torch.load(path, map_location="cpu", '
-            "weights_only=False), after decompressing it if need be, and save it again",
-        )
-    raise Foreign("a tar archive", "unpack it first")
 
 
 def _nearly_known(head: bytes) -> bool:
@@ -207,15 +197,6 @@ def _nearly_known(head: bytes) -> bool:
     )
 
 
-def _ends_like_torch_file(stream: BinaryIO) -> bool:
-    """Whether the directory at the file's end is that of an archive from `torch.save`."""
-    try:
-        with zipfile.ZipFile(stream) as archive:
-            return any(name.endswith("/data.pkl") for name in archive.namelist())
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        return False
-
-
 # ---- Reading the three formats ----
 
 
@@ -225,28 +206,21 @@ _SPARSE_SETTING = new_lock()
 
 
 class _Reader:
-    """Reads one file, for one call of `load`.
+    """Reads one file, for one call of `load`."""
 
-    `checksummed` says that the bytes came out of compressed data whose checksum was right.
-    """
-
-    def __init__(
-        self, device: torch.device, trusted: bool, checksummed: bool, placeholders: bool
-    ) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, options: ReadOptions) -> None:
+        self._device, self._options = device, options
         self._sparse: list[tuple[torch.layout, tuple[Any, ...]]] = []
         self._blocks: list[_Block] = []
         self._data_is_late = False  # true while tensors are being built on unfilled storages
         self._build_again = False  # set by a tensor that cannot be built that way
-        replacements = {
+        options.replacements = {
             **internals.rebuilders_for(device),
             **internals.dense_rebuilders(_check_extent),
             internals.STORAGE_FROM_BYTES: self._nested_storage,
             internals.REBUILD_NESTED: self._nested_tensor,
             internals.REBUILD_SPARSE: self._sparse_tensor,
         }
-        restricted = PlaceholderUnpickler if placeholders else RestrictedUnpickler
-        self._options = ReadOptions(trusted, checksummed, replacements, restricted)
 
     def read(self, stream: BinaryIO, is_zip: bool) -> Any:
         """Return the object in the stream, once every check has passed."""
@@ -277,17 +251,15 @@ class _Reader:
                 blocks[key].fill(partial(archive.read_into, f"data/{key}"), order.decode())
             return typed_storage(blocks[key].storage, kind.dtype)
 
-        options = replace(
-            self._options, checksummed=self._options.checksummed or archive.checksummed
-        )
-        result = unpickle(io.BytesIO(archive.read("data.pkl")), options, storage)
+        self._options.checksummed |= archive.checksummed
+        result = unpickle(io.BytesIO(archive.read("data.pkl")), self._options, storage)
         archive.check_the_rest()
         return result
 
     def _pickles(self, stream: BinaryIO) -> Any:
         """Read a plain pickle or a legacy stream. The first pickle's value tells which it is."""
         # Python 2 wrote the bytes of NumPy arrays as strings, which only Latin-1 keeps intact.
-        result = unpickle(stream, replace(self._options, encoding="latin1"))
+        result = unpickle(stream, self._options, _no_tensor_data, encoding="latin1")
         if _is_number(result, internals.LEGACY_MAGIC):
             result = self._legacy(stream)
         end = stream.tell()
@@ -319,12 +291,12 @@ class _Reader:
             raise Damaged("its format version is wrong")
         unpickle(stream, self._options)  # facts about the system, which torch ignores too
         start, self._data_is_late = stream.tell(), True
-        result = unpickle(stream, self._options, storage)
+        result = unpickle(stream, self._options, storage, is_legacy=True)
         self._fill_legacy(stream, blocks)
         end, self._data_is_late = stream.tell(), False
         if self._build_again:  # the second pass finds the same blocks, now filled
             stream.seek(start)
-            result = unpickle(stream, self._options, storage)
+            result = unpickle(stream, self._options, storage, is_legacy=True)
             stream.seek(end)
         return result
 
@@ -376,6 +348,13 @@ class _Reader:
         """
         self._sparse.append((layout, data))
         return _make_sparse(layout, data, check=False)
+
+
+def _no_tensor_data(identity: object) -> NoReturn:
+    """Refuse a plain pickle's reference to data that is not in the file."""
+    if isinstance(identity, tuple) and identity[:1] == ("storage",):
+        raise Foreign("only the data.pkl of an unpacked checkpoint", "load the whole zip archive")
+    raise pickle.UnpicklingError("it refers to data outside itself")
 
 
 def _is_number(value: object, number: int) -> bool:

@@ -2,7 +2,7 @@
 
 A pickle is a program for a small stack machine. It can look up any class or function by name (a
 *global*), call it, and give the result any state. There are three ways to do harm with that, and a
-section here for each. `unpicklers.RestrictedUnpickler` applies them all.
+section here for each. `restricted.RestrictedUnpickler` applies them all.
 
 1. Running code, as by calling `os.system`. `Allowed` lists the globals that may be named, and
    `check_call` refuses arguments such as those of `bytes(10**12)`.
@@ -59,7 +59,6 @@ PATHS = {
 
 _BUILT_IN = "bool bytes dict Ellipsis float frozenset int list object range slice str tuple"
 _TIMES = "date datetime time timedelta timezone"
-_GETATTR, _ZONE = "builtins.getattr", "zoneinfo.ZoneInfo"
 _COLLECTIONS = (
     *(list, tuple, set, frozenset, dict, torch.Size),
     *(collections.OrderedDict, collections.Counter, collections.deque),
@@ -78,43 +77,27 @@ class Allowed:
 
     They are a fixed list, and whatever the user has registered with
     `torch.serialization.safe_globals`. An instance reads the registrations only once, so make a new
-    instance for each pickle.
+    instance for each file.
+
+    Attributes:
+        by_name: Each allowed global, by a full name such as "datetime.date".
+        registered: What the user has registered, and so vouches for with any state.
     """
 
-    @functools.cached_property
-    def _registered(self) -> dict[str, Any]:
+    def __init__(self) -> None:
         found = registered_globals()
         todays = {old: new.replace(":", ".") for old, new in OLD_NAMES.items()}
-        return found | {old: found[new] for old, new in todays.items() if new in found}
-
-    def find(self, name: str) -> Any:
-        """Return the global with a full name such as "datetime.date", or raise `Refused`."""
-        for table in (_always_allowed(), self._registered, {_GETATTR: _zone_constructor}):
-            if name in table:
-                return table[name]
-        raise Refused([name])
-
-    def refused(self, names: list[str]) -> list[str]:
-        """Return the names that are not allowed, given all the names in one pickle.
-
-        `getattr` is left out if the pickle also names `ZoneInfo`: see `_zone_constructor`.
-        """
-        known = {*_always_allowed(), *self._registered, *([_GETATTR] if _ZONE in names else [])}
-        return [name for name in names if name not in known]
-
-    def is_registered(self, cls: type) -> bool:
-        """Whether the user has registered this class, and so vouches for its state too."""
-        return any(cls is each for each in self._registered.values())
+        found |= {old: found[new] for old, new in todays.items() if new in found}
+        self.by_name = {"builtins.getattr": _zone_constructor, **found, **_always_allowed()}
+        self.registered = list(found.values())
 
 
-def check_call(function: object, args: object) -> None:
+def check_call(function: object, args: tuple[Any, ...]) -> None:
     """Raise `TypeError` for a call that could use unlimited time or memory.
 
     An example is `list(range(10**12))`. No pickler writes such a call, so no honest file is
     refused.
     """
-    if not isinstance(args, tuple):
-        raise TypeError(f"the arguments of a call are a {type(args).__name__}")
     if function is unpickler.reconstruct and args[1] is not object:
         function, args = args[1], args[2:]  # `reconstruct(cls, base, x)` calls `base(x)`
     sources = _SOURCES.get(function) if type(function) is type else None
@@ -129,7 +112,7 @@ def _zone_constructor(owner: object, name: object) -> Any:
     use could reach any attribute of an allowed class, and from there any code.
     """
     if owner is not zoneinfo.ZoneInfo or name != unpickler.ZONE_CONSTRUCTOR:
-        raise Refused([_GETATTR])
+        raise Refused(["builtins.getattr"])
     return lambda key, cached: zoneinfo.ZoneInfo(key)
 
 
@@ -146,7 +129,7 @@ def _always_allowed() -> dict[str, Any]:
         "collections.deque": collections.deque,
         "torch.torch_version.TorchVersion": torch.torch_version.TorchVersion,
         unpickler.RECONSTRUCTOR: unpickler.reconstruct,
-        _ZONE: zoneinfo.ZoneInfo,
+        "zoneinfo.ZoneInfo": zoneinfo.ZoneInfo,
     }
 
 
@@ -332,16 +315,14 @@ class NestingGuard:
         while path:
             for child in path[-1][1]:
                 if (height := heights.get(id(child))) is None:
+                    seen.append(child)
                     if inner := [each for each in _children(child) if type(each) in kinds]:
                         heights[id(child)] = 0
-                        seen.append(child)
                         path.append((id(child), iter(inner)))
                         tallest.append(0)
                         break
                     height = heights[id(child)] = 1
-                    seen.append(child)
-                if height > tallest[-1]:
-                    tallest[-1] = height
+                tallest[-1] = max(tallest[-1], height)
             else:  # every child has been measured
                 height = heights[path.pop()[0]] = tallest.pop() + 1
                 if tallest:

@@ -25,8 +25,11 @@ import numpy as np
 import torch
 
 from safeloader._checkpoint.drafts import replacing
+from safeloader._checkpoint.load_errors import this_call
 from safeloader._compat.cuda import is_wrapper
 from safeloader._device.walk import attributes
+from safeloader._inspection import graph, parts
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._transport.memory import merge_overlaps
 
 _PROTOCOL = 2  # the only one that torch.load reads by default
@@ -46,6 +49,7 @@ def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
     Raises:
         OSError: It could not be written, and any old file is unchanged. On Windows this is a
             `PermissionError` if another program keeps the old file open.
+        pickle.PicklingError: A part of `obj` cannot be pickled. The message gives its path.
 
     Example:
         >>> safeloader.save({"model": model.state_dict(), "step": step}, "run.pt")
@@ -74,13 +78,12 @@ def save(obj: object, file: str | os.PathLike[str] | IO[bytes]) -> None:
 
 def _write(obj: object, stream: IO[bytes]) -> None:
     """Write the object to a stream with `torch.save`, with every tensor made portable."""
-    survey = _Survey()
-    survey.dump(obj)
-    trimmer = _Trimmer(survey.tensors)
+    trimmer = _Trimmer(_Survey().tensors_in(obj))
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
-            if not isinstance(value, torch.Tensor) or _pickles_its_data(value):
+            # A `Parameter` pickles itself as its plain `data`, which is swapped in its turn.
+            if not isinstance(value, torch.Tensor) or torch.nn.Parameter in type(value).__mro__:
                 return NotImplemented
             return _portable(value, trimmer).__reduce_ex__(_PROTOCOL)
 
@@ -120,15 +123,6 @@ def _portable(tensor: torch.Tensor, trimmer: _Trimmer) -> torch.Tensor:
     return result.requires_grad_() if is_learned else result
 
 
-def _pickles_its_data(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is a `Parameter`, which needs no swap.
-
-    A `Parameter` pickles itself as its plain `data` and a flag, and that `data` is swapped in its
-    turn.
-    """
-    return torch.nn.Parameter in type(tensor).__mro__
-
-
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Whether the tensor is an ordinary strided view of a storage, and so can be trimmed."""
     return (
@@ -146,19 +140,37 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Survey(pickle.Pickler):
-    """A pickler that writes nothing, and collects each dense tensor that it meets in `tensors`.
+    """A pickler that writes nothing, and collects each dense tensor that it meets.
 
     Pickling finds exactly what `torch.save` will, including tensors that a `__reduce__` hands out.
     """
 
     def __init__(self) -> None:
         super().__init__(types.SimpleNamespace(write=len), protocol=pickle.HIGHEST_PROTOCOL)
-        self.tensors: list[torch.Tensor] = []
+        self._tensors: list[torch.Tensor] = []
+        self._last: object = None  # the last object that was met, at which a failure happened
+
+    def tensors_in(self, obj: object) -> list[torch.Tensor]:
+        """Return the object's dense tensors, or raise an error that names what cannot be saved."""
+        try:
+            self.dump(obj)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise_if_from_handler(error)
+            last, nodes = self._last, graph.walk({"obj": obj}, lambda x: parts.edges_of(x.obj))
+            paths = (node.path() for node in nodes if node.obj is last or type(node.obj) is last)
+            raise pickle.PicklingError(
+                f"{this_call()}save cannot pickle {next(paths, 'a part of obj')}, so nothing was "
+                f"saved: {error}\nFix: leave it out, as by saving a state_dict() in place of its "
+                "object. Or, for a lambda or a local function or class, define it by name at the "
+                "top level of a module."
+            ) from error
+        return self._tensors
 
     def reducer_override(self, value: Any) -> Any:
+        self._last = value
         if isinstance(value, torch.Tensor):
             if _is_dense(value):
-                self.tensors.append(_plain(value))
+                self._tensors.append(_plain(value))
             return tuple, ()  # an empty tuple is pickled instead, so no data is copied
         is_bulk = isinstance(value, np.ndarray) and not value.dtype.hasobject
         return (tuple, ()) if is_bulk or torch.is_storage(value) else NotImplemented
@@ -220,28 +232,9 @@ class _Footprint(NamedTuple):
         steps = zip(self.strides, self.sizes, strict=True)
         return self.start + 1 + sum(stride * (size - 1) for stride, size in steps)
 
-    @property
-    def is_plainly_distinct(self) -> bool:
-        """Whether the strides alone show that no element is covered twice.
-
-        They do if each axis steps over everything that the smaller axes reach. `x.unfold(0, 3, 1)`
-        fails this.
-        """
-        return all(
-            stride >= _Footprint(0, self.strides[i:], self.sizes[i:]).end
-            for i, stride in enumerate(self.strides, 1)
-        )
-
     def within(self, flat: torch.Tensor, origin: int) -> torch.Tensor:
         """Return these elements as a view of `flat`, which holds the storage from `origin` on."""
         return flat.as_strided(self.sizes, self.strides, self.start - origin)
-
-
-class _Placement(NamedTuple):
-    """The host memory in which the elements of one footprint are saved."""
-
-    memory: torch.Tensor
-    origin: int | None  # where `memory` began in the old storage, or None if the view was packed
 
 
 _Key = tuple[torch.device, int, int, torch.dtype]  # a storage's device, address, bytes and dtype
@@ -261,7 +254,8 @@ class _Trimmer:
 
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         """Plan the storages for these tensors, which must be plain, dense and detached."""
-        self._placements: dict[tuple[_Key, _Footprint], _Placement] = {}
+        # The host memory in which each footprint is saved, with the footprint's axes.
+        self._placements: dict[tuple[_Key, _Footprint], torch.Tensor] = {}
         self._storages: list[torch.UntypedStorage] = []  # kept, so that no address is used again
         self._dtypes: dict[int, torch.dtype] = {}  # the dtype under which each address is saved
         groups: defaultdict[_Key, list[torch.Tensor]] = defaultdict(list)
@@ -275,17 +269,14 @@ class _Trimmer:
         """Return a tensor with the same shape and values, as a view of its planned storage."""
         if not tensor.numel():
             return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        footprint = _Footprint.of(tensor)
-        place = _key(tensor), footprint
+        place = _key(tensor), _Footprint.of(tensor)
         if place not in self._placements:
             # The survey never saw this tensor: a `__getstate__`, say, has only just made it.
             self._plan([tensor])
-        memory, origin = self._placements[place]
-        if origin is not None:
-            view = memory.as_strided(tensor.shape, tensor.stride(), footprint.start - origin)
-        else:
-            packed = dict(zip(_moving_axes(tensor), memory.stride(), strict=True))
-            view = memory.as_strided(tensor.shape, [packed.get(i, 0) for i in range(tensor.dim())])
+        memory = self._placements[place]
+        strides = dict(enumerate(tensor.stride()))
+        strides.update(zip(_moving_axes(tensor), memory.stride(), strict=True))
+        view = memory.as_strided(tensor.shape, list(strides.values()))
         view = view.conj() if tensor.is_conj() else view
         return view.neg() if tensor.is_neg() else view
 
@@ -304,11 +295,8 @@ class _Trimmer:
             flat = self._on_host(first, start, end)
             pack = _is_worth_packing(run, start, end)
             for footprint in run:
-                placement = _Placement(flat, start)
-                if pack:
-                    view = footprint.within(flat, start)
-                    placement = _Placement(view.clone(memory_format=torch.contiguous_format), None)
-                self._placements[_key(first), footprint] = placement
+                view = footprint.within(flat, start)
+                self._placements[_key(first), footprint] = view.clone() if pack else view
 
     def _on_host(self, tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
         """Return elements `start` to `end` of the tensor's storage, as a flat tensor on the host.
@@ -342,9 +330,7 @@ def _is_worth_packing(run: list[_Footprint], start: int, end: int) -> bool:
     count = sum(math.prod(footprint.sizes) for footprint in run)
     if count >= end - start:
         return False
-    if len(run) == 1 and run[0].is_plainly_distinct:
-        return True
-    covered = torch.zeros(end - start, dtype=torch.bool, device="cpu")
+    covered = torch.from_numpy(np.zeros(end - start, bool))  # NumPy's zeros take no pages yet
     for footprint in run:
         footprint.within(covered, start).fill_(True)
     return int(covered.count_nonzero()) == count

@@ -5,6 +5,7 @@ import collections
 import gc
 import gzip
 import io
+import itertools
 import lzma
 import os
 import pickle
@@ -197,6 +198,29 @@ def test_a_deflated_archive_from_a_big_endian_machine():
     assert loads(rezipped(torch_bytes(torch.arange(3)), changes)).tolist() == [0, 1, 2]
 
 
+def test_a_checkpoint_that_was_unpacked_and_perhaps_packed_again():
+    def packed(*folders):
+        result = io.BytesIO()
+        with zipfile.ZipFile(result, "w") as new:
+            new.writestr("__MACOSX/run/._data.pkl", b"")
+            for folder, name in itertools.product(folders, records):
+                new.writestr(folder + name, records[name])
+        return result.getvalue()
+
+    with zipfile.ZipFile(io.BytesIO(torch_bytes(torch.arange(3)))) as old:
+        records = {name.partition("/")[2]: old.read(name) for name in old.namelist()}
+    for folder in ("", "run/", "Downloads/run/"):
+        assert loads(packed(folder)).tolist() == [0, 1, 2]
+    with pytest.raises(ValueError, match="several checkpoints"):
+        loads(packed("best/", "last/"))
+    for trusted in (False, True):
+        with pytest.raises(ValueError, match=r"only the data\.pkl"):
+            loads(records["data.pkl"], trusted=trusted)
+    records = {"data.pkl": pickle.dumps([1]), "labels.pkl": pickle.dumps([2])}
+    with pytest.raises(ValueError, match="other files"):
+        loads(packed("dataset/"))
+
+
 def test_an_archive_written_without_checksums():
     torch.serialization.set_crc32_options(False)
     try:
@@ -244,6 +268,25 @@ def test_no_code_runs_without_trust(write, hiding_place, tmp_path):
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
         loads(write(saved))
     assert not (tmp_path / "ran").exists()
+
+
+class Tracked:
+    """Notes each of its instances that `load` builds."""
+
+    built = weakref.WeakSet()
+
+    def __reduce__(self):
+        return Tracked, (), {"any": "state"}
+
+    def __setstate__(self, state):
+        Tracked.built.add(self)
+
+
+def test_a_refusal_keeps_nothing_that_was_built():
+    with torch.serialization.safe_globals([Tracked]):
+        with pytest.raises(pickle.UnpicklingError) as caught:
+            loads(torch_bytes([Tracked(), Config(0.1), Tracked()]))
+        assert caught.value.__context__ and not Tracked.built
 
 
 def test_a_pickle_cannot_change_an_allowed_class():
@@ -314,6 +357,8 @@ def test_wrong_arguments(tmp_path):
             load(file)
     with pytest.raises(RuntimeError, match="cuda:99"):
         loads(pickle.dumps(1), device="cuda:99")
+    with pytest.raises(TypeError, match=r"test_load.py:\d+: .*map_location\. Fix: pass device="):
+        loads(pickle.dumps(1), map_location="cpu")
 
 
 def test_threads_do_not_affect_each_other_or_torch():

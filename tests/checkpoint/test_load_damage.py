@@ -72,6 +72,25 @@ def test_trailing_data(name):
     assert is_refused(EVERY_FILE[name] + b"and then some text")
 
 
+@pytest.mark.parametrize("codec", [gzip, bz2, lzma])
+def test_a_file_object_that_decompresses_a_truncated_file(codec):
+    data = io.BytesIO(codec.compress(torch_bytes(SAVED))[:-20])
+    with codec.open(data) as file, pytest.raises(CorruptFileError):
+        load(file)
+
+
+def test_a_pickle_of_protocol_0_with_windows_line_ends():
+    data = pickle.dumps({"label": "cat"}, 0).replace(b"\n", b"\r\n")
+    with pytest.raises(CorruptFileError, match="line ends"):
+        load(io.BytesIO(data))
+
+
+def test_a_buffer_that_was_not_rewound():
+    torch.save(SAVED, file := io.BytesIO())
+    with pytest.raises(CorruptFileError, match=r"seek\(0\)"):
+        load(file)
+
+
 @pytest.mark.parametrize("content", [b"", bytes(4096), bytes(64) + CHECKSUMMED["zip"][64:]])
 def test_the_error_names_the_file_and_the_line(content, tmp_path):
     path = tmp_path / "epoch3.pt"

@@ -3,6 +3,7 @@
 import errno
 import io
 import os
+import pickle
 import stat
 import sys
 import threading
@@ -146,9 +147,25 @@ def test_tensors_made_during_pickling():
 def test_a_failed_save_leaves_only_the_old_file(tmp_path):
     path = tmp_path / "modèle.pt"
     save(1, path)
-    with pytest.raises(TypeError, match="pickle"):
+    with pytest.raises(pickle.PicklingError, match=r"obj\[1\].*lock"):
         save([torch.ones(2), threading.Lock()], path)
     assert load(path) == 1 and os.listdir(tmp_path) == [path.name]
+
+
+def test_what_cannot_be_pickled_is_named_with_its_path_and_the_line():
+    class Local:
+        pass
+
+    model = torch.nn.Linear(2, 2)
+    model.scale = lambda x: 2 * x
+    for obj, path in (
+        ({"step": 1, "model": model}, r"obj\['model'\]\.scale"),
+        ([torch.ones(1), {"config": Local()}], r"obj\[1\]\['config'\]"),
+        (lambda: 0, "obj"),
+    ):
+        pattern = rf"test_save.py:\d+: save cannot pickle {path}, .*\nFix: .*top level"
+        with pytest.raises(pickle.PicklingError, match=pattern):
+            save(obj, io.BytesIO())
 
 
 @posix_only
