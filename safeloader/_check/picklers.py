@@ -101,7 +101,7 @@ class DryRun(pickle.Pickler):
     def __init__(self, reducers: Mapping[type, Any], skipped: Iterable[object] = ()) -> None:
         self.sink = Sink()
         super().__init__(self.sink, PROTOCOL, buffer_callback=self.sink.write)
-        self.reducers = reducers
+        self.dispatch_table = reducers
         # These three are keyed by the id of an object.
         self.skipped = {id(obj): obj for obj in skipped}
         self.reductions: dict[int, Reduction] = {}
@@ -153,15 +153,15 @@ class DryRun(pickle.Pickler):
         """
         cls, reduction = type(obj), self.override(obj)
         if reduction is NotImplemented and cls is not type and cls is not types.FunctionType:
-            if reducer := self.reducers.get(cls):
+            if reducer := self.dispatch_table.get(cls):
                 reduction = reducer(obj)
             elif not issubclass(cls, type):
                 reduction = obj.__reduce_ex__(PROTOCOL)
-        if isinstance(reduction, tuple) and 2 <= len(reduction) <= 6:
+        if _can_be_written(obj, reduction):
             return _with_items(reduction, list)
         if type(obj) is types.FunctionType and "<" in obj.__qualname__:
             raise pickle.PicklingError("it has no global name")  # as pickle would, but sooner
-        pickle.dumps(obj, PROTOCOL)
+        pickle.dumps(obj, PROTOCOL)  # it looks the name up, or says what is wrong
         return None
 
     def _refusal(self, obj: object, error: Exception) -> Refusal:
@@ -173,6 +173,15 @@ class DryRun(pickle.Pickler):
         if key not in self._alike:
             self._alike[key] = Refusal.of(error)
         return self._alike[key]
+
+
+def _can_be_written(obj: object, reduction: Any) -> bool:
+    """Whether pickle would accept this as a reduction. If it met any other, it could not go on."""
+    if not isinstance(reduction, tuple) or not 2 <= len(reduction) <= 6:
+        return False
+    if id(reduction[0]) in MAKE_BLANKS:  # a proxy or a mock may pose as another class
+        return reduction[1][0] is obj.__class__
+    return callable(reduction[0]) and isinstance(reduction[1], tuple)
 
 
 def _with_items(reduction: Reduction, convert: Any) -> Reduction:
@@ -200,6 +209,7 @@ class PlainRun(DryRun):
         self.generators: list[object] = []
         self.definitions: list[Any] = []
         self._storages: set[int] = set()
+        self._ordinary: set[type] = set()  # the classes for which `override` has nothing to do
         # The cache ends with the run, since a notebook may mend a class in place.
         self._lookup_fails: Any = functools.cache(_lookup_fails)
 
@@ -209,9 +219,11 @@ class PlainRun(DryRun):
 
     def override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls in self._ordinary:
+            return NotImplemented
         if issubclass(cls, torch.Tensor):
             refuse_device(obj)
-            if cls in self.reducers:  # torch has none for a subclass
+            if cls in self.dispatch_table:  # torch has none for a subclass
                 return self._tensor(obj)
         elif cls is torch.UntypedStorage:
             return self._storage(obj)
@@ -221,11 +233,17 @@ class PlainRun(DryRun):
         elif issubclass(cls, _PIPE_END):
             obj.fileno()  # raises if it is closed
             return LEFT_OUT
-        elif issubclass(cls, (socket.socket, torch.cuda.Event)) or _is_fork_lock(obj):
+        elif issubclass(cls, synchronize.SemLock):
+            # Before Python 3.11.5 such a lock is dumped without complaint, and crashes the child.
+            if sys.platform != "win32" and obj.__getstate__()[3] is None:
+                raise pickle.PicklingError("the lock is from the fork context")
+        elif issubclass(cls, (socket.socket, torch.cuda.Event)):
             raise pickle.PicklingError("it belongs to this process")
         elif issubclass(cls, RANDOM_GENERATORS):
             self.generators.append(obj)
-        elif issubclass(cls, (type, types.FunctionType)) and obj.__module__ == "__main__":
+        elif not issubclass(cls, (type, types.FunctionType)):
+            self._ordinary.add(cls)
+        elif obj.__module__ == "__main__":
             self.definitions.append(obj)
         return NotImplemented
 
@@ -277,13 +295,7 @@ def objects_in(array: np.ndarray[Any, Any]) -> list[Any] | None:
 
 def reduce_array(array: np.ndarray[Any, Any]) -> Reduction:
     """Reduce an array to its class and the objects that it refers to, without copying its bytes."""
-    return list, (type(array),), None, objects_in(array)
-
-
-def _is_fork_lock(obj: Any) -> bool:
-    """Whether this is a fork context's lock. Before 3.11.5 it is dumped, and crashes the child."""
-    is_lock = issubclass(type(obj), synchronize.SemLock)
-    return is_lock and sys.platform != "win32" and obj.__getstate__()[3] is None
+    return list, (type(array),), None, iter(objects_in(array) or ())
 
 
 def _is_misnamed(method: types.MethodType) -> bool:

@@ -190,7 +190,7 @@ def contents(obj: Any, most: int | None = None) -> Iterator[Edge]:
     for base in (list, tuple, set, frozenset):
         if issubclass(cls, base):
             step = Step.ITEM if base in (list, tuple) else Step.MEMBER
-            return items(itertools.islice(base.__iter__(obj), most), step)
+            return items([*itertools.islice(base.__iter__(obj), most)], step)
     return iter(())
 
 

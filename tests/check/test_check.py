@@ -20,6 +20,7 @@ import sqlite3
 import sys
 import threading
 import tracemalloc
+import unittest.mock
 import weakref
 import zipfile
 from pathlib import Path
@@ -339,6 +340,17 @@ def test_a_hook_that_calls_itself_is_not_taken_for_deep_nesting():
     (finding,) = findings(Holder(part=Recurses()))
     assert (finding.path, finding.kind) == ("dataset.part", "other")
     assert "RecursionError" in finding.reason and finding.source == "return self.__getstate__()"
+
+
+class ReducesBadly:
+    def __reduce__(self):
+        return 1, 2
+
+
+@pytest.mark.parametrize("make", [lambda: unittest.mock.Mock(spec=Holder), ReducesBadly])
+def test_a_reduction_that_pickle_rejects_hides_no_later_finding(make):
+    dataset = Slots([make(), threading.Lock()])
+    assert summary(dataset) == [("obj.full[0]", "other"), ("obj.full[1]", "lock")]
 
 
 def test_a_refusal_that_has_no_path_is_a_finding_still():
