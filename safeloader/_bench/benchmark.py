@@ -214,7 +214,7 @@ class _Sweep:
         """Measure a stream from cold, without the workers that building its loader has started."""
         with contextlib.closing(stream):
             shared_pool().end_idle()
-            shared_imports.shared_imports().reset()
+            shared_imports.reset()
             shared_pool().keep(None)  # the pool's copy of the last dataset
             return measure(name, stream, self._seconds, self._step)
 

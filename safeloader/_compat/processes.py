@@ -165,16 +165,26 @@ else:
                 pipe.write(message)
 
 
-def run_python(program: str, environment: Mapping[str, str], descriptors: list[int]) -> int:
-    """Start an interpreter with spawn's flags, run the source `program` in it, and return its pid.
+class Interpreter(subprocess.Popen[bytes]):
+    """A new interpreter with spawn's flags, which runs `program` and inherits `descriptors`."""
 
-    The child inherits `descriptors`. The caller must reap it.
-    """
-    command = spawn.get_command_line()
-    command[command.index("-c") + 1] = program
-    child = subprocess.Popen(command, env=environment, pass_fds=descriptors)
-    child.returncode = 0  # so that subprocess neither waits for it nor warns of it
-    return child.pid
+    def __init__(self, program: str, environment: Mapping[str, str], descriptors: list[int]):
+        command = spawn.get_command_line()
+        command[command.index("-c") + 1] = program
+        super().__init__(command, env=environment, pass_fds=descriptors)
+
+    def __del__(self) -> None:
+        """Do not warn that it is still running: it may end at the same time as this process."""
+
+
+def set_environment(environment: Mapping[str, str]) -> None:
+    """Make this process's environment equal to the given one."""
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    # `os.environ.update` would check its argument against an abstract class. That walks through
+    # many classes, and a forked worker copies every page that it touches.
+    for name, value in environment.items() - os.environ.items():
+        os.environ[name] = value
 
 
 def disown(process: BaseProcess) -> None:

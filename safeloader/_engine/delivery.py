@@ -139,7 +139,6 @@ def preparation(payload: Payload) -> Prepare:
 def share_libraries(payload: Payload, needs: Needs) -> None:
     """With `share_imports`, have the importer begin on the libraries that this payload needs."""
     if needs.shared:
-        import_list.note_reloads(needs.reloads)
         script = payload.script.source.code if payload.script else None
         import_list.share_needs(payload.libraries, script)
 

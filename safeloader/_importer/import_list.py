@@ -23,16 +23,21 @@ import threading
 from collections.abc import Iterable, Iterator
 from importlib.machinery import PathFinder, SourceFileLoader
 from types import CodeType, FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from safeloader._importer.protocol import Step, current_step
 from safeloader._user_code import frames, is_user_file, is_user_module, namespace_of, user_modules
 
-# A library's name, with the environment and `sys.path` under which the trainer imported it.
-_Import = tuple[str, dict[str, str], list[str]]
+if TYPE_CHECKING:
+    from safeloader._importer.shared_imports import SharedImports
 
 _top_level_names: dict[str, tuple[str, ...]] = {}  # by the file of a user's module
-_specs: dict[str, object] = {}  # of all modules. A module gets a new spec when it is reloaded.
-_specs_as_of = 0, 0  # the counts of reloads and of modules, when `_specs` was last updated
+
+
+def _shared_imports() -> SharedImports:
+    from safeloader._importer.shared_imports import shared_imports  # it is slow to import
+
+    return shared_imports()
 
 
 # ---- Following the trainer ----
@@ -46,7 +51,7 @@ class _Follower:
 
     def __init__(self) -> None:
         self.is_active = False
-        self.waiting: list[_Import] | None = []  # imports before torch's. None once it has begun.
+        self.waiting: list[Step] | None = []  # imports before torch's. None once it has begun.
         self._inside = threading.local()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> None:
@@ -73,30 +78,21 @@ class _Follower:
         ):
             spec = PathFinder.find_spec(name, path)
             if spec and spec.origin and not is_user_file(spec.origin):
-                if self.waiting is None:
-                    self._pass_on(name)
-                else:
-                    self.waiting.append((name, dict(os.environ), [*sys.path]))
+                self._pass_on(current_step([name]))
 
     def begin(self) -> None:
         """Start the importer, with torch and then with what was imported before torch."""
-        from safeloader._importer.shared_imports import current_step, shared_imports
-
         waiting, self.waiting = self.waiting or [], None
-        step = current_step([], _users_packages())
-        shared_imports().add(step)
-        for name, environment, path in waiting:
-            path = [*map(os.fspath, path)]
-            earlier = step._replace(libraries=[name], environment=environment, path=path)
-            shared_imports().add(earlier)
+        for step in (current_step([], _users_packages()), *waiting):
+            _shared_imports().add(step)
 
-    def _pass_on(self, name: str) -> None:
-        from safeloader._importer.shared_imports import current_step, shared_imports
-
-        if shared_imports().has_forked:
+    def _pass_on(self, step: Step) -> None:
+        if self.waiting is not None:
+            self.waiting.append(step)
+        elif _shared_imports().has_forked:
             self.is_active = False
         else:
-            shared_imports().add(current_step([name]))
+            _shared_imports().add(step)
 
 
 _follower = _Follower()
@@ -147,33 +143,14 @@ def share_needs(named: Iterable[str], script: CodeType | None) -> None:
     `named` are the modules that the dataset's pickle names, and `script` is the code of the main
     script, if workers import that.
     """
-    from safeloader._importer.shared_imports import current_step, shared_imports
-
     wanted: list[str] = []
     for module in user_modules():
         if module is not sys.modules.get("__main__"):
             wanted += _imported_by(module, _names_in(module))
         elif script:
             wanted += _imported_by(module, script.co_names)
-    libraries = [name for name in dict.fromkeys([*wanted, *named]) if _is_library(name)]
-    shared_imports().add(current_step(libraries, _users_packages()))
-
-
-def note_reloads(count: int) -> None:
-    """Replace the importer if the trainer has reloaded a library since the last call.
-
-    `count` is the trainer's count of reloads. The modules are searched only if that count or the
-    number of modules has changed.
-    """
-    from safeloader._importer.shared_imports import shared_imports
-
-    global _specs_as_of
-    if _specs_as_of != (count, len(sys.modules)):
-        _specs_as_of = count, len(sys.modules)
-        specs = {name: namespace_of(x).get("__spec__") for name, x in sys.modules.copy().items()}
-        if any(specs.get(x, old) is not old and _is_library(x) for x, old in _specs.items()):
-            shared_imports().retire()
-        _specs.update(specs)
+    libraries = [name for name in dict.fromkeys([*wanted, *named]) if is_library(name)]
+    _shared_imports().add(current_step(libraries, _users_packages()))
 
 
 def _imported_by(module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
@@ -206,7 +183,7 @@ def _names_in(module: ModuleType) -> tuple[str, ...]:
     return _top_level_names[file]
 
 
-def _is_library(name: str) -> bool:
+def is_library(name: str) -> bool:
     """Whether this module has been imported, and neither it nor its package is the user's."""
     modules = [sys.modules.get(each) for each in (name, name.partition(".")[0])]
     is_main = modules[1] is sys.modules.get("__main__")

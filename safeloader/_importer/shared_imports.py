@@ -1,21 +1,20 @@
 """The trainer's side of `share_imports`: it keeps an importer running, and asks it for workers.
 
-Read `_importer/importer.py` first. It explains the importer, its journal, its note and its rule.
+Read `importer.py` first. It explains the importer, its note and its rule.
 
-The journal belongs to the trainer, and outlives any one importer. So whatever goes wrong has one
-cure, which is to start another importer over the same journal:
+The trainer keeps a list of the steps that it has sent. So whatever goes wrong has one cure, which
+is to start another importer and send it the same steps:
 
     the importer has...                      the next one...
     broken its rule, or made no progress     leaves that library out
-    died                                     tries again, and after a second death in the same
-                                             library leaves it out
-    ended for want of work                   is started when it is needed
+    died, or ended for want of work          tries again. If it dies in the same library while one
+                                             worker is awaited, that library is left out.
 
 If the library to leave out is torch, there can be no importer. Workers are then spawned, and
 `explanation` says why.
 
-Each request brings its own socket for the answer. So no lock is held while waiting, and threads,
-finalizers and Ctrl-C cannot mix two conversations up.
+Each request for a worker brings its own socket for the answer. So no lock is held while waiting,
+and threads, finalizers and Ctrl-C cannot mix two conversations up.
 
 This module imports no torch, since it may be imported while torch is.
 """
@@ -26,30 +25,27 @@ import contextlib
 import functools
 import logging
 import os
-import pickle
-import signal
 import socket
+import subprocess
 import sys
-import time
 import weakref
-from collections.abc import Iterable
 from multiprocessing import connection, resource_tracker  # noqa: F401 (or under our lock)
 
-from safeloader._compat import processes
-from safeloader._compat.forked import NUMBER
-from safeloader._importer.importer import CATCH_UP, FIRST, FORK, Note, Step, is_within
-from safeloader._interrupts import new_lock, without_interrupts
+from safeloader._compat import forked, processes
+from safeloader._importer.protocol import FIRST, Note, Step, current_step
+from safeloader._interrupts import new_lock, uninterrupted, without_interrupts
 from safeloader._process import signals, startup
 from safeloader._transport import backends, forks
+from safeloader._transport.channel import Channel
+from safeloader._transport.memory import SharedFile
 
 STALL_SECONDS = 30.0  # for which the importer may stay on one module while the trainer waits
 _POLL_SECONDS = 0.1
 _ENDING_SECONDS = 1.0
-_MOST_LEFT_OUT = 3  # faulty libraries, each costing a new importer, before giving up on the rest
+_MOST_FAULTS = 3  # faulty libraries, each costing a new importer, before giving up on the rest
 _log = logging.getLogger("safeloader")
 _PROGRAM = (
-    "import sys; sys.path[:] = {path!r}; from safeloader._importer.importer import main; "
-    "main({descriptors!r}, {trainer}, {left_out!r})"
+    "import sys; sys.path[:] = {!r}; from safeloader._importer.importer import main; main{!r}"
 )
 
 
@@ -60,15 +56,6 @@ def obstacle() -> str:
     if getattr(sys, "frozen", False):
         return "this program is frozen"
     return "" if os.path.isdir("/proc/self/task") else "/proc is not mounted"
-
-
-def current_step(libraries: Iterable[str], users: Iterable[str] = ()) -> Step:
-    """A step that imports these libraries under the settings that this process has now."""
-    directory = os.sep
-    with contextlib.suppress(OSError):  # it was deleted
-        directory = os.getcwd()
-    path = [os.fspath(entry) for entry in sys.path]
-    return Step([*libraries], frozenset(users), dict(os.environ), path, [*sys.argv], directory)
 
 
 def _identity() -> object:
@@ -82,106 +69,79 @@ def _identity() -> object:
     return os.getresuid(), os.getresgid(), os.getgroups(), os.getsid(0), os.getpgrp()
 
 
-class _Process:
-    """One importer, and the trainer's ends of its descriptors."""
+class _Importer:
+    """The trainer's handle on one importer. Freeing it, or `close`, ends that process at once."""
 
-    def __init__(self, journal: int, left_out: list[str]) -> None:
+    def __init__(self) -> None:
         self.identity = _identity()
-        self._is_reaped = False
-        with contextlib.ExitStack() as undo, contextlib.ExitStack() as lent:
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             self._note = backends.new_file()
-            undo.callback(os.close, self._note)
-            lifeline, self._lifeline = os.pipe()
-            undo.callback(os.close, self._lifeline)
-            lent.callback(os.close, lifeline)
-            self.requests, theirs = packet_pair()
-            undo.enter_context(self.requests)
-            lent.enter_context(theirs)
-            descriptors = [journal, theirs.fileno(), self._note, lifeline]
-            program = _PROGRAM.format(
-                path=[*map(os.fspath, sys.path)],
-                descriptors=descriptors,
-                trainer=os.getpid(),
-                left_out=left_out,
-            )
+            ours.callback(os.close, self._note)
+            lifeline, held = os.pipe()
+            theirs.callback(os.close, lifeline)
+            ours.callback(os.close, held)
+            near, far = socket.socketpair()
+            self.channel = Channel(ours.enter_context(near))
+            descriptors = [theirs.enter_context(far).fileno(), self._note, lifeline]
+            program = _PROGRAM.format([*map(os.fspath, sys.path)], (*descriptors, os.getpid()))
             environment = startup.starting_environment()
             environment.pop("SAFELOADER_CAPTURE", None)  # with which it would start a thread
-
-            def start() -> None:
-                self.pid = processes.run_python(program, environment, descriptors)
-
-            signals.with_blocked(startup.WorkerProcess.blocked_at_start, start)
-            undo.pop_all()
-        _log.debug("Started importer %d, which leaves out %s.", self.pid, left_out or "nothing")
-        # At exit, the importer ends while this interpreter does. The kernel kills a slow one.
-        weakref.finalize(self, self.requests.close)
+            start = functools.partial(processes.Interpreter, program, environment, descriptors)
+            self.process = signals.with_blocked(startup.WorkerProcess.blocked_at_start, start)
+            self.close = weakref.finalize(self, ours.pop_all().close)
+        # At exit only the channel closes, so that the importer can run its exit handlers while this
+        # interpreter ends. The kernel kills a slow one.
+        self.close.atexit = False
+        weakref.finalize(self, near.close)
 
     @property
     def note(self) -> Note:
         return Note.read(self._note)
 
-    def send(self, request: bytes, *descriptors: int) -> bool:
-        """Send a request, and return False if the importer takes no more.
+    def has_failed(self) -> bool:
+        return self.process.poll() is not None or bool(self.note.fault)
 
-        Raises BlockingIOError if it has too many waiting.
-        """
-        if sys.platform == "linux" and self.requests.fileno() >= 0:
-            rights = b"".join(x.to_bytes(4, sys.byteorder) for x in descriptors)
-            control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)] if rights else []
-            with contextlib.suppress(ConnectionError):
-                self.requests.sendmsg([request], control, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
-                return True
-        return False
+    def fork(self) -> forked.Child | None:
+        """Have a process forked, once all steps are imported. None if the importer fails first."""
+        link, far = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(link).setblocking(True)  # whatever default timeout has been set
+            with far:
+                uninterrupted(self.channel.send, SharedFile.duplicate(far.fileno()))
+            if not (self._await_answer(link) and (pid := forked.read_pid(link))):
+                return None
+            undo.pop_all()
+        return forked.Child(link, pid)
 
-    def retire(self) -> None:
-        """Have the importer take no more requests, and end once its workers have."""
-        with contextlib.suppress(OSError):
-            self.requests.shutdown(socket.SHUT_RDWR)
-
-    def kill(self) -> None:
-        if sys.platform == "linux" and not self.has_ended():
-            with contextlib.suppress(OSError):
-                os.kill(self.pid, signal.SIGKILL)
-
-    def has_ended(self) -> bool:
-        if sys.platform == "linux" and not self._is_reaped:
-            try:
-                self._is_reaped = os.waitpid(self.pid, os.WNOHANG)[0] != 0
-            except ChildProcessError:  # the user's own code has reaped it
-                self._is_reaped = True
-        return self._is_reaped
-
-    def close(self) -> None:
-        """Close our descriptors. If no other process holds them, that kills the importer."""
-        note, lifeline, self._note = self._note, self._lifeline, -1
-        if note >= 0:
-            self.requests.close()
-            os.close(note)
-            os.close(lifeline)
+    def _await_answer(self, link: socket.socket) -> bool:
+        """Wait until `link` is readable. Return False if the importer fails or stalls first."""
+        # Time is counted in rounds, and not by the clock, which runs on while a job is suspended.
+        note, rounds = self.note, 0
+        while not connection.wait([link], _POLL_SECONDS):
+            note, before = self.note, note
+            rounds = rounds + 1 if note == before else 0
+            if rounds * _POLL_SECONDS > STALL_SECONDS:
+                self.process.kill()
+                note._replace(fault=f"makes no progress for {STALL_SECONDS:g} s").write(self._note)
+            if self.has_failed():
+                return False
+        return True
 
 
-def packet_pair() -> tuple[socket.socket, socket.socket]:
-    """Two connected sockets that keep messages apart, whatever default timeout has been set."""
-    pair = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    for end in pair:
-        end.setblocking(True)
-    return pair
+_started: list[_Importer] = []  # retired importers too, until they have ended
 
 
 class SharedImports:
-    """This process's journal of libraries, and the importer that follows it."""
+    """This process's list of libraries to share, and the importer that has them."""
 
     def __init__(self) -> None:
         self.has_forked = False
         self._lock = new_lock()
-        self._journal: int | None = None
-        self._asked: dict[str, None] = {}  # the libraries in the journal, in its order
-        self._process: _Process | None = None
-        self._retired: list[_Process] = []
+        self._steps: list[Step] = []
+        self._libraries: list[str] = []  # those of all steps in order, until there are many faults
         self._faults: dict[str, str] = {}  # for each library that is left out, what it does
-        self._cut: list[str] | None = None  # the libraries that came after too many faults
-        self._died_in: set[str] = set()  # since the last fork
         self._obstacle = obstacle()
+        self._importer: _Importer | None = None
 
     @property
     def is_possible(self) -> bool:
@@ -192,184 +152,99 @@ class SharedImports:
         if self._obstacle:
             return f"share_imports has no effect, and workers are spawned: {self._obstacle}."
         faults = "; ".join(f"{name}, which {fault}" for name, fault in self._faults.items())
-        rest = "" if self._cut is None else "; and the libraries that were imported after that"
-        return faults and f"share_imports leaves these for each worker to import: {faults}{rest}."
+        if len(self._faults) >= _MOST_FAULTS:
+            faults += "; and the libraries that were imported after that"
+        return faults and f"share_imports leaves these for each worker to import: {faults}."
 
+    @without_interrupts
     def add(self, step: Step) -> None:
         """Have the step's libraries imported, and start an importer if need be. It does not wait.
 
-        If descriptors or processes have run out, that is left for `wait` to report.
+        Each library comes after the packages that it is in. If descriptors or processes have run
+        out, that is left for `fork` to report.
         """
-        if self.is_possible:
-            with contextlib.suppress(OSError):
-                self._record(step)
-                if (process := self._running()) and not process.send(CATCH_UP):
-                    self._replace(process)
-                    if process := self._running():
-                        process.send(CATCH_UP)
-
-    @without_interrupts
-    def _record(self, step: Step) -> None:
-        """Append the libraries that are new to the journal, each after the packages it is in."""
         names = [FIRST]
         for parts in (name.split(".") for name in step.libraries):
             names += [".".join(parts[: count + 1]) for count in range(len(parts))]
-        with self._lock:
-            if self._journal is None:
-                self._journal = backends.new_file()
-            new = dict.fromkeys(name for name in names if name not in self._asked)
-            if new and self._cut is None:
-                data = pickle.dumps(tuple(step._replace(libraries=[*new])))
-                data = NUMBER.pack(len(data)) + data
-                if os.write(self._journal, data) < len(data):
-                    self._obstacle = "there was no room for the list of libraries"
-                self._asked.update(new)
+        with self._lock, contextlib.suppress(OSError):
+            known = set(self._libraries)
+            new = [name for name in dict.fromkeys(names) if name not in known]
+            if new and len(self._faults) < _MOST_FAULTS:
+                self._libraries += new
+                self._steps.append(step._replace(libraries=new))
+                self._send(self._steps[-1:])
+            self._running()
 
-    def retire(self) -> None:
-        """Let the importer end once its workers have. Later workers will come from a new one."""
-        self._retire(self._process, "a library was reloaded")
+    def _send(self, steps: list[Step]) -> None:
+        """Send these steps to the importer, if there is one, without the libraries left out."""
+        wanted, faulty = set(self._libraries), tuple(f"{name}." for name in self._faults)
+        for step in steps:
+            names = [x for x in step.libraries if x in wanted and not f"{x}.".startswith(faulty)]
+            if self._importer:
+                self._importer.channel.send(step._replace(libraries=names))
 
-    def is_ready(self) -> bool:
-        """Whether the importer has caught up, so that a worker could be forked at once."""
-        process, journal = self._process, self._journal
-        if not process or journal is None or process.has_ended() or process.identity != _identity():
-            return False
-        return process.note.done == os.fstat(journal).st_size
+    def fork(self) -> forked.Child | None:
+        """Have a process forked, and wait for it. None if there can be no importer.
 
-    def wait(self) -> None:
-        """Wait until the importer has imported all that is in the journal.
-
-        Ctrl-C can interrupt this wait, whereas it cannot interrupt the start of a worker.
+        Ctrl-C may interrupt this.
         """
-        if not self.is_ready() and (answer := self._ask(CATCH_UP)):
-            answer[0].close()
-
-    def fork(self) -> tuple[socket.socket, int] | None:
-        """Have a process forked, and return its socket and pid. None if there is no importer."""
-        if answer := self._ask(FORK):
-            self.has_forked = True
-            self._died_in.clear()
-        return answer
-
-    def _ask(self, request: bytes) -> tuple[socket.socket, int] | None:
-        """Send a request to the importer, and return the answer's socket and the answer.
-
-        An importer that fails is replaced, and its successor is asked. Returns None once there can
-        be no importer.
-        """
-        while process := self._running():
-            ours, theirs = packet_pair()
-            with contextlib.ExitStack() as undo:
-                undo.enter_context(ours)
-                with theirs:
-                    answer = self._converse(process, request, ours, theirs)
-                if answer is not None:
-                    undo.pop_all()
-                    return ours, answer
-        return None
-
-    def _converse(
-        self, process: _Process, request: bytes, ours: socket.socket, theirs: socket.socket
-    ) -> int | None:
-        """Send a request to this importer, and wait for its answer.
-
-        If the importer dies, breaks its rule or stalls, replace it and return None.
-        """
-        # Time is counted in rounds, and not by the clock, which runs on while a job is suspended.
-        is_sent, note, rounds = False, process.note, 0
-        while process is self._process and not process.has_ended() and not note.fault:
-            if not is_sent:
-                with contextlib.suppress(BlockingIOError):
-                    if not (is_sent := process.send(request, theirs.fileno())):
-                        break
-                    theirs.close()
-            if connection.wait([ours], _POLL_SECONDS):
-                with contextlib.suppress(ConnectionError):
-                    if len(answer := ours.recv(NUMBER.size)) == NUMBER.size:
-                        return int(NUMBER.unpack(answer)[0])
-                break
-            note, before = process.note, note
-            rounds = rounds + 1 if note == before else 0
-            if rounds * _POLL_SECONDS > STALL_SECONDS:
-                process.kill()
-                self._replace(process, f"makes no progress for {STALL_SECONDS:g} s")
-        self._replace(process)
+        if not self._steps:
+            self.add(current_step([]))
+        died_in: set[str] = set()
+        while importer := self._running():
+            if child := importer.fork():
+                self.has_forked = True
+                return child
+            library = importer.note.library
+            self._replace(importer, "ends the importing process" if library in died_in else "")
+            died_in.add(library)
         return None
 
     @without_interrupts
-    def _running(self) -> _Process | None:
+    def _running(self) -> _Importer | None:
         """The importer, which is started if there is none. None if there cannot be one."""
         with self._lock:
-            for process in [x for x in self._retired if x.has_ended()]:
-                self._retired.remove(process)
-                process.close()
-            if self._process and self._process.identity != _identity():
-                self._retire(self._process, "the trainer's user, groups or session have changed")
-            if self._process is None and self.is_possible:
-                self._record(current_step([]))
-                assert self._journal is not None
-                self._process = _Process(self._journal, [*self._faults, *(self._cut or ())])
-            return self._process if self.is_possible else None
+            if self._importer and self._importer.has_failed():
+                self._replace(self._importer)
+            if self._importer and self._importer.identity != _identity():
+                self.retire("the trainer's user, groups or session have changed")
+            _started[:] = [each for each in _started if each.process.poll() is None]
+            if self._importer is None and self.is_possible:
+                self._importer = _Importer()
+                _started.append(self._importer)
+                _log.debug("Started importer %d.", self._importer.process.pid)
+                self._send(self._steps)
+            return self._importer
 
-    def _replace(self, process: _Process, fault: str = "") -> None:
-        """Retire an importer that has failed, and decide what the next one leaves out."""
+    @without_interrupts
+    def _replace(self, importer: _Importer, fault: str = "") -> None:
+        """Retire an importer that has failed, and leave out the library that is at fault, if any.
+
+        `fault` counts unless the importer's note has one.
+        """
         with self._lock:
-            if process is not self._process:  # another thread has seen to it
+            if importer is not self._importer:  # another thread has seen to it
                 return
-            note = process.note
-            # A stall between two imports is not the fault of a library, and counts as a death.
-            library, fault = note.library, note.fault or (fault if note.library else "")
-            if not fault and not note.was_idle:
-                fault = "ends the importing process" if library in self._died_in else ""
-                self._died_in.add(library)
-            ending = "it was idle" if note.was_idle else "it has died"
-            self._retire(process, f"{library or 'it'} {fault}" if fault else ending)
+            note = importer.note
+            library, fault = note.library, note.fault or fault
+            self.retire(f"{library or 'it'} {fault or 'has ended'}")
             if fault and not library:
-                self._obstacle = "the importing process has twice failed to start or to fork"
+                self._obstacle = "the importing process fails to start or to fork"
             elif fault and library == FIRST:
                 self._obstacle = f"importing {FIRST} {fault}"
             elif fault:
                 self._faults[library] = fault
-                if len(self._faults) >= _MOST_LEFT_OUT:
-                    asked = [*self._asked]
-                    later = asked[asked.index(library) :]
-                    self._cut = [x for x in later if not is_within(x.rpartition(".")[0], later)]
+                if len(self._faults) == _MOST_FAULTS:
+                    del self._libraries[self._libraries.index(library) :]
 
-    def _retire(self, process: _Process | None, reason: str) -> None:
+    def retire(self, reason: str) -> _Importer | None:
+        """Let the importer end once its workers have, and return it. A new one will be started."""
         with self._lock:
-            if process and process is self._process:
-                self._retired.append(process)
-                self._process = None
-                process.retire()
-                _log.debug("Retired importer %d: %s.", process.pid, reason)
-
-    def reset(self) -> None:
-        """Retire the importer and forget the journal, so that the next start is cold.
-
-        It waits a moment for the importer to end, which it does unless it still has workers.
-        """
-        with self._lock:
-            process, was_ready = self._process, self.is_ready()
-            self._retire(process, "the next start is to be cold")
-            self._close_journal()
-        if process and not was_ready:  # it would first finish its imports
-            process.kill()
-        deadline = time.monotonic() + _ENDING_SECONDS
-        while process and not process.has_ended() and time.monotonic() < deadline:
-            time.sleep(0.005)
-
-    def _close_journal(self) -> None:
-        journal, self._journal = self._journal, None
-        self._asked, self._faults, self._cut, self._obstacle = {}, {}, None, obstacle()
-        self._died_in.clear()
-        if journal is not None:
-            os.close(journal)
-
-    def disown(self) -> None:
-        """In a forked child: close the descriptors, which would keep the importer alive."""
-        for process in filter(None, [self._process, *self._retired]):
-            process.close()
-        self._close_journal()
+            importer, self._importer = self._importer, None
+        if importer:
+            importer.channel.hang_up()
+            _log.debug("Retired importer %d: %s.", importer.process.pid, reason)
+        return importer
 
 
 @functools.cache
@@ -378,8 +253,22 @@ def shared_imports() -> SharedImports:
     return SharedImports()
 
 
+def reset() -> None:
+    """Retire the importer and forget its libraries, so that the next start is cold.
+
+    It waits a moment for the importer to end, which it does unless it still has workers.
+    """
+    if importer := shared_imports().retire("the next start is to be cold"):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            importer.process.wait(_ENDING_SECONDS)
+        if importer.note.library:  # it would first finish its imports
+            importer.process.kill()
+    shared_imports.cache_clear()
+
+
 @forks.in_child
 def _renew() -> None:
-    if shared_imports.cache_info().currsize:
-        shared_imports().disown()
-        shared_imports.cache_clear()
+    """In a forked child: close the descriptors, which would keep the importers alive."""
+    while _started:
+        _started.pop().close()
+    shared_imports.cache_clear()

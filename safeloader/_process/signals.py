@@ -15,6 +15,7 @@ import re
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from safeloader._interrupts import came_from_handler, with_setting
 
@@ -24,6 +25,7 @@ NOTICES = frozenset(int(getattr(signal, name)) for name in _NAMES.split() if has
 if sys.platform == "linux":
     NOTICES |= frozenset(range(signal.SIGRTMIN, signal.SIGRTMAX + 1))
 
+_T = TypeVar("_T")
 _last_told: set[int] = set()
 
 
@@ -74,20 +76,20 @@ def cancel_alarm() -> None:
         signal.alarm(0)
 
 
-def with_blocked(numbers: Iterable[int], start_child: Callable[[], None]) -> None:
+def with_blocked(numbers: Iterable[int], start_child: Callable[[], _T]) -> _T:
     """Call `start_child` with these signals blocked.
 
     The child inherits the mask, and so is safe from them until it has set up its handlers.
     """
     if sys.platform == "win32":
-        start_child()
+        return start_child()
     else:
         from multiprocessing import resource_tracker
 
         set_mask = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK)
         before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         resource_tracker.ensure_running()  # first, because starting it lifts part of the mask
-        with_setting(set_mask, before, {*before, *numbers}, start_child)
+        return with_setting(set_mask, before, {*before, *numbers}, start_child)
 
 
 def unblock(numbers: Iterable[int]) -> None:

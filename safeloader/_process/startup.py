@@ -2,7 +2,7 @@
 
 The trainer calls `FreshProcess.start`. The new process runs `entry.main`, which calls
 `prepare_interpreter` and then enters the worker's loop. With `share_imports` the process is forked
-from the importer instead, by `WorkerProcess.start_forked`, and then takes the same steps.
+from the importer instead. `WorkerProcess.start_in` takes it over, and it takes the same steps.
 
 CUDA and the thread pools of numerical libraries read their environment variables once, as they are
 loaded. So this module, which a worker imports first, must not import torch or NumPy.
@@ -67,12 +67,10 @@ class WorkerProcess(FreshProcess):
         """Kill the process, since it ignores SIGTERM whenever the trainer handles that signal."""
         self.kill()
 
-    def start_forked(self, fork: forked.Fork) -> bool:
-        """Start in a process that `fork` provides, and return whether it did provide one."""
+    def start_in(self, child: forked.Child) -> None:
+        """Start in a process that the importer has forked."""
         if sys.platform == "linux":
-            environment = worker_environment(starting_environment())
-            return uninterrupted(forked.start, self, environment, fork)
-        return False
+            forked.start(self, worker_environment(starting_environment()), child)
 
 
 def starting_environment() -> dict[str, str]:

@@ -16,6 +16,7 @@ from programs import assert_ok, python, run_script, write
 import safeloader
 from safeloader._engine import limits
 from safeloader._importer import shared_imports
+from safeloader._importer.protocol import current_step
 
 pytestmark = pytest.mark.slow
 
@@ -87,10 +88,9 @@ def test_a_loader_pickled_before_the_argument_existed_has_its_default():
 @linux
 def test_the_log_says_why_an_importer_starts_and_ends(caplog):
     caplog.set_level("DEBUG", logger="safeloader")
-    imports = shared_imports.SharedImports()
-    imports.add(shared_imports.current_step([]))
-    imports.reset()
-    imports.disown()
+    shared_imports.reset()
+    shared_imports.shared_imports().add(current_step([]))
+    shared_imports.reset()
     assert "Started importer" in caplog.text and "the next start is to be cold" in caplog.text
 
 
@@ -222,6 +222,65 @@ def test_a_library_that_breaks_the_rule_is_left_to_workers(tmp_path, source, rea
             print("OK")
         """
     run_script(tmp_path, program(script))
+
+
+@linux
+def test_after_three_unruly_libraries_the_rest_is_left_too(tmp_path):
+    thread = "import threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()"
+    for name, source in {"a": thread, "b": "", "c": thread, "d": thread, "e": ""}.items():
+        library(tmp_path, name, source)
+    script = """
+        import a, b, c, d, e, safeloader
+
+        def look():
+            return [x.is_shared() for x in (a, b, c, d, e)]
+
+        if __name__ == "__main__":
+            loader = safeloader.DataLoader(Calls(look), None, num_workers=1, share_imports=True)
+            assert next(iter(loader)) == [False, True, False, False, False]
+            assert "imported after that" in str(loader.stats())
+            print("OK")
+        """
+    run_script(tmp_path, program(script))
+
+
+@linux
+def test_ctrl_c_can_end_the_wait_for_the_importer(tmp_path):
+    slow = "import time\nwhile os.path.exists('hold'): time.sleep(0.05)"
+    library(tmp_path, "slow", slow)
+    script = """
+        import slow, safeloader, threading
+        if __name__ == "__main__":
+            open("hold", "w").close()
+            look = Calls(slow.is_shared)
+            loader = safeloader.DataLoader(look, None, num_workers=1, share_imports=True)
+            try:
+                threading.Timer(1, os.kill, [os.getpid(), signal.SIGINT]).start()
+                iter(loader)
+            except KeyboardInterrupt:
+                os.remove("hold")
+            assert list(loader) == [True, True] and "share_imports" not in str(loader.stats())
+            print("OK")
+        """
+    run_script(tmp_path, program(script))
+
+
+@linux
+def test_a_death_is_noticed_without_the_importer_while_the_workers_fork_lives(box, cold, tmp_path):
+    def die(_):
+        if not os.fork():
+            while not (tmp_path / "over").exists():
+                time.sleep(0.05)
+            os._exit(0)
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(0.2)
+        os._exit(7)
+
+    try:
+        with pytest.raises(RuntimeError, match="exit code that was lost"):
+            list(shared(box.fill(die), num_workers=1, timeout=60))
+    finally:
+        (tmp_path / "over").touch()
 
 
 @linux

@@ -28,11 +28,11 @@ from dataclasses import dataclass, field
 from safeloader._batches.messages import Prepare
 from safeloader._engine.pool.needs import Needs
 from safeloader._engine.pool.process import DESCRIPTORS, Worker, close_all
+from safeloader._importer.import_list import is_library
 from safeloader._importer.shared_imports import shared_imports
 from safeloader._interrupts import interruptible, new_lock, without_interrupts
 from safeloader._snapshot.program.reloads import Reloads
 from safeloader._transport import backends, forks
-from safeloader._transport.memory import explaining_shortage
 
 IDLE_SECONDS = 300.0
 KEEP_SECONDS = 30.0  # for which the last dataset's shared copy outlives its loader
@@ -113,7 +113,7 @@ class Pool:
 
         Loaders of one `kind` can take turns with the same workers. `prepare` gives the message that
         tells a new worker what to import. The loader may never run, so the pool grows to `allowed`
-        workers at most.
+        workers at most. Workers that the importer forks are quick to start, and wait for `acquire`.
         """
         with self._lock:
             self._expected[user] = kind, count
@@ -122,6 +122,8 @@ class Pool:
                 most[each] = max(wanted, most.get(each, 0))
             total = min(sum(most.values()), _MOST_KINDS * max(most.values()))
             records = self._current()
+        if needs.shared and shared_imports().is_possible:
+            return
         present = [
             worker
             for worker, record in records.items()
@@ -131,8 +133,6 @@ class Pool:
         equipped = [worker for worker in present if _has(worker, needs.at_start)]
         missing = max(total - len(present), count - len(equipped))
         missing = min(missing, allowed - len(present))
-        if needs.shared and shared_imports().is_possible and not shared_imports().is_ready():
-            missing = 0  # the importer is at work in the meantime, and building must not wait
         started: list[Worker] = []
         try:
             with contextlib.suppress(OSError):  # `acquire` will say what is short
@@ -162,9 +162,15 @@ class Pool:
                 self._expected.pop(user, None)
 
     def count_reloads(self) -> int:
-        """A number that grows whenever the trainer has reloaded a module."""
+        """A number that grows whenever the trainer has reloaded a module.
+
+        If that module is a library, the importer has its old code, and is replaced.
+        """
         with self._lock:
-            return self._reloads.count()
+            known, count = len(self._reloads.names), self._reloads.count()
+            if any(map(is_library, self._reloads.names[known:])):
+                shared_imports().retire("a library was reloaded")
+            return count
 
     def acquire(
         self, user: object, needs: Needs, to_come: int, before_start: Callable[[], None]
@@ -180,9 +186,6 @@ class Pool:
                 break
         else:
             interruptible(before_start)
-            if needs.shared:
-                with explaining_shortage(descriptors=DESCRIPTORS * (to_come + 3)):
-                    interruptible(shared_imports().wait)
             found = [f"worker {x.pid} {r.obstacle(x, needs)}" for x, r in self._idle().items()]
             reason = "; ".join(found) or "no worker is idle"
             worker = self._start(user, needs.at_start, to_come + 1, needs.shared, reason)

@@ -50,7 +50,7 @@ class Died(NamedTuple):
 
 
 class Worker:
-    """A running worker process.
+    """A running worker process. Signals must be held while it is made.
 
     Args:
         at_start: Objects that a process can be given only as it starts, such as locks and queues.
@@ -73,6 +73,8 @@ class Worker:
         self._tasks_sent = 0
         self._taken_back: set[int] = set()  # the serials of revoked tasks that surely will not run
         with explaining_shortage(descriptors=needed_descriptors), contextlib.ExitStack() as undo:
+            if child := interruptible(shared_imports().fork) if shared else None:
+                undo.enter_context(child.link)
             self._page, self._log = SharedFile(status.SIZE), SharedLog()
             undo.callback(self._page.close)
             undo.callback(self._log.close)
@@ -84,7 +86,9 @@ class Worker:
             self.process = WorkerProcess(target=entry.main, args=arguments, daemon=True)
             undo.callback(_kill, self.process)
             with theirs:
-                if not (shared and self.process.start_forked(shared_imports().fork)):
+                if child:
+                    self.process.start_in(child)
+                else:
                     self.process.start()
             undo.pop_all()
         if sys.platform != "win32":  # there, the worker has yet to open it by name

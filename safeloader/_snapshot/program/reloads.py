@@ -15,7 +15,7 @@ class Reloads:
     """Counts reloads, by the new spec that a module gets each time it is loaded."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self.names: list[str] = []  # of the module, for each reload that `count` has found
         self._by_name: dict[str, object] = {}
         self._modules: list[object] = []
         self._namespaces: list[dict[str, Any]] = []
@@ -28,12 +28,12 @@ class Reloads:
         if not are_same(modules, self._modules):
             self._modules, self._namespaces = modules, [*map(namespace_of, modules)]
         elif are_same(self._current_specs(), self._specs):
-            return self._count
+            return len(self.names)
         self._specs = self._current_specs()
         specs = dict(zip(listed, self._specs, strict=True))
-        self._count += any(specs.get(name, old) is not old for name, old in self._by_name.items())
+        self.names += [x for x, old in self._by_name.items() if specs.get(x, old) is not old]
         self._by_name.update(specs)
-        return self._count
+        return len(self.names)
 
     def _current_specs(self) -> list[object]:
         return [*map(dict.get, self._namespaces, itertools.repeat("__spec__"))]

@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeloader._compat.forked import set_environment
 from safeloader._compat.loading import print_options, set_deterministic
-from safeloader._compat.processes import warning_filters
+from safeloader._compat.processes import set_environment, warning_filters
 from safeloader._snapshot.program.lines import cells
 from safeloader._snapshot.program.modules import find
 from safeloader._user_code import (
