@@ -175,7 +175,6 @@ class Ready(NamedTuple):
     """Answers `Load`. If loading failed, the error comes as the result of each batch."""
 
     time: float
-    reusable: bool  # false if importing the script failed half-way
     refusal: str | None  # why it could not get to where its log says, if it could not
 
 

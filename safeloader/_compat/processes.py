@@ -35,10 +35,8 @@ _T = TypeVar("_T")
 _children: Any = multiprocessing.process
 
 
-def start(process: Any, environment: Mapping[str, str]) -> None:
+def start(process: BaseProcess, environment: Mapping[str, str]) -> None:
     """Do what `process.start()` does, and give the child this environment."""
-    if process._popen is not None:
-        raise AssertionError("cannot start a process twice")
     register(process, _Spawn(process, environment))
 
 

@@ -293,13 +293,13 @@ class WorkerGroup:
                 worker, tasks = self._workers[at], scheduler.queue.unfinished(at)
                 self._waiter.selector.unregister(worker.channel.socket)
                 death = death_of(worker, at, self.config.batching, tasks)
-                if self.shares_lock or worker.status.words[status.HAS_MANAGERS_LOCK]:
+                if self.shares_lock or worker.words[status.HAS_MANAGERS_LOCK]:
                     death = death._replace(obstacle=_SHARED_LOCK)
                 _log.debug("%s", death.text)
                 scheduler.on_death(at, death)
             case messages.Question(key, fingerprint):
                 is_equal = self.shipment.sender.withheld.matches(key, fingerprint)
-                self._workers[at].status.words[status.ANSWER] = 1 if is_equal else -1
+                self._workers[at].words[status.ANSWER] = 1 if is_equal else -1
             case _:
                 self.notices.append(message)
                 return False
@@ -351,7 +351,7 @@ class WorkerGroup:
         """Whether this worker is still importing, loading or replaying."""
         worker = self._workers[at]
         if worker.stage >= status.FETCHING:
-            return worker.status.words[status.BATCH] == messages.REPLAY
+            return worker.words[status.BATCH] == messages.REPLAY
         is_ready = self.scheduler.workers[at] is _State.READY
         return (
             not is_ready and worker.stage < status.INITIALISING and worker.stage != status.DROPPING

@@ -17,6 +17,7 @@ little, and starts nothing until the user's code imports torch.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -30,8 +31,6 @@ from safeloader._user_code import frames, is_user_file, is_user_module, namespac
 
 if TYPE_CHECKING:
     from safeloader._importer.shared_imports import SharedImports
-
-_top_level_names: dict[str, tuple[str, ...]] = {}  # by the file of a user's module
 
 
 def _shared_imports() -> SharedImports:
@@ -146,7 +145,7 @@ def share_needs(named: Iterable[str], script: CodeType | None) -> None:
     wanted: list[str] = []
     for module in user_modules():
         if module is not sys.modules.get("__main__"):
-            wanted += _imported_by(module, _names_in(module))
+            wanted += _imported_by(module, _names_in(str(namespace_of(module).get("__file__"))))
         elif script:
             wanted += _imported_by(module, script.co_names)
     libraries = [name for name in dict.fromkeys([*wanted, *named]) if is_library(name)]
@@ -170,17 +169,13 @@ def _imported_by(module: ModuleType, names: tuple[str, ...]) -> Iterator[str]:
             yield home if isinstance(home, str) else ""
 
 
-def _names_in(module: ModuleType) -> tuple[str, ...]:
+@functools.cache
+def _names_in(file: str) -> tuple[str, ...]:
     """The names that the top level of a module's code uses."""
-    file = namespace_of(module).get("__file__")
-    if not isinstance(file, str) or not file.endswith(".py"):
-        return ()
-    if file not in _top_level_names:
-        _top_level_names[file] = ()
-        with contextlib.suppress(Exception):  # the file has been edited or deleted
-            code = SourceFileLoader("module", file).get_code("module")
-            _top_level_names[file] = code.co_names if code else ()
-    return _top_level_names[file]
+    with contextlib.suppress(Exception):  # the file has been edited or deleted
+        if file.endswith(".py") and (code := SourceFileLoader("module", file).get_code("module")):
+            return code.co_names
+    return ()
 
 
 def is_library(name: str) -> bool:

@@ -170,6 +170,7 @@ class _Importer:
     def _fork(self, sent: SharedFile) -> socket.socket | None:
         """Fork a worker for the socket that was sent. Only in that worker, return the socket."""
         link = socket.socket(fileno=os.dup(sent.handle))
+        sent.close()
         link.setblocking(True)  # a library may have set a default timeout
         _spare_pages()
         startup.flush_output()

@@ -16,7 +16,7 @@ import signal
 import sys
 import traceback
 
-from safeloader._transport.memory import MemoryMap, SharedFile, SharedLog
+from safeloader._transport.memory import MemoryMap, SharedFile
 
 SIZE = 4096
 # The words that the worker writes: where it is, and how many Tasks and Drops it has come to.
@@ -49,6 +49,11 @@ else:
     DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it is harmless before it is registered
 
 
+def shared_words(page: SharedFile) -> memoryview:
+    """This process's view of a worker's page."""
+    return memoryview(MemoryMap(page).buffer).cast("B").cast("q")
+
+
 def private_words() -> memoryview:
     """A page that nobody else reads, for when the trainer makes batches itself."""
     return memoryview(bytearray(SIZE)).cast("q")
@@ -59,18 +64,6 @@ def positions(words: memoryview) -> list[int]:
     if words[POSITION] != SEVERAL:
         return [words[POSITION]]
     return sorted(word - 1 for word in words[THREADS:] if word) or [WHOLE_BATCH]
-
-
-class Status:
-    """One process's view of a status page. The trainer's view can also read the log."""
-
-    def __init__(self, page: SharedFile, log: SharedLog | None = None) -> None:
-        self.words = memoryview(MemoryMap(page).buffer).cast("B").cast("q")
-        self._log = log
-
-    def new_text(self) -> str:
-        """The stack dumps that the worker has written since the last call."""
-        return self._log.read_new().decode(errors="replace") if self._log else ""
 
 
 def record_crashes(log: int) -> None:

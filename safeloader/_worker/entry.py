@@ -15,7 +15,7 @@ import socket
 from safeloader._compat.processes import finish_child
 from safeloader._process import signals
 from safeloader._process.startup import flush_output, prepare_interpreter, return_to_directory
-from safeloader._process.status import Status, record_crashes, record_exit
+from safeloader._process.status import record_crashes, record_exit, shared_words
 from safeloader._transport.memory import SharedFile, explaining_shortage
 
 
@@ -40,11 +40,11 @@ def main(
     end.set_inheritable(False)
     try:
         with explaining_shortage():  # on Windows, importing torch is where memory runs out
-            status = Status(page)
+            words = shared_words(page)
             page.close()
             from safeloader._worker.loop import serve
 
-        serve(end, status, given)
+        serve(end, words, given)
     except BaseException as error:
         record_exit(log, error)
         code = error.code if isinstance(error, SystemExit) else 1

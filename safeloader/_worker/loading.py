@@ -74,8 +74,7 @@ class DatasetLoader:
                 importlib.import_module(name)
             gc.freeze()
         leave_directory()
-        if not self.sound:
-            self._has_main, self.sound = False, True
+        self.sound = True
 
     def load(self, delivery: Delivery) -> Any:
         """Take on the trainer's settings, and return the dataset and its functions by name."""
@@ -108,7 +107,6 @@ class DatasetLoader:
         self._words[STAGE] = IMPORTING
         loguru_relay.note_relay()
         _apply(settings)
-        self._has_main = True
         main = making.blank_module("__mp_main__" if script else "__main__")
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         if script:
@@ -123,7 +121,7 @@ class DatasetLoader:
             except file_guard.ImportStopped as error:
                 file_guard.warn_of_failed_import("the script", error)
             main.__name__ = "__main__"
-            self.sound = True
+        self._has_main = self.sound = True
         gc.freeze()
 
     def clear(self) -> bool:
@@ -137,7 +135,7 @@ class DatasetLoader:
         shelf.freeze(imported_more)  # or each collection would walk the libraries again
         return_freed_memory()
         leave_directory()
-        return is_clean and has_forgotten
+        return is_clean and has_forgotten and self.sound
 
 
 def free_unused_data() -> None:
@@ -167,10 +165,7 @@ def _importing(settings: Settings) -> Iterator[None]:
 
 
 _THREAD_GRACE = 0.1  # seconds, for a thread that has just been told to end
-_MOST_NEW_DESCRIPTORS = 32
-# The number of epochs in a row that may each leave more descriptors open. Some are allowed, since a
-# library may keep what it opened on first use.
-_MOST_RISES = 2
+_MOST_NEW_DESCRIPTORS = 32  # some are allowed, since a library may keep what it opened on first use
 
 
 class CleanlinessCheck:
@@ -180,14 +175,13 @@ class CleanlinessCheck:
         self._residents: set[int] = set()  # threads that imports have started
         self._at_first: int | None = None
         self._at_load: set[tuple[int, int]] = set()
-        self._last = self._rises = 0
         self._dataset: Callable[[], object] = lambda: None
 
     def note_loaded(self, dataset: object) -> None:
         """Record the threads and open files, just after a dataset has been loaded."""
         self._residents, self._at_load = set(running_frames()), _open_files()
         if self._at_first is None:
-            self._at_first = self._last = len(open_descriptors())
+            self._at_first = len(open_descriptors())
         with contextlib.suppress(TypeError):  # a list cannot be watched
             self._dataset = weakref.ref(dataset)
 
@@ -200,12 +194,9 @@ class CleanlinessCheck:
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.002)
-        count = len(open_descriptors())
         if self._dataset() is not None and not _open_files() <= self._at_load:
             return False  # something keeps the dataset, and with it what it has opened
-        self._rises = self._rises + 1 if count > self._last else 0
-        self._last = count
-        return self._rises <= _MOST_RISES and count <= self._at_first + _MOST_NEW_DESCRIPTORS
+        return len(open_descriptors()) <= self._at_first + _MOST_NEW_DESCRIPTORS
 
     def _has_stray_thread(self) -> bool:
         """Whether another thread is still at work for the dataset that was dropped.

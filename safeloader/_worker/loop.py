@@ -28,28 +28,11 @@ from safeloader._batches.timing import CpuShare, Pace
 from safeloader._compat import loading, processes
 from safeloader._containers.shared_cache import take_usage
 from safeloader._machine.ranks import rank_and_world_size
-from safeloader._process import signals
+from safeloader._process import signals, status
 from safeloader._process.debugging import save_coverage
 from safeloader._process.output import Redirection
 from safeloader._process.startup import flush_output
-from safeloader._process.status import (
-    ANSWER,
-    BATCH,
-    DOING,
-    DROPPING,
-    DROPS_DONE,
-    DROPS_SENT,
-    HAS_MANAGERS_LOCK,
-    IDLE,
-    IMPORTING,
-    INITIALISING,
-    LOADING,
-    SENDING,
-    STAGE,
-    TASKS_BEGUN,
-    TASKS_REVOKED,
-    Status,
-)
+from safeloader._process.status import BATCH, DROPS_DONE, DROPS_SENT, STAGE, TASKS_BEGUN
 from safeloader._snapshot.keeping.shelf import shelf
 from safeloader._snapshot.pickling import unpacking
 from safeloader._transport.channel import Channel, Waiter
@@ -64,10 +47,11 @@ _REPORTING_SECONDS = 1.0  # between two `CatchingUp` messages
 _TIDYING_SECONDS = 1.0  # between two looks at whether kept data is still of use
 
 
-def serve(end: socket.socket, status: Status, given: bytes) -> None:
+def serve(end: socket.socket, words: memoryview, given: bytes) -> None:
     """Answer the trainer's messages until its end of the socket closes."""
-    channel = Channel(end)
-    loop = _Loop(channel, status.words, given)
+    channel, waiter = Channel(end), Waiter()
+    waiter.selector.register(end, selectors.EVENT_READ)
+    loop = _Loop(channel, words, given)
     handlers: dict[type, Any] = {
         tuple: loop.task,
         messages.Prepare: loop.prepare,
@@ -75,10 +59,8 @@ def serve(end: socket.socket, status: Status, given: bytes) -> None:
         messages.Rewind: loop.rewind,
         messages.Drop: loop.drop,
     }
-    waiter = Waiter()
-    waiter.selector.register(end, selectors.EVENT_READ)
     while True:
-        status.words[STAGE] = IDLE
+        words[STAGE] = status.IDLE
         while not waiter.wait(_TIDYING_SECONDS if loop.is_keeping_data() else None):
             free_unused_data()
         try:
@@ -121,7 +103,7 @@ class _Loop:
         self._loader.prepare(message)
 
     def load(self, message: messages.Load) -> None:
-        self._words[STAGE] = LOADING
+        self._words[STAGE] = status.LOADING
         self._output.follow(message.output)
         if self._is_abandoned():
             return
@@ -135,12 +117,10 @@ class _Loop:
             self._cleanliness.note_loaded(contents["dataset"])
             if not self._is_abandoned():
                 self._catch_up(epochs.set_up(contents, message.log))
-        except replay.StreamChangedError as error:
-            refusal = str(error)
-            epochs.fail(error)
         except Exception as error:
+            refusal = str(error) if isinstance(error, replay.StreamChangedError) else None
             epochs.fail(error)
-        self._send(messages.Ready(time.time(), self._loader.sound, refusal))
+        self._send(messages.Ready(time.time(), refusal))
 
     def _catch_up(self, replaying: Iterator[tuple[int, int]]) -> None:
         """Run a replay, and keep the trainer informed, unless it abandons the epoch."""
@@ -160,7 +140,7 @@ class _Loop:
         self._recall(returned)
         if self._epochs is None or words[DROPS_SENT] > words[DROPS_DONE]:
             return
-        if serial <= words[TASKS_REVOKED]:
+        if serial <= words[status.TASKS_REVOKED]:
             return self._send(messages.Returned(number, serial))
         words[BATCH] = number
         self._cpu.begin(began)
@@ -194,7 +174,7 @@ class _Loop:
 
     def let_go(self) -> bool:
         """Forget the dataset, undo what loading it did, and return whether all was undone."""
-        self._words[STAGE], is_undone = DROPPING, True
+        self._words[STAGE], is_undone = status.DROPPING, True
         if self._epochs is not None:
             self._epochs.stop()
             self._epochs = None
@@ -209,11 +189,11 @@ class _Loop:
     def _ask_trainer(self, key: int, digest: bytes) -> bool:
         """Ask whether the trainer's large object has this fingerprint, and await the answer."""
         words = self._words
-        words[ANSWER] = 0
+        words[status.ANSWER] = 0
         self._send(messages.Question(key, digest))
-        while not (words[ANSWER] or self._is_abandoned()):
+        while not (words[status.ANSWER] or self._is_abandoned()):
             time.sleep(0.002)
-        return words[ANSWER] > 0
+        return words[status.ANSWER] > 0
 
     def _recall(self, slots: list[int]) -> None:
         """Take back slots of shared memory that the trainer has finished with."""
@@ -245,10 +225,11 @@ class _Epochs:
     ) -> Iterator[tuple[int, int]]:
         """Become this worker and begin the epoch. Returns the replay of `log`, yet to be run."""
         config, words = self._config, self._words
-        words[STAGE] = INITIALISING
-        words[HAS_MANAGERS_LOCK] = processes.has_managers_lock_or_queue()
+        words[STAGE] = status.INITIALISING
+        words[status.HAS_MANAGERS_LOCK] = processes.has_managers_lock_or_queue()
         dataset = become_worker(contents["dataset"], contents["worker_init_fn"], config)
-        words[HAS_MANAGERS_LOCK] |= processes.has_managers_lock_or_queue()
+        words[status.HAS_MANAGERS_LOCK] |= processes.has_managers_lock_or_queue()
+        # Not a method, since the maker would then keep this object alive in a cycle.
         capture = functools.partial(_capture, config.worker_id, self._dumps)
         self._maker = BatchMaker(dataset, contents["collate_fn"], config.batching, words, capture)
         return replay.catch_up(self._maker, self._begin(self._maker, log))
@@ -265,7 +246,7 @@ class _Epochs:
 
     def fail(self, error: Exception) -> None:
         """Make `error` the result of every batch."""
-        advice = _SCRIPT_ADVICE if self._words[STAGE] == IMPORTING else ""
+        advice = _SCRIPT_ADVICE if self._words[STAGE] == status.IMPORTING else ""
         failure = self._failure(error)
         self._broken = failure._replace(text=failure.text + advice)
 
@@ -273,7 +254,7 @@ class _Epochs:
         """Begin the next epoch. Returns the snapshot from which a new worker could begin it too."""
         self._config, maker, snapshot = config, self._maker, None
         if maker is not None:
-            self._words[STAGE], self._broken = INITIALISING, None
+            self._words[STAGE], self._broken = status.INITIALISING, None
             try:
                 self.stop()
                 snapshot = None if config.batching.seeded else self._snapshot(maker)
@@ -292,7 +273,7 @@ class _Epochs:
         maker, pace = self._maker, self._pace
         if maker is None or self._broken is not None:
             return messages.Done(number, None, self._broken, self._config.batching.iterable), None
-        self._words[STAGE] = LOADING
+        self._words[STAGE] = status.LOADING
         try:
             indices = pickle.loads(pickled)
         except Exception as error:
@@ -303,7 +284,7 @@ class _Epochs:
     def _encode(self, held: list[Any], indices: Any) -> Any:
         """Put the batch in `held` into shared memory, and return the description to send."""
         assert self._maker is not None
-        self._words[STAGE] = SENDING
+        self._words[STAGE] = status.SENDING
         try:
             self._encoder.begin(held[0])
         except (OSError, MemoryError):
@@ -330,7 +311,9 @@ class _Epochs:
             return pickle.dumps({"error": failures.summarise(error)})
 
     def _failure(self, error: Exception) -> Failure:
-        return _capture(self._config.worker_id, self._dumps, error, DOING[self._words[STAGE]])
+        return _capture(
+            self._config.worker_id, self._dumps, error, status.DOING[self._words[STAGE]]
+        )
 
 
 def become_worker(given: Any, init: Any, config: messages.WorkerConfig) -> Any:

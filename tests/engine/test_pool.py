@@ -197,7 +197,8 @@ def test_a_librarys_own_thread_is_no_reason_to_replace_a_worker(box):
 @linux
 def test_a_worker_whose_descriptors_keep_growing_is_replaced(box):
     def read(index):
-        os.open(os.devnull, os.O_RDONLY)
+        for _ in range(10):
+            os.open(os.devnull, os.O_RDONLY)
         return os.getpid()
 
     loader = one(box.fill(read, 1))

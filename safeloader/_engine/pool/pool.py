@@ -36,6 +36,7 @@ from safeloader._transport import backends, forks
 
 IDLE_SECONDS = 300.0
 KEEP_SECONDS = 30.0  # for which the last dataset's shared copy outlives its loader
+_SWEEP_SECONDS = 2.0  # between two looks at whether either of those times has passed
 _SETTLE_SECONDS = 3.0  # for a worker to drop its dataset; starting a new one takes as long
 _MOST_KINDS = 2  # the pool holds at most this many times the most workers in use at once
 
@@ -52,7 +53,7 @@ class _Record:
     last: Needs | None = None  # of the last loader that it has imported for, or has served
     has_served: bool = False
     idle_since: float = 0.0
-    # The loaders that used this worker in their last epoch. Closing such a loader ends the worker.
+    # The loaders that have used this worker. Closing any of them ends it, unless another has it.
     users: weakref.WeakSet[object] = field(default_factory=weakref.WeakSet)
 
     def obstacle(self, worker: Worker, needs: Needs) -> str:
@@ -68,6 +69,11 @@ class _Record:
         if self.last and not self.last.inits <= needs.inits:
             return "has run another worker_init_fn"
         return ""
+
+    def is_outdated(self, needs: Needs) -> bool:
+        """Whether the worker lacks a change to the trainer, and so is of no use to any loader."""
+        has_old_code = self.last is not None and self.last.reloads < needs.reloads
+        return has_old_code or self.backends != backends.in_use()
 
     def rank(self, needs: Needs) -> int:
         """How well the worker suits these needs. The lowest rank is the best.
@@ -95,9 +101,9 @@ class Pool:
         )
         self._reloads = Reloads()
         self._peak = 0
-        self._kept: tuple[object, float] | None = None
+        self._kept: object = None  # see `keep`
+        self._kept_until = 0.0
         self._timer: threading.Timer | None = None
-        self._wakes_at = 0.0
 
     @without_interrupts
     def expect(
@@ -150,15 +156,11 @@ class Pool:
     def begin_epoch(self, user: object, keeps_workers: bool) -> None:
         """Note that the loader `user` starts an epoch.
 
-        The loader stops counting as a user of the workers that other loaders have used too, so its
-        `close` will not end them unless it borrows them again. Unless it `keeps_workers` between
-        epochs, it also stops counting when `expect` decides how many workers to start.
+        Unless it `keeps_workers` between epochs, it stops counting when `expect` decides how many
+        workers to start.
         """
-        with self._lock:
-            for record in self._current().values():
-                if len(record.users) > 1:  # or no loader's `close` would end this worker
-                    record.users.discard(user)
-            if not keeps_workers:
+        if not keeps_workers:
+            with self._lock:
                 self._expected.pop(user, None)
 
     def count_reloads(self) -> int:
@@ -180,7 +182,9 @@ class Pool:
         `to_come` is the number of further workers that the caller is about to ask for.
         `before_start` is called before a process is started, and may refuse that by raising.
         """
-        self._end_outdated(needs.reloads)
+        reason = "a module was reloaded, or the kind of shared memory has changed"
+        if any(record.is_outdated(needs) for record in self._idle().values()):
+            self._end(lambda record: not record.borrower and record.is_outdated(needs), reason)
         while worker := self._take_idle(user, needs):
             if _keep_clean([worker], last_chance=True):
                 break
@@ -215,7 +219,7 @@ class Pool:
         self._make_idle(clean)
 
     def close(self, user: object) -> None:
-        """End the workers that a loader last used, unless another loader has them now."""
+        """End the workers that a loader has used, unless another loader has them now."""
         with self._lock:
             self._expected.pop(user, None)
         self._end(lambda x: user in x.users and x.borrower in (None, user), "its loader was closed")
@@ -240,15 +244,14 @@ class Pool:
     def keep(self, shared: object) -> None:
         """Keep a dataset's shared copy for a while: the next loader may be over the same arrays."""
         with self._lock:
-            self._kept = None if shared is None else (shared, time.monotonic() + KEEP_SECONDS)
+            self._kept, self._kept_until = shared, time.monotonic() + KEEP_SECONDS
 
     def _current(self) -> dict[Worker, _Record]:
         """Remove the workers that have ended from the table, and return a copy of the table."""
-        records = self._records.copy()
-        for worker in [worker for worker in records if worker.closed]:
-            del records[worker]
-            self._records.pop(worker, None)
-        return records
+        for worker in self._records.copy():
+            if worker.closed:
+                self._records.pop(worker, None)
+        return self._records.copy()
 
     def _idle(self) -> dict[Worker, _Record]:
         return {worker: x for worker, x in self._current().items() if x.borrower is None}
@@ -277,18 +280,6 @@ class Pool:
                 fit[best].users.add(user)
             return best
 
-    def _end_outdated(self, reloads: int) -> None:
-        """End the idle workers that no loader can use any more."""
-        in_use = backends.in_use()
-        outdated = [
-            record
-            for record in self._idle().values()
-            if record.backends != in_use or (record.last and record.last.reloads < reloads)
-        ]
-        if outdated:
-            reason = "a module was reloaded, or the kind of shared memory has changed"
-            self._end(lambda record: record in outdated and not record.borrower, reason)
-
     @without_interrupts
     def _end(self, is_chosen: Callable[[_Record], bool], reason: str) -> None:
         """End the chosen workers. The timer ends with the last idle worker."""
@@ -312,26 +303,21 @@ class Pool:
             self._set_timer()
 
     def _set_timer(self) -> None:
-        """Have `_expire` called when the next idle worker, or the kept dataset, is due to go."""
-        times = [x.idle_since + IDLE_SECONDS for x in self._idle().values()]
-        times += [self._kept[1]] if self._kept else []
-        if not times or (self._timer and self._wakes_at <= min(times)):
-            return
-        earlier, self._timer = self._timer, None
-        if earlier:
-            earlier.cancel()
-        timer = threading.Timer(min(times) - time.monotonic(), self._expire)
-        timer.name, timer.daemon = "safeloader-idle", True
-        with contextlib.suppress(RuntimeError):  # no new threads at interpreter exit
-            timer.start()
-            self._wakes_at, self._timer = min(times), timer
+        """Have `_sweep` called soon, if there is an idle worker or a kept dataset."""
+        if not self._timer and (self._idle() or self._kept is not None):
+            timer = threading.Timer(_SWEEP_SECONDS, self._sweep)
+            timer.name, timer.daemon = "safeloader-idle", True
+            with contextlib.suppress(RuntimeError):  # no new threads at interpreter exit
+                timer.start()
+                self._timer = timer
 
-    def _expire(self) -> None:
+    def _sweep(self) -> None:
+        """Let go of the kept dataset and of the idle workers, if their time has come."""
         now = time.monotonic()
         with self._lock:
             if self._timer is threading.current_thread():
                 self._timer = None
-            if self._kept and self._kept[1] <= now:
+            if self._kept_until <= now:
                 self._kept = None
         reason = f"it was idle for {IDLE_SECONDS:g} s"
         self._end(lambda x: not x.borrower and x.idle_since + IDLE_SECONDS <= now, reason)

@@ -78,7 +78,7 @@ class Worker:
             self._page, self._log = SharedFile(status.SIZE), SharedLog()
             undo.callback(self._page.close)
             undo.callback(self._log.close)
-            self.status = status.Status(self._page, self._log)
+            self.words = status.shared_words(self._page)
             ours, theirs = socket_pair()
             undo.enter_context(ours)
             given = startup.AtSpawn({id(obj): obj for obj in at_start})
@@ -101,7 +101,7 @@ class Worker:
 
     @property
     def stage(self) -> int:
-        return self.status.words[STAGE]
+        return self.words[STAGE]
 
     def send_task(self, number: int, indices: bytes) -> None:
         """Send a task.
@@ -118,7 +118,7 @@ class Worker:
         begin is not counted, but may be left unmade too. The worker then answers that task with
         `Returned`.
         """
-        words = self.status.words
+        words = self.words
         earlier, words[TASKS_REVOKED] = words[TASKS_REVOKED], self._tasks_sent
         serials = range(max(earlier, words[TASKS_BEGUN]) + 1, self._tasks_sent + 1)
         self._taken_back.update(serials)
@@ -134,7 +134,7 @@ class Worker:
         `in_use` is kept alive until then, as the worker may still open shared memory that belongs
         to it.
         """
-        self.status.words[DROPS_SENT] += 1
+        self.words[DROPS_SENT] += 1
         self._dropping.append(in_use)
         self._taken_back.clear()
         self.send(messages.Drop(self.inbox.take_returned()))
@@ -159,7 +159,6 @@ class Worker:
                     return [*events, Died()]  # its memory went with it
                 continue
             elif kind is messages.Ready:
-                self.reusable &= message.reusable
                 self.has_served = True
             elif kind is messages.Returned and message.serial in self._taken_back:
                 self._taken_back.remove(message.serial)
@@ -212,12 +211,16 @@ class Worker:
         if not self.closed and not self.process.is_alive():
             self.channel.hang_up()
 
-    def exit_code(self) -> int | None:
-        """The process's exit code, or None if it does not end within a moment."""
-        deadline = time.monotonic() + _GRACE
+    def exit_code(self, seconds: float = _GRACE) -> int | None:
+        """The process's exit code, or None if it does not end within this time."""
+        deadline = time.monotonic() + seconds
         while self.process.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.002)
+            time.sleep(0.001)
         return self.process.exitcode
+
+    def read_log(self) -> str:
+        """The stack dumps that the worker has written since the last call."""
+        return self._log.read_new().decode(errors="replace")
 
     def dump_stack(self) -> None:
         """Ask the worker to write the stacks of its threads to its log."""
@@ -228,7 +231,7 @@ class Worker:
         """Tell the process to end: it leaves its batch, and finds its socket closed."""
         if not self.closed:
             self.closed, self.reusable = True, False
-            self.status.words[DROPS_SENT] += 1
+            self.words[DROPS_SENT] += 1
             self.channel.hang_up()
 
     def _await_end(self, told_at: float) -> None:
@@ -242,9 +245,8 @@ class Worker:
     def _dispose(self, deadline: float) -> None:
         """Wait for the killed process to go, and free all that this object holds."""
         _alive.discard(self)
-        while self.process.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.001)
-        if not self.process.is_alive():  # not even SIGKILL ends a process stuck in the kernel
+        # Not even SIGKILL ends a process that is stuck in the kernel.
+        if self.exit_code(deadline - time.monotonic()) is not None:
             self.process.close()
         self.channel.socket.close()
         self._page.close()
@@ -252,7 +254,7 @@ class Worker:
         self.inbox.abandon()
         self._dropping.clear()
         self.at_start = []
-        del self.status
+        del self.words
 
 
 def _kill(process: WorkerProcess) -> None:

@@ -31,10 +31,8 @@ _MEMORY = (
 def death_of(worker: Worker, worker_id: int, batching: Batching, tasks: list[Task]) -> Death:
     """Describe a worker's death, from its exit code, its status page and its stack dump."""
     code = worker.exit_code()
-    stage, batch, position = (
-        worker.status.words[word] for word in (status.STAGE, status.BATCH, status.POSITION)
-    )
-    dumped = worker.status.new_text()
+    stage, batch, position = worker.stage, worker.words[status.BATCH], worker.words[status.POSITION]
+    dumped = worker.read_log()
     lines = [
         f"DataLoader worker (pid {worker.pid}, number {worker_id}) exited unexpectedly: "
         f"{_ending(code)} while {_doing(worker, batching, tasks)}.",
@@ -70,28 +68,25 @@ def _ending(code: int | None) -> str:
 def stacks_of(stuck: Sequence[tuple[int, Worker, list[Task]]], batching: Batching) -> str:
     """Ask these workers to dump their stacks, and describe what each is doing."""
     for _, worker, _ in stuck:
-        worker.status.new_text()
+        worker.read_log()
         worker.dump_stack()
     time.sleep(0.2)
     lines = []
     for worker_id, worker, tasks in stuck:
         lines.append(f"Worker {worker_id} (pid {worker.pid}) is {_doing(worker, batching, tasks)}.")
-        lines += _stack(worker.status.new_text())
+        lines += _stack(worker.read_log())
     return "\n".join(lines)
 
 
 def _doing(worker: Worker, batching: Batching, tasks: list[Task]) -> str:
     """Say what a worker is doing, from its status page. `tasks` are its unfinished tasks."""
-    words = worker.status.words
-    stage, batch = words[status.STAGE], words[status.BATCH]
+    stage, batch = worker.stage, worker.words[status.BATCH]
     if stage >= status.FETCHING and batch == REPLAY:
         return "replaying batches that were already handed out"
-    task = next((task for task in tasks if task.number == batch), None)
-    return (
-        describe(batching, stage, status.positions(words), task.indices)
-        if task
-        else status.DOING[stage]
-    )
+    for task in tasks:
+        if task.number == batch:
+            return describe(batching, stage, status.positions(worker.words), task.indices)
+    return status.DOING[stage]
 
 
 def _stack(dumped: str) -> list[str]:
