@@ -357,3 +357,26 @@ def test_the_log_says_why_workers_start_and_end(box, cold, caplog, tmp_path):
         list(loader)
     story = "Started worker.*exit code 3.*is being replaced.*no worker is idle.*loader was closed"
     assert re.search(story, caplog.text, re.DOTALL), caplog.text
+
+
+@pytest.mark.slow
+def test_a_worker_in_which_the_script_has_failed_is_replaced(tmp_path):
+    source = """
+        import multiprocessing, os, pytest
+        from safeloader import DataLoader
+
+        assert not os.path.exists("broken"), "half-way"
+
+        if __name__ == "__main__":
+            open("broken", "w").close()
+            loader = DataLoader(range(2), batch_size=None, num_workers=1, import_script=True)
+            batches = iter(loader)
+            (first,) = multiprocessing.active_children()
+            with pytest.raises(AssertionError, match="half-way"):
+                next(batches)
+            os.remove("broken")
+            del batches
+            assert list(loader) == [0, 1] and first not in multiprocessing.active_children()
+            print("OK")
+    """
+    run_script(tmp_path, source)
