@@ -71,19 +71,15 @@ class Options(Arguments):
         iterable = isinstance(loader.dataset, IterableDataset)
         return isinstance(self.num_workers, AutoWorkers) and not iterable
 
-    def is_seeded_by_batch(self, loader: DataLoader[Any]) -> bool:
-        """Whether each batch has a seed of its own. Tuning the number of workers implies that."""
-        return self.seeding == "batch" or self.is_tuned(loader)
-
     def batching_of(self, loader: DataLoader[Any]) -> Batching:
-        """How this loader's samples become batches."""
+        """How this loader's samples become batches. Tuning implies `seeding="batch"`."""
         return Batching(
             iterable=isinstance(loader.dataset, IterableDataset),
             auto_collation=loader.batch_sampler is not None,
             size=loader.batch_size or 1,
             drop_last=loader.drop_last,
             max_skipped=self.max_skipped,
-            seeded=self.is_seeded_by_batch(loader),
+            seeded=self.seeding == "batch" or self.is_tuned(loader),
             threads=self.fetch_threads,
         )
 

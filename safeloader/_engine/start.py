@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data
-from torch.utils.data import DataLoader, IterableDataset, graph_settings
+from torch.utils.data import DataLoader, graph_settings
 
 from safeloader._batches import replay, seeding
 from safeloader._batches.batches import BatchMaker, reads_whole_batches
@@ -276,26 +276,21 @@ def _may_do_without_workers(loader: DataLoader[Any], state: LoaderState) -> bool
 
 def _check_options(loader: DataLoader[Any], state: LoaderState) -> None:
     """Raise or warn if an option does not suit this loader's dataset."""
-    options, name = state.options, type(loader.dataset).__name__
-    streaming = isinstance(loader.dataset, IterableDataset)
-    if streaming and options.seeding == "batch":
+    batching, name = state.options.batching_of(loader), type(loader.dataset).__name__
+    if batching.iterable and batching.seeded:
         raise ValueError(
             f'seeding="batch" needs a map-style dataset, and {name} is iterable: its batches '
             "depend on the worker that reads them. Fix: leave seeding out."
         )
-    if options.fetch_threads == 1:
+    if batching.threads == 1:
         return
-    obstacles = {
-        f"{name} is iterable, and gives one sample after another": streaming,
-        "with batch_size=None, a batch is one sample": loader.batch_sampler is None,
-        f"{name} has __getitems__, and reads a whole batch itself": (
-            reads_whole_batches(loader.dataset)
-        ),
-    }
-    threads = f"fetch_threads={options.fetch_threads}"
-    if obstacle := next((text for text, holds in obstacles.items() if holds), None):
-        state.warn_once(f"{threads} does not apply: {obstacle}. Fix: leave it out.")
-    elif options.is_seeded_by_batch(loader):
+    threads = f"fetch_threads={batching.threads}"
+    if batching.iterable or not batching.auto_collation or reads_whole_batches(loader.dataset):
+        state.warn_once(
+            f"{threads} does not apply to {name}. It needs a map-style dataset without "
+            "__getitems__, and a batch_size. Fix: leave it out."
+        )
+    elif batching.seeded:
         state.warn_once(
             f"With {threads}, a batch's samples share the random generators in no fixed "
             'order, so seeding="batch" cannot make their draws repeatable. Fix: leave '

@@ -179,6 +179,16 @@ def test_a_subclass_wraps_the_iterator_that_state_dict_started_once():
     assert toys.outcomes(loader) == [[0], [2], [4]]
 
 
+def test_a_finished_state_begins_a_new_epoch_if_persistent_workers_are_switched_off():
+    with safeloader.install(num_workers=0):
+        first, second = (
+            safeloader.DataLoader(range(3), num_workers=1, persistent_workers=True) for _ in "12"
+        )
+        list(first)
+        second.load_state_dict(first.state_dict())
+        assert toys.outcomes(second) == [[0], [1], [2]]
+
+
 def test_set_epoch_after_loading_a_finished_state_wins():
     first, second = (toys.loader(range(7), sampler=Epochs(), num_workers=0) for _ in range(2))
     list(first)

@@ -172,6 +172,12 @@ def test_a_doubt_is_a_warning_with_its_reason(box, read, reason):
         assert len(list(loader)) == 2
 
 
+def test_a_doubt_about_the_last_batch_is_a_warning_too(box):
+    loader = toys.loader(box.fill(lambda _: 1 // is_in_fork(), 1), num_workers=1, verify=1)
+    with pytest.warns(SafeLoaderWarning, match="Not verified.*failed in a worker"):
+        assert [*map(type, toys.outcomes(loader))] == [ZeroDivisionError]
+
+
 def test_a_generator_that_is_seeded_for_each_sample_is_no_doubt(box):
     box.fill(lambda n: (np.random.RandomState(n).rand(), random.Random(n).random()))
     loader = toys.loader(box, verify=2)

@@ -86,9 +86,9 @@ def test_a_timeout_names_the_stuck_sample_and_line(box, tmp_path):
 @pytest.mark.parametrize(
     ("dataset", "arguments", "text"),
     [
-        (toys.Stream(), {}, "does not apply: Stream is iterable"),
-        (toys.Map().fill(__getitems__=list), {}, "does not apply: Map has __getitems__"),
-        (toys.Map(), {"batch_size": None}, "does not apply: with batch_size=None"),
+        (toys.Stream(), {}, "does not apply to Stream. It needs a map-style"),
+        (toys.Map().fill(__getitems__=list), {}, "does not apply to Map.*__getitems__"),
+        (toys.Map(), {"batch_size": None}, "does not apply to Map.*batch_size"),
         (toys.Map(), {"seeding": "batch"}, "cannot make their draws repeatable"),
     ],
 )

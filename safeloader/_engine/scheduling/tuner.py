@@ -28,7 +28,6 @@ _WAITING = 0.05  # the loop counts as waiting above this share of its time; a mo
 _STARVED = 0.3  # above this share, one window is proof enough
 # The number of windows needed to justify an ordinary move, and to justify a small move down.
 _SURE, _RECENT = 3, 8
-_NEGLIGIBLE = 0.03  # a batch that costs less than this share of a period needs one worker
 _BUSY = 0.6  # if workers are busy for less of their time, more of them cannot help
 _GROWTH = 4  # the first count, and the factor by which one move may raise the count
 # A worker that needs a CPU for less than this share of its time is taken to wait for storage.
@@ -202,8 +201,6 @@ class Tuner:
                 by_step = math.ceil(needed) if count >= _MANY else _with_margin(needed)
                 return int(min(most, max(count + 1, min(by_step, _GROWTH * count))))
             self.reason = reason
-        if cost < _NEGLIGIBLE * period:
-            return min(count, self._floor)
         return min(count, max(self._floor, min(_with_margin(at_work), self._most_by_cpu)))
 
 

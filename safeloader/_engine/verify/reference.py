@@ -39,9 +39,9 @@ from safeloader._batches.messages import WorkerConfig
 from safeloader._check.comparing import outline
 from safeloader._compat import loading, processes
 from safeloader._containers.shared_cache import keep_writes_private
-from safeloader._interrupts import with_setting, without_warnings
+from safeloader._interrupts import without_warnings
 from safeloader._machine.resources import open_descriptors
-from safeloader._process import startup
+from safeloader._process import signals, startup
 from safeloader._snapshot.program.file_guard import unchanged_files
 from safeloader._worker import cuda_guard
 from safeloader._worker.loop import become_worker
@@ -90,13 +90,9 @@ class ReferenceFork:
             if not self._pid:
                 _Fork(theirs).run(loader, config, device, self._folder)
 
-        def block(numbers: Any) -> None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, numbers)
-
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             with theirs:  # a dataset may use an alarm to limit the time of a sample
-                with_setting(block, blocked, signal.valid_signals() - {signal.SIGALRM}, fork)
+                signals.with_blocked(signal.valid_signals() - {signal.SIGALRM}, fork)
         except OSError as error:
             self.close()
             raise NoReference(f"This process cannot fork: {error}.") from None
