@@ -149,7 +149,7 @@ class BatchSeeder:
         self._on_use = _SeededOnUse.for_nodes(found, self._seed_late)
         late = {path for each in self._on_use for path in each.paths.values()}
         self._held = {path: node.obj for path, node in found.items() if path not in late}
-        self._seeded: dict[str, tuple[Any, Any]] = {}  # in this batch, with their earlier states
+        self._seeded: dict[str, Any] = {}  # the earlier states of those that this batch has read
         self._lock = threading.Lock()  # fetch threads may come to one generator together
         self._spare_bits = np.random.MT19937(0)
 
@@ -172,16 +172,23 @@ class BatchSeeder:
     def _seed_late(self, path: str, generator: Any) -> None:
         """Seed a generator at its first use in this batch, and save its state for `_finish`."""
         with self._lock:
-            if path not in self._seeded:
-                self._seeded[path] = generator, _get(generator)
+            if path not in self._seeded and path not in self._held:
+                self._seeded[path] = _get(generator)
                 _seed_one(generator, *_seeds(f"{self._key} {path}"))
 
     def _finish(self) -> None:
-        """Stop watching for the generators that are seeded on use, and put back their states."""
+        """Stop watching for the generators that are seeded on use, and put back their states.
+
+        If the batch has made another way to such a generator, every later batch seeds it at once.
+        """
         for each in self._on_use:
             each.remove()
         while self._seeded:
-            _set(*self._seeded.popitem()[1])
+            path, state = self._seeded.popitem()
+            node = self._found[path]
+            _set(node.obj, state)
+            if not _has_one_holder(node):
+                self._held[path] = node.obj
 
     def call(self, number: int, function: Callable[..., _T], *arguments: Any) -> _T:
         """Call `function` under this batch's seed, and leave every generator as it was.
@@ -238,8 +245,7 @@ class _SeededOnUse:
             owner = node.parent.obj if node.parent and node.step is Step.ATTRIBUTE else None
             is_stored = namespace_of(owner).get(node.key) is node.obj
             is_plain = is_stored and class_attribute(type(owner), node.key) is None
-            # The three references are the attribute, the node and this call's argument.
-            if is_plain and written_in_python(type(owner)) and sys.getrefcount(node.obj) <= 3:
+            if is_plain and written_in_python(type(owner)) and _has_one_holder(node):
                 key = type(owner), node.key
                 made.setdefault(key, cls(*key, seed)).paths[id(node.obj)] = path
         return [each for each in made.values() if len(each.paths) > _MANY]
@@ -265,6 +271,11 @@ class _SeededOnUse:
 
     def __delete__(self, instance: object) -> None:
         del vars(instance)[self._name]
+
+
+def _has_one_holder(node: Node) -> bool:
+    """Whether only one attribute refers to an object, besides its node and this call's argument."""
+    return sys.getrefcount(node.obj) <= 3
 
 
 def _seed_one(generator: Any, for_python: int, for_torch: int, for_numpy: int) -> None:

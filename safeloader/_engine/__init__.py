@@ -2,10 +2,10 @@
 
 `iter(loader)` makes the `EpochIterator` of `iterator.py`, which calls `begin_epoch` in `start.py`.
 That builds a whole `Epoch`. `next()` then calls `Epoch.next_batch` in `epoch.py`, which gets each
-result from one of two subclasses. `local_epoch.py` makes the batch itself, and `worker_epoch.py`
-uses these parts:
+result from one of two subclasses. Both draw their tasks from the cursor. `local_epoch.py` makes the
+batch itself, and `worker_epoch.py` uses these parts:
 
-    cursor ---indices---> worker_epoch ---tasks---> scheduler
+    cursor ----tasks----> worker_epoch ---tasks---> scheduler
                              |      ^                  | commands    ^ events
                    batches   v      +-----results------v-------------+
                           iterator                   group ---borrows---> pool
@@ -20,6 +20,7 @@ order of arrivals, deaths and timeouts can be tested without a process.
     tasks                a batch to be made, the queue of open tasks, and the epoch's position
     loader_state         what lasts from one epoch of a loader to the next
     delivery             pickles the dataset for workers
+    running_ahead        opens more tasks behind a slow sample
     stats                each part's figures, and the user's `Stats`
     limits               how many workers fit, and when to advise `share_imports`
     pool/                the processes

@@ -205,7 +205,7 @@ class Epoch(abc.ABC):
 
     def close(self, keep_warm: bool) -> None:
         """End the epoch. A loop that is still running over it gets an error."""
-        self._fail(RuntimeError(CLOSED))
+        self._failure = self._failure or RuntimeError(CLOSED)
         self._release(keep_warm)
 
     def abandon(self) -> None:

@@ -61,7 +61,7 @@ class WorkerGroup:
     """The workers of one epoch, or with `persistent_workers`, of one epoch after another.
 
     The group is closed when `owner` is freed, at the latest. Call `begin` for each epoch. `notices`
-    holds the warnings and log records that will be issued at the next wait.
+    holds the warnings and log records that `announce` has yet to issue.
     """
 
     config: messages.WorkerConfig

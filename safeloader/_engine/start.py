@@ -1,5 +1,9 @@
 """What happens as a loader is built, and at `iter()`. `begin_epoch` builds a whole `Epoch`.
 
+With workers it draws the seeds, pickles the dataset, starts the sampler, gives the dataset to the
+workers, and submits the first tasks. Persistent workers keep their seeds and their dataset. Without
+workers it starts the sampler and the dataset. A loaded state takes either kind to its position.
+
 An epoch must start with torch's own random draws, in torch's order. torch makes them as it sets an
 iterator up. So the iterator is passed in here, and the seeds are read from it.
 

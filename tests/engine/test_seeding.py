@@ -323,6 +323,23 @@ def test_of_many_generators_a_batch_seeds_only_those_that_it_uses(monkeypatch):
     assert epoch(num_workers=2) == draws
 
 
+class ClipWithAnAlias(Clip):
+    draw = None
+
+    def __getitem__(self, index):
+        self.draw = self.draw or self.rng.random
+        return self.draw()
+
+
+def test_of_many_generators_one_that_gets_an_alias_is_still_seeded():
+    def epoch(kind):
+        torch.manual_seed(0)
+        clips = torch.utils.data.ConcatDataset(map(kind, range(40)))
+        return list(safeloader.DataLoader(clips, None, seeding="batch"))
+
+    assert epoch(ClipWithAnAlias) == epoch(Clip)
+
+
 def test_a_task_that_is_revoked_just_as_its_worker_begins_it_is_still_made(box, monkeypatch):
     """The trainer counts such a task as begun, but the worker sees that it is revoked."""
     revoke, races = Worker.revoke, []

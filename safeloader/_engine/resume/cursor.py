@@ -60,7 +60,7 @@ class SavedOrder(TypedDict, total=False):
 
 
 class SamplerCursor:
-    """Draws batches of indices from a loader's sampler, and records how to draw them again.
+    """Draws a task for each of a sampler's batches, and records how to draw them again.
 
     Make the cursor just before the sampler's `__iter__` is called.
 
