@@ -272,6 +272,20 @@ class PlainRun(DryRun):
         return LEFT_OUT
 
 
+class QuickRun(PlainRun):
+    """Leaves most objects to pickle's C code, once it has seen an instance of their class.
+
+    That takes less than half the time. It tells whether anything is refused, but it may stop at
+    the first such object, and it records too little to find a path.
+    """
+
+    def reducer_override(self, obj: object) -> Any:
+        cls = type(obj)
+        if cls in self._ordinary and cls is not types.MethodType and not self._lookup_fails(cls):
+            return NotImplemented
+        return super().reducer_override(obj)
+
+
 def is_on_device(tensor: Any) -> bool:
     return not (tensor.is_cpu or tensor.is_meta)
 

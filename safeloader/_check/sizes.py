@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from safeloader._check.picklers import PICKLE_HOOKS, PlainRun
+from safeloader._check.picklers import PICKLE_HOOKS, PlainRun, QuickRun
 from safeloader._inspection.graph import Edge, Node, Step, class_attribute, contents, walk
 from safeloader._inspection.values import RANDOM_GENERATORS
 from safeloader._user_code import namespace_of
@@ -67,12 +67,6 @@ def _has_default_pickling(cls: type) -> bool:
     return is_default and cls.__module__ != "builtins"
 
 
-class _SizeRun(PlainRun):
-    """Only counts bytes. It records no reductions, so it runs at the speed of pickle's C code."""
-
-    reducer_override = PlainRun.override
-
-
 def largest_parts(
     roots: Mapping[str, object], not_pickled: Iterable[object] = (), extra: Iterable[Part] = ()
 ) -> tuple[Part, ...]:
@@ -85,7 +79,7 @@ def largest_parts(
         not_pickled: Objects under the roots that stay in the trainer, or are shared as they are.
         extra: Other things that are sent, such as globals, which the caller has measured.
     """
-    parts = [(x.node.path(), x.pickled_bytes) for x in measure(_SizeRun(not_pickled), roots)]
+    parts = [(x.node.path(), x.pickled_bytes) for x in measure(QuickRun(not_pickled), roots)]
     return largest([*parts, *extra])
 
 

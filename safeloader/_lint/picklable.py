@@ -11,7 +11,7 @@ from torch.utils import data
 from safeloader._check import findings, kinds, packing, sizes, startup
 from safeloader._check.causes import Cause, find_causes, merged
 from safeloader._check.comments import is_ignored
-from safeloader._check.picklers import PlainRun
+from safeloader._check.picklers import PlainRun, QuickRun
 from safeloader._check.report import PICKLERS, Report
 from safeloader._compat import loading
 from safeloader._errors import PicklabilityError
@@ -82,10 +82,13 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
     roots = {**sent, **kept}
     import_script = options.get("import_script")  # only safeloader's loaders have this
 
-    # The notes are made before the sampler is added, since they are about what workers get.
-    run = PlainRun()
-    parts = [*sizes.measure(run, sent)]
-    notes = [*_size_note(run, parts, pickler), *_generator_notes(parts), *_script_note(run)]
+    for run in QuickRun(), PlainRun():  # the second is needed only to explain a refusal
+        # The notes are made before the sampler is added, since they are about what workers get.
+        parts = [*sizes.measure(run, sent)]
+        notes = [*_size_note(run, parts, pickler), *_generator_notes(parts), *_script_note(run)]
+        run.try_out(*kept.values())
+        if not run.refusals:
+            break
     if issubclass(type(obj), type):
         notes.append(f"{obj.__name__} is a class, so nothing that an instance holds was checked.")
 
