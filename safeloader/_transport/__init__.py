@@ -21,6 +21,7 @@ The files are these, and each imports only those below it:
     slots.py      the slots: `Arena` owns them in a worker, and `Inbox` borrows them in the trainer
     tokens.py     lets a class or function keep its identity between processes
     channel.py    the socket: making it, sending without blocking, and waiting
+    log.py        a file to which a worker writes, and which can be read after it has crashed
     memory.py     shared memory: making, sending and mapping it, and what to say when it runs out
     posix.py      the system calls behind shared memory on Linux and macOS
     windows.py    the same on Windows

@@ -1,8 +1,8 @@
 """Memory that several processes share: making, sending and mapping it, and running out of it.
 
 A `SharedFile` is a piece of shared memory, and a `MemoryMap` shows it in this process. They
-hold the workers' batches, the dataset's arrays and each worker's status page. A `SharedLog` is a
-shared file that grows. The system calls behind all three are in `posix.py` and `windows.py`.
+hold the workers' batches, the dataset's arrays and each worker's status page. The system calls
+behind both are in `posix.py` and `windows.py`.
 
 **Sending.** A `SharedFile` is sent by pickling it. The pickle holds only the file's key, size and
 name, so the descriptor has to travel beside the pickle:
@@ -42,21 +42,17 @@ import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from multiprocessing import reduction
-from multiprocessing.context import assert_spawning, get_spawning_popen
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeVar
 
 from safeloader._interrupts import new_lock, with_cleanup
 from safeloader._machine import cgroups
 from safeloader._transport import forks
-from safeloader._transport.backends import EXHAUSTED, file_key, libc, new_file, uses_memfd
+from safeloader._transport.backends import EXHAUSTED, file_key, libc, uses_memfd
 
 if sys.platform == "win32":
-    import msvcrt
-
     from safeloader._transport import windows as system
 else:
-    import fcntl
-
     from safeloader._transport import posix as system
 
 _T = TypeVar("_T")
@@ -384,56 +380,6 @@ if sys.platform != "win32":
         return received(duplicate.detach())
 
     reduction.register(SharedFile, _reduce_for_multiprocessing)
-
-
-# ---- A log that outlives its writer ----
-
-
-class SharedLog:
-    """A file to which a child appends, and which its parent can read even after the child crashes.
-
-    Pass it among the arguments of a process as that starts. The child gets a plain descriptor in
-    its place, which is what `faulthandler` needs. The parent calls `close()` when it has finished.
-    """
-
-    def __init__(self) -> None:
-        with explaining_shortage():
-            self._descriptor = new_file()
-        self.close = weakref.finalize(self, os.close, self._descriptor)
-        self.close.atexit = False
-        self._read = 0
-        if sys.platform != "win32":
-            fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_APPEND)
-
-    def read_new(self) -> bytes:
-        """Return what the child has written since the last call, or nothing once this is closed."""
-        if not self.close.alive:
-            return b""
-        count = os.fstat(self._descriptor).st_size - self._read
-        if sys.platform == "win32":
-            os.lseek(self._descriptor, self._read, os.SEEK_SET)
-            data = os.read(self._descriptor, count)
-        else:
-            data = os.pread(self._descriptor, count, self._read)
-        self._read += len(data)
-        return data
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        assert_spawning(self)
-        if sys.platform == "win32":
-            child: Any = get_spawning_popen()
-            return _open_log, (child.duplicate_for_child(msvcrt.get_osfhandle(self._descriptor)),)
-        return _open_log, (reduction.DupFd(self._descriptor),)
-
-
-def _open_log(duplicate: Any) -> int:
-    """Unpickle a `SharedLog` in the child, as a descriptor that appends."""
-    if sys.platform == "win32":
-        descriptor = msvcrt.open_osfhandle(duplicate, os.O_APPEND)
-    else:
-        descriptor: int = duplicate.detach()
-        os.set_inheritable(descriptor, False)
-    return descriptor
 
 
 # ---- Running out of memory or descriptors ----

@@ -32,7 +32,8 @@ from safeloader._process.status import DROPS_SENT, STAGE, TASKS_BEGUN, TASKS_REV
 from safeloader._transport import forks
 from safeloader._transport.channel import Channel, Selector, socket_pair
 from safeloader._transport.encoding import decode
-from safeloader._transport.memory import SharedFile, SharedLog, explaining_shortage
+from safeloader._transport.log import SharedLog
+from safeloader._transport.memory import SharedFile, explaining_shortage
 from safeloader._transport.slots import Inbox, NewSegment
 from safeloader._worker import entry
 
