@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import sqlite3
 import sys
 import tempfile
 import time
@@ -163,6 +164,7 @@ def test_a_managers_queue_is_not_used_up(box):
         (lambda _: random.Random().random() < 0.1, "without a seed"),
         (lambda _: np.random.default_rng().random() < 0.1, "without a seed"),
         (lambda _: time.sleep(99 * (is_in_fork())) or 0, "no batch in 2 s"),
+        (lambda _: is_in_fork() and sqlite3.connect("a.db") and 0, r"py:\d+ would open a file"),
         (lambda _: os._exit(1) if is_in_fork() else 0, "died"),
     ],
 )

@@ -43,6 +43,7 @@ from safeloader._interrupts import without_warnings
 from safeloader._machine.resources import open_descriptors
 from safeloader._process import signals, startup
 from safeloader._snapshot.program.file_guard import unchanged_files
+from safeloader._snapshot.program.file_rules import Stop
 from safeloader._worker import cuda_guard
 from safeloader._worker.loop import become_worker
 
@@ -149,6 +150,8 @@ class _Fork:
             with unchanged_files():
                 try:
                     self._serve(loader, config)
+                except Stop as stop:
+                    self._give_up(f"{stop.line or 'The dataset'} {stop.action}.")
                 except BaseException as error:  # leaving the guard would open the real files
                     self._give_up(f"A fork raised {summarise(error)}.")
         finally:
