@@ -15,6 +15,7 @@ READERS = {
     "pread": lambda number: os.pread(number, 3, 0),
     "read": lambda number: os.read(number, 3),
     "nested": lambda number: b"".join(os.read(number, 1) for _ in range(3)),
+    "fstat": lambda number: b"one"[: os.fstat(number).st_size],
     "mmap": lambda number: mmap.mmap(number, 0, access=mmap.ACCESS_READ)[:3],
     "open": lambda number: open(number, "rb", closefd=False).read(3),
 }

@@ -36,7 +36,7 @@ from safeloader._machine.resources import open_descriptors
 _LAYERS, _FIELDS = 4, 32  # how deep a wrapped file is looked for, and in how large an object
 _SURE_NAMES = frozenset({"pread", "preadv", "pwrite", "readv", "lseek", "fdopen"})
 # These names have other uses, and so count only straight after their module's name.
-_QUALIFIED = frozenset({("os", "read"), ("os", "write"), ("os", "dup"), ("mmap", "mmap")})
+_QUALIFIED = {("mmap", "mmap"), *(("os", name) for name in ("read", "write", "dup", "fstat"))}
 
 
 @dataclass
