@@ -2,6 +2,7 @@
 
     batches.py         `BatchMaker` fetches samples and collates them. Start here.
     fetch_threads.py   fetches one batch's samples on several threads
+    tensor_rows.py     reads a `TensorDataset`'s whole batch at once
     seeding.py         seeds random generators, and saves and restores their states
     timing.py          how much of a batch's time needs a CPU, and how often to take a snapshot
     replay.py          brings a dataset back to an earlier place, for resuming or after a death

@@ -10,6 +10,7 @@ torch or Python breaks one, this is the place to repair it.
     processes.py       starting a child of `multiprocessing`
     semaphores.py      the insides of multiprocessing's locks, conditions and queues
     serialization.py   torch's file formats and Python's unpickler, for `load`
+    view.py            shows torch's iterators a loader with some attributes changed
 
 `tests/test_public.py` fails if another package names a private attribute of torch. When you rely
 on a new private name, add a test of what you expect of it, so that a change shows up as a failure.

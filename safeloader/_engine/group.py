@@ -152,7 +152,7 @@ class WorkerGroup:
         """Call `work`, which waits or warns, with signals let through."""
         self.is_waiting = True
         result = interruptible(work, *arguments)
-        self.is_waiting = False
+        self.is_waiting = False  # not after an error, which the epoch then knows to be harmless
         if self.closed:  # by a signal handler or another thread
             raise RuntimeError(CLOSED)
         return result

@@ -87,7 +87,7 @@ class WorkerEpoch(Epoch):
         """
         group = self._group
         try:
-            super()._advance(began)
+            super()._advance(began)  # the steps that every epoch takes, which call `_take`
             if self._tuning and self.outcome:
                 self._tuning.note_batch(began)
                 group.run_commands()

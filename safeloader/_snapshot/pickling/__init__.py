@@ -3,6 +3,7 @@
 In the trainer, `pickler.pack` makes a `Payload`, and `store` puts that into shared memory. In a
 worker, `unpacking` loads it, and clears it away when the epoch ends.
 
+    payload        the `Payload`: all that workers get for an epoch
     packer         chooses how each class's instances are reduced, with the help of:
       definitions    classes, functions and modules
       instances      objects that plain pickle would get wrong

@@ -25,13 +25,13 @@ a worker has:
     POOL     ... and is made on first use     None, as before that use, so it makes its own
     LOG      ... and is assigned by `main`    an error on first use, which names `LOG` and the line
 
-Wherever its own object will not do, it gets that error too. It also keeps its own object if a
-library decides how that is pickled, and it equals the trainer's.
+Wherever its own object will not do, it gets that error too. It also keeps its own object if that
+equals the trainer's and has a library's `__reduce__` or `__getstate__`, which may leave parts out.
 
 *Worker code* is the dataset's methods, `collate_fn`, `worker_init_fn`, and the user's functions
-that they name. A value is *large* if its pickle is over `records.SMALL` bytes, or it belongs to
-training. Libraries are not sent whole: a worker gets the variables that the user's code names or
-sets through a call, and the functions that it has patched.
+that they name. A value is *large* if its pickle is over 1 MiB, or it is a model, an optimizer or
+a GPU tensor. Libraries are not sent whole: a worker gets the variables that the user's code names
+or sets through a call, and the functions that it has patched.
 
 **How.** The trainer writes one table of nodes (`table.py`), and a worker lays it over its modules:
 
@@ -44,8 +44,8 @@ sets through a call, and the functions that it has patched.
        worker code reads.
     3. `watching` adds the variables of libraries
        that the user's code may have changed.
-    4. `holes` makes a *hole* of each gap, which
-       says what takes the value's place.          --> 5. `overlay` sets the names.
+    4. `holes` decides what stands in each gap that
+       is left. That decision is a *hole*.         --> 5. `overlay` sets the names.
                                                        6. `merging` updates in place the objects
                                                           that must stay the worker's own.
                                                        7. `finishing` sets libraries' variables,
@@ -60,5 +60,6 @@ large values, where a wrong guess ends in an error that names the value. It also
 and libraries' variables, where it can miss a change: docs/differences.md lists those limits.
 
 **Why a later epoch starts quickly.** The table has *sections* for each module. Both sides keep a
-section from epoch to epoch, for as long as a `Ledger` shows that nothing in it has changed.
+section from epoch to epoch, for as long as its `Ledger` (`_inspection/changes.py`) shows that
+nothing in it has changed.
 """
