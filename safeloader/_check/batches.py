@@ -17,8 +17,9 @@ import numpy as np
 import torch
 
 from safeloader._check.causes import Cause, faults, grouped, unexplained
-from safeloader._check.findings import describe_in_sample, place_of_sample
+from safeloader._check.findings import describe_in_sample
 from safeloader._check.picklers import LEFT_OUT, DryRun, Refusal, Sink, pickles_itself, reduce_array
+from safeloader._check.places import place_of_sample
 from safeloader._check.report import Report, count_objects
 from safeloader._errors import PicklabilityError
 from safeloader._inspection.graph import can_be_typed

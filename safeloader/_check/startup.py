@@ -22,10 +22,10 @@ from typing import Any
 from torch.utils import data
 
 from safeloader._check.causes import Cause, find_causes, merged
-from safeloader._check.comments import is_ignored
 from safeloader._check.findings import WHEN_SAMPLERS_MATTER, brief_text, report_of
 from safeloader._check.packing import device_causes, present, try_packing
 from safeloader._check.picklers import PlainRun
+from safeloader._check.places import is_ignored
 from safeloader._check.report import command_is_checking
 from safeloader._errors import PicklabilityError, warn
 from safeloader._interrupts import without_collector

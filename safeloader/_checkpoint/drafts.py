@@ -45,7 +45,8 @@ def replacing(path: str) -> Iterator[BinaryIO]:
 
     If `path` is a symbolic link, the file that it points to is replaced, and the link stays.
     """
-    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must stay one
+    # A device or a pipe must stay one, and `open` refuses a folder's path such as "runs/".
+    if not os.path.basename(path) or (os.path.exists(path) and not os.path.isfile(path)):
         with open(path, "wb") as file:
             yield file
         return

@@ -87,6 +87,8 @@ def load(
             "torch.load's map_location, and trusted=True for its weights_only=False. Leave out any "
             "other. By default, tensors go to the CPU and the file runs no code."
         )
+    if trusted not in (False, True):  # the string "false" must not turn the restrictions off
+        raise TypeError(f"{this_call()}trusted={trusted!r} is not a bool. Fix: pass True or False.")
     if unknown not in ("error", "placeholder"):
         raise ValueError(
             f'unknown={unknown!r} is not a choice. Fix: pass "error" or "placeholder".'

@@ -17,6 +17,8 @@ command on the stack, and its lines must be seen. That is why the commands are i
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -159,8 +161,8 @@ def _add_bench(subparsers: Any) -> None:
         metavar="N,N,...",
         help="the counts to try, or auto (default: 0 and the powers of two up to the usable CPUs)",
     )
-    add("--seconds", type=float, help="time each count for this long (default: 3)")
-    add("--step-ms", type=float, metavar="MS", help="pause after each batch, as training would")
+    add("--seconds", type=_duration, help="time each count for this long (default: 3)")
+    add("--step-ms", type=_duration, metavar="MS", help="pause after each batch, as training would")
     add("--loader", type=_count(1), metavar="N", help="measure the Nth loader that a script uses")
     add("--compare", action="store_true", help="also measure torch's fork and spawn loaders")
     add("--profile", action="store_true", help="time each line of yours, and each transform")
@@ -179,6 +181,14 @@ def _add_bench(subparsers: Any) -> None:
 def _name_or_number(text: str) -> str | int:
     """Parse a word such as "auto" or "cuda:1", or else a whole number."""
     return int(text) if text.isdecimal() else text
+
+
+def _duration(text: str) -> float:
+    """Parse a length of time, so that a mistake shows before the user's script has run."""
+    with contextlib.suppress(ValueError):
+        if 0 <= (value := float(text)) < math.inf:
+            return value
+    raise argparse.ArgumentTypeError(f"expected a number, 0 or more, not {text!r}")
 
 
 def _count(least: int, or_auto: bool = False) -> Callable[[str], str | int]:

@@ -80,7 +80,7 @@ def load_target(target: str) -> object:
         with blaming(f"calling {name}()"):
             found = found()
     if issubclass(type(found), _NOT_TARGETS):
-        raise BadCall(f"{target} gives a {type(found).__name__}, not a dataset or a loader")
+        raise BadCall(f"{target} gives {type(found).__name__}, not a dataset or a loader")
     return found
 
 

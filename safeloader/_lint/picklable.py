@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal, cast
@@ -10,8 +11,8 @@ from torch.utils import data
 
 from safeloader._check import findings, kinds, packing, sizes, startup
 from safeloader._check.causes import Cause, find_causes, merged
-from safeloader._check.comments import is_ignored
 from safeloader._check.picklers import PlainRun, QuickRun
+from safeloader._check.places import is_ignored
 from safeloader._check.report import PICKLERS, Report
 from safeloader._compat import loading
 from safeloader._errors import PicklabilityError
@@ -56,9 +57,10 @@ def check_picklable(
             print(finding.path, finding.fix)
     """
     __tracebackhide__ = True  # so that pytest shows the caller's line, and not this function
-    if issubclass(type(obj), type) and any(class_attribute(cast(type, obj), x) for x in _USES):
+    given: Any = cast(Any, obj).dataset if issubclass(type(obj), data.DataLoader) else obj
+    if issubclass(type(given), type) and any(class_attribute(given, use) for use in _USES):
         raise TypeError(
-            f"{kinds.definition_name(obj)} is a class, and what workers get is an instance. Fix: "
+            f"{kinds.definition_name(given)} is a class, and what workers get is an instance. Fix: "
             "check an instance. To check the class itself, pass it in a list."
         )
     if pickler not in PICKLERS:
@@ -91,6 +93,8 @@ def _check(obj: Any, pickler: str, probe: int) -> Report:
             break
     if issubclass(type(obj), type):
         notes.append(f"{obj.__name__} is a class, so nothing that an instance holds was checked.")
+    elif type(obj) is types.FunctionType and not obj.__code__.co_argcount:
+        notes.append(f"{obj.__name__} is a function, so nothing that it returns was checked.")
 
     def causes_for(pickler: str) -> list[Cause]:
         if pickler == "pickle":

@@ -27,9 +27,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from safeloader._check import findings, kinds
+from safeloader._check import findings, kinds, places
 from safeloader._check.causes import find_causes
-from safeloader._check.comments import has_ignore_comment
 from safeloader._check.comparing import first_difference, outline
 from safeloader._check.packing import packing_causes
 from safeloader._check.picklers import PlainRun
@@ -188,9 +187,9 @@ class Probe:
         kind = kind._replace(reason=kind.reason.format(found[path].left, found[path].right))
         return findings.new_finding(path, kind, self._place(), len(found), tuple(others[:3]))
 
-    def _place(self) -> findings.Place | None:
+    def _place(self) -> places.Place | None:
         """The line that makes the samples, or else the line that asked for the check."""
-        return findings.place_of_sample(self._dataset) or findings.place_of_caller()
+        return places.place_of_sample(self._dataset) or places.place_of_caller()
 
     def _explain_error(self, error: Exception, position: int, ours: _Reading) -> None:
         """Record the error that the worker raised at this position.
@@ -214,9 +213,9 @@ class Probe:
         message, line = vars(error).get("_in_worker") or (f"{type(error).__name__}: {error}", None)
         kind = kind._replace(reason=kind.reason.format(message))
         path = self._path(position) if here_too or position else self._name
-        place = (line and findings.place_at(*line)) or self._place()
+        place = (line and places.place_at(*line)) or self._place()
         self._findings.append(findings.new_finding(path, kind, place))
 
 
 def _is_ignored(finding: Finding) -> bool:
-    return has_ignore_comment(finding.filename, finding.lineno)
+    return places.has_ignore_comment(finding.filename, finding.lineno)

@@ -41,6 +41,36 @@ def test_what_safeloader_carries_is_silenced(make):
     assert check(make())[1] == check(make(), pickling="strict")[1] == []
 
 
+class Branching(Holder):
+    def __init__(self, debug):
+        if debug:
+            self.part = threading.Lock()  # safeloader: ignore
+        else:
+            self.part = threading.RLock()
+
+
+class Nested(Holder):
+    def __init__(self):
+        self.train, self.val = Holder(0), Holder(0)
+        self.train.guard = threading.Lock()
+        self.val.guard = threading.RLock()
+
+
+def unrelated(job):
+    job.guard = threading.Lock()  # safeloader: ignore
+
+
+def test_a_comment_on_another_assignment_silences_nothing():
+    def lines(obj):
+        return [each.source for each in check_picklable(obj, raise_exception=False).findings]
+
+    assert lines(Branching(debug=False)) == ["self.part = threading.RLock()"]
+    assert lines(Nested()) == [
+        "self.train.guard = threading.Lock()",
+        "self.val.guard = threading.RLock()",
+    ]
+
+
 def test_only_the_comments_own_line_is_silenced():
     steps = [
         lambda: 0,  # safeloader: ignore

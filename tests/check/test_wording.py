@@ -168,6 +168,16 @@ def test_a_class_in_place_of_its_instance_is_refused(cls):
     assert check_picklable([cls])
 
 
+def test_a_datasets_class_in_a_loader_is_refused():
+    with pytest.raises(TypeError, match=r"Holder is a class.*instance"):
+        check_picklable(torch.utils.data.DataLoader(Holder))
+
+
+def test_a_function_that_may_make_the_dataset_gets_a_note():
+    (note,) = check_picklable(test_any_other_class_gets_a_note).notes
+    assert "nothing that it returns was checked" in note
+
+
 def test_any_other_class_gets_a_note():
     (note,) = check_picklable(Eager).notes
     assert "Eager is a class" in note

@@ -287,3 +287,15 @@ def test_wrong_arguments(tmp_path):
         save("model.pt", {"w": 1})
     with pytest.raises(FileNotFoundError, match=r"model\.pt'"):
         save(1, tmp_path / "missing" / "model.pt")
+
+
+def test_a_folders_path_is_refused(tmp_path):
+    with pytest.raises(OSError, match="nothing was saved"):
+        save(1, f"{tmp_path / 'runs'}{os.sep}")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_trust_is_not_given_by_a_string(tmp_path):
+    save(1, tmp_path / "run.pt")
+    with pytest.raises(TypeError, match="trusted='false' is not a bool"):
+        load(tmp_path / "run.pt", trusted="false")

@@ -19,7 +19,8 @@ from safeloader._batches.batches import NO_BATCH
 from safeloader._batches.messages import Done
 from safeloader._check import kinds
 from safeloader._check.comparing import Difference, first_difference, outline
-from safeloader._check.findings import new_finding, place_of_caller, place_of_sample
+from safeloader._check.findings import new_finding
+from safeloader._check.places import place_of_caller, place_of_sample
 from safeloader._check.report import Report
 from safeloader._device import resolve_device
 from safeloader._engine.group import WorkerGroup
