@@ -17,8 +17,10 @@ from torch.utils import data
 import safeloader
 from benchmarks import common
 from benchmarks.common import Rate, Ratio, Row, Seconds, Share
-from benchmarks.loaders import measuring
+from benchmarks.loaders import rate_of_round
 from benchmarks.workloads import TARGET_WORKERS, WORKLOADS
+from safeloader._bench import measuring
+from safeloader._bench.streams import OurStream
 from safeloader._engine.limits import default_workers, usable_cpus
 
 TUNED = [name for name, workload in WORKLOADS.items() if workload.threads == 1]
@@ -38,27 +40,27 @@ def fixed_counts(name: str) -> list[int]:
     return sorted({*default_workers(cpus), TARGET_WORKERS, *beyond} - {0})
 
 
-def open_stream(name: str, **arguments: Any) -> measuring.OurStream:
+def open_stream(name: str, **arguments: Any) -> OurStream:
     """A stream that is never closed, so that its workers stay in the pool for the next."""
     workload = WORKLOADS[name]
     batching = {"batch_size": workload.batch_size, "collate_fn": workload.collate_fn}
-    return measuring.OurStream(workload.dataset(), **batching, **arguments)
+    return OurStream(workload.dataset(), **batching, **arguments)
 
 
-def turn(stream: measuring.OurStream, seconds: float) -> float:
+def turn(stream: OurStream, seconds: float) -> float:
     """The rate of one round, in an epoch of its own whose first batches are not timed."""
     stream.new_epoch()
     workers = stream.loader.stats().workers
     for _ in range(1 + 3 * workers):
         stream.pull()
-    rate = measuring.run_round(stream, seconds, max(1, workers)).rate
+    rate = rate_of_round(stream, seconds, max(1, workers))
     stream.end_epoch()
     return rate
 
 
 def against_fixed(name: str, counts: list[int], rounds: int, seconds: float) -> Row:
     """Compare "auto" with each fixed count. They take turns with the same workers."""
-    streams: dict[Any, measuring.OurStream] = {
+    streams: dict[Any, OurStream] = {
         (seeding, count): open_stream(name, num_workers=count, seeding=seeding)
         for count in counts
         for seeding in SEEDINGS
@@ -66,7 +68,7 @@ def against_fixed(name: str, counts: list[int], rounds: int, seconds: float) -> 
     tuned = streams["auto"] = open_stream(name, num_workers="auto")
     turn(streams["worker", max(counts)], 0)
     common.wait_for_quiet()
-    measuring.settle(tuned)
+    measuring.settle(tuned, 0)
     tuned.end_epoch()
     turns = {key: functools.partial(turn, stream, seconds) for key, stream in streams.items()}
     rates = common.take_turns(turns, rounds)
@@ -87,7 +89,7 @@ def against_fixed(name: str, counts: list[int], rounds: int, seconds: float) -> 
 def final_count(step: float, seconds: float) -> Row:
     """The count that "auto" ends with on the storage workload, beside what this step needs."""
     alone = open_stream("storage")
-    cost = statistics.median(measuring.run_round(alone, 0.2, 1).waits)
+    cost = statistics.median(measuring.run_round(alone, 0.2, 1))
     tuned = open_stream("storage", num_workers="auto")
     measuring.settle(tuned, step)
     measuring.run_round(tuned, seconds, 1, step)

@@ -7,38 +7,42 @@ for each worker, SPDL and Grain get as many in all as safeloader; torch has none
 
 import contextlib
 import functools
-import importlib
 import multiprocessing
+import time
 from collections.abc import Callable, Iterator
 from multiprocessing.shared_memory import SharedMemory
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, default_collate
 
-import safeloader
-
-
-def internal(name: str) -> Any:
-    """Import a private module of safeloader by its file's name.
-
-    Releases keep it in different folders, and a before-and-after runs these benchmarks on two.
-    """
-    package = Path(safeloader.__file__).parent
-    [file] = package.rglob(f"{name}.py")
-    return importlib.import_module(".".join(file.relative_to(package.parent).with_suffix("").parts))
-
-
-measuring = internal("measuring")  # the timing of `safeloader bench`
-Counting, Stream = measuring.Counting, measuring.Stream
+from safeloader._bench import measuring
+from safeloader._bench.streams import Counting, OurStream, Stream, TorchStream, large_arrays
 
 OURS, BASELINE = "safeloader", "torch-fork"
 Opened = contextlib.AbstractContextManager[Stream]
 
 
+class PeerStream(Stream):
+    """A stream over a peer that yields (number of samples, batch)."""
+
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader, None)
+
+    def _use(self, batch: Any) -> None:
+        self.samples += batch[0]
+        super()._use(batch[1])
+
+
+def rate_of_round(stream: Stream, seconds: float, burst: int) -> float:
+    """Return the samples per second of one round, as `safeloader bench` times it."""
+    before, began = stream.samples, time.perf_counter()
+    measuring.run_round(stream, seconds, burst)
+    return (stream.samples - before) / (time.perf_counter() - began)
+
+
 def ours(dataset: Any, workers: int, threads: int, **arguments: Any) -> Opened:
-    stream = measuring.OurStream(dataset, num_workers=workers, fetch_threads=threads, **arguments)
+    stream = OurStream(dataset, num_workers=workers, fetch_threads=threads, **arguments)
     return contextlib.closing(stream)
 
 
@@ -47,7 +51,7 @@ def torchs(
 ) -> Opened:
     if method:
         arguments.update(num_workers=workers, multiprocessing_context=method, timeout=300)
-    return contextlib.closing(measuring.TorchStream(dataset, **arguments))
+    return contextlib.closing(TorchStream(dataset, **arguments))
 
 
 def _fetch(dataset: Any, collate_fn: Any, indices: list[int]) -> tuple[int, Any]:
@@ -69,7 +73,7 @@ def spdl_threads(
     builder = _spdl_builder(dataset, workers * threads, batch_size, collate_fn)
     pipeline = builder.build(num_threads=workers * threads)
     with pipeline.auto_stop():
-        yield Stream(pipeline)
+        yield PeerStream(pipeline)
 
 
 @contextlib.contextmanager
@@ -81,10 +85,10 @@ def spdl_arena(
 
     multiprocessing.set_start_method("spawn", force=True)  # the arena's lock follows it
     first = _fetch(dataset, collate_fn, list(range(batch_size)))
-    room = 2 * sum(array.nbytes for array in measuring.large_arrays(first)) + 2**20
+    room = 2 * sum(array.nbytes for array in large_arrays(first)) + 2**20
     arena = SharedMemorySegmentPool(room, 6, acquire_timeout=3600)
     arena.unlink = functools.partial(_unlink, arena.__getstate__())
-    stream = Stream(
+    stream = PeerStream(
         run_pipeline_in_subprocess(
             _spdl_builder(dataset, workers * threads, batch_size, collate_fn).get_config(),
             num_threads=workers * threads,
@@ -131,7 +135,7 @@ def grain(
     batches = samples.batch(batch_size, batch_fn=Counting(collate_fn or default_collate))
     options = grain.MultiprocessingOptions(num_workers=workers, per_worker_buffer_size=2)
     iterator = iter(batches.map(_as_numpy).mp_prefetch(options, _one_thread))
-    with contextlib.closing(Stream(iterator)) as stream, contextlib.closing(iterator):
+    with contextlib.closing(PeerStream(iterator)) as stream, contextlib.closing(iterator):
         yield stream
 
 

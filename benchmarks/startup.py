@@ -13,10 +13,10 @@ from torch.utils import data
 
 import safeloader
 from benchmarks import common
-from benchmarks.loaders import BASELINE, LOADERS, OURS, internal, measuring, needs
-
-shared_pool = internal("pool").shared_pool
-shared_imports = internal("shared_imports").shared_imports
+from benchmarks.loaders import BASELINE, LOADERS, OURS, needs
+from safeloader._bench.streams import touch
+from safeloader._engine.pool import shared_pool
+from safeloader._importer.shared_imports import shared_imports
 
 WORKERS, BATCH_SIZE, BATCHES = 4, 32, 16
 SET_UP_SECONDS = 15
@@ -145,9 +145,7 @@ class Holder(data.Dataset):
     def __getitem__(self, index: int) -> Any:
         batch, place = divmod(index, BATCH_SIZE)
         if self.cold and BATCHES - WORKERS <= batch < BATCHES and not place:
-            measuring.touch(
-                self.array
-            )  # after the timing: PSS counts only the pages that have been read
+            touch(self.array)  # after the timing: PSS counts only the pages that have been read
         label = self.pairs[index][1] if self.pairs else index
         return torch.full((32,), float(self.array[index % len(self.array)])), label
 

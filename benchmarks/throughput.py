@@ -12,14 +12,15 @@ from pathlib import Path
 
 from benchmarks import common
 from benchmarks.common import Rate, Ratio, Share
-from benchmarks.loaders import BASELINE, LOADERS, OURS, measuring, needs
+from benchmarks.loaders import BASELINE, LOADERS, OURS, needs, rate_of_round
 from benchmarks.plot import draw
 from benchmarks.workloads import TARGET_WORKERS, WORKLOADS
+from safeloader._bench.streams import Stream
 
 CASES = WORKLOADS
 
 
-def turn(stream: measuring.Stream, width: int, seconds: float, ahead: int) -> float:
+def turn(stream: Stream, width: int, seconds: float, ahead: int) -> float:
     """Return the rate of a loader that works on `width` batches side by side.
 
     Each of them may be up to `ahead` batches further than its prefetching alone would take it.
@@ -27,7 +28,7 @@ def turn(stream: measuring.Stream, width: int, seconds: float, ahead: int) -> fl
     common.wait_for_quiet()
     for _ in range((6 + ahead) * max(2, width)):  # use up what was made while the others ran
         stream.pull()
-    return measuring.run_round(stream, seconds, math.lcm(2, width)).rate
+    return rate_of_round(stream, seconds, math.lcm(2, width))
 
 
 def measure(

@@ -62,7 +62,7 @@ def measure(name: str, stream: Stream, seconds: float, step: float) -> tuple[Row
     """
     tree = ProcessTree()  # before the workers start, since it leaves out processes that exist now
     stream.new_epoch()
-    workers = _settle(stream, step) if name == AUTO else stream.loader.num_workers
+    workers = settle(stream, step) if name == AUTO else stream.loader.num_workers
     prefetched = workers * (stream.loader.prefetch_factor or 2)
     _warm_up(stream, workers, prefetched, seconds)
 
@@ -108,7 +108,7 @@ def measure(name: str, stream: Stream, seconds: float, step: float) -> tuple[Row
     return row, on_offer / elapsed
 
 
-def _settle(stream: Stream, step: float) -> int:
+def settle(stream: Stream, step: float) -> int:
     """Pull until `num_workers="auto"` has stopped changing its count, and return that count."""
     count, began = -1, time.perf_counter()
     now = changed = began

@@ -55,7 +55,7 @@ class Stream:
 
     def new_epoch(self) -> None:
         """Leave the running epoch, and pull the first batch of another."""
-        self._batches = iter(())  # which frees its workers
+        self.end_epoch()
         began = time.perf_counter()
         self._batches = iter(self.loader)
         if (batch := next(self._batches, _END)) is _END:
@@ -65,6 +65,10 @@ class Stream:
             )
         self._use(batch)
         self.first_batch_seconds.append(time.perf_counter() - began)
+
+    def end_epoch(self) -> None:
+        """Leave the running epoch, which frees its workers."""
+        self._batches = iter(())
 
     def close(self) -> None:
         """Let go of the loader, so that its workers do not disturb the next measurement."""
@@ -130,7 +134,7 @@ class TorchStream(Stream):
         loader = data.DataLoader(dataset, **arguments)
         self._sizes: deque[int] = deque()  # of the batches that are drawn and not yet delivered
         if loader.batch_sampler is not None and isinstance(dataset, data.IterableDataset):
-            loader.collate_fn = _Counting(loader.collate_fn)
+            loader.collate_fn = Counting(loader.collate_fn)
         elif loader.batch_sampler is not None:  # which torch's `__setattr__` would refuse
             vars(loader)["batch_sampler"] = _SizeRecorder(loader.batch_sampler, self._sizes)
         super().__init__(loader, device)
@@ -141,13 +145,13 @@ class TorchStream(Stream):
 
     def _use(self, batch: Any) -> None:
         size = self._sizes.popleft() if self._sizes else 1
-        if isinstance(self.loader.collate_fn, _Counting):
+        if isinstance(self.loader.collate_fn, Counting):
             size, batch = batch
         self.samples += size
         super()._use(_ToDevice(self._device).rebuild(batch) if self._device else batch)
 
 
-class _Counting:
+class Counting:
     """Wraps a collate function, so that it returns (number of samples, batch)."""
 
     def __init__(self, collate_fn: Callable[[Any], Any]) -> None:

@@ -31,6 +31,7 @@ import re
 import tokenize
 import types
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -66,9 +67,11 @@ class Place(NamedTuple):
 
 
 def is_ignored(cause: Cause) -> bool:
-    """Whether the line that would be shown for a cause has the comment `# safeloader: ignore`."""
-    place = None if cause.is_mixed else locate(cause)
-    return place is not None and has_ignore_comment(place.filename, place.lineno)
+    """Whether the line of a cause, and of each repeat that it lists, has `# safeloader: ignore`."""
+    found = (locate(replace(cause, named=node)) for node in (cause.named, *cause.others))
+    return not cause.is_mixed and all(
+        x and has_ignore_comment(x.filename, x.lineno) for x in places
+    )
 
 
 def has_ignore_comment(filename: str | None, lineno: int | None) -> bool:

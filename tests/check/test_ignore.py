@@ -56,6 +56,13 @@ class Nested(Holder):
         self.val.guard = threading.RLock()
 
 
+class Twins(Holder):
+    def __init__(self):
+        self.train, self.val = Holder(0), Holder(0)
+        self.train.turn = threading.Lock()  # safeloader: ignore
+        self.val.turn = threading.Lock()
+
+
 def unrelated(job):
     job.guard = threading.Lock()  # safeloader: ignore
 
@@ -65,6 +72,7 @@ def test_a_comment_on_another_assignment_silences_nothing():
         return [each.source for each in check_picklable(obj, raise_exception=False).findings]
 
     assert lines(Branching(debug=False)) == ["self.part = threading.RLock()"]
+    assert lines(Twins())
     assert lines(Nested()) == [
         "self.train.guard = threading.Lock()",
         "self.val.guard = threading.RLock()",
