@@ -33,6 +33,7 @@ from safeloader._batches.failures import Failure, LocalFailure
 from safeloader._batches.fetch_threads import FetchThreads
 from safeloader._batches.messages import Batching, Done, Snapshot
 from safeloader._batches.tensor_rows import select_rows
+from safeloader._interrupts import raise_if_from_handler
 from safeloader._process import status
 from safeloader._process.debugging import is_from_debugger
 from safeloader._process.signals import raised_by_handler
@@ -395,8 +396,13 @@ class BatchMaker:
         notice. That is assumed if the error passed through a generator, and the stream ended right
         after it but not at its stated length.
         """
-        if position != self.drawn - 2 or position + 1 == length_of(self.dataset):
+        if position != self.drawn - 2:
             return False
+        try:
+            if position + 1 == len(self.dataset):
+                return False
+        except Exception as failure:  # it has no length, and the sample's error is what matters
+            raise_if_from_handler(failure)
         frames = traceback.walk_tb(error.__traceback__)
         return any(frame.f_code.co_flags & inspect.CO_GENERATOR for frame, _ in frames)
 

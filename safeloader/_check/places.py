@@ -68,10 +68,9 @@ class Place(NamedTuple):
 
 def is_ignored(cause: Cause) -> bool:
     """Whether the line of a cause, and of each repeat that it lists, has `# safeloader: ignore`."""
-    found = (locate(replace(cause, named=node)) for node in (cause.named, *cause.others))
-    return not cause.is_mixed and all(
-        x and has_ignore_comment(x.filename, x.lineno) for x in places
-    )
+    places = (locate(replace(cause, named=node)) for node in (cause.named, *cause.others))
+    comments = (place and has_ignore_comment(place.filename, place.lineno) for place in places)
+    return not cause.is_mixed and all(comments)
 
 
 def has_ignore_comment(filename: str | None, lineno: int | None) -> bool:

@@ -34,7 +34,7 @@ from safeloader._interrupts import raise_if_from_handler
 
 
 CHUNK = 1 << 20  # bytes read at a time
-_COMPRESSED_CHUNK = 1 << 14  # smaller, since it may unpack to thousands of times its size
+_COMPRESSED_CHUNK = 1 << 14  # smaller, since zlib may unpack it to a thousand times its size
 _IN_MEMORY = 1 << 24  # a copy that is larger than this goes to a temporary file
 # These are imported on first use, because some builds of Python lack them.
 _DECOMPRESSORS = {
@@ -120,12 +120,14 @@ def _members(stream: BinaryIO, new_decompressor: Any) -> Iterator[bytes]:
     """
     decompressor = new_decompressor()
     while data := stream.read(_COMPRESSED_CHUNK):
-        while data:
+        while data or not (decompressor.eof or getattr(decompressor, "needs_input", True)):
             if decompressor.eof:
                 if not (data := data.lstrip(b"\0")):  # padding
                     break
                 decompressor = new_decompressor()
-            yield decompressor.decompress(data)
+            # bz2 and xz can expand a millionfold, and keep the input that a limit leaves over.
+            limit = CHUNK if hasattr(decompressor, "needs_input") else 0
+            yield decompressor.decompress(data, limit)
             data = decompressor.unused_data
     if not decompressor.eof:
         raise Damaged("the compressed data ends early")

@@ -4,7 +4,8 @@
 
     not trusted                `RestrictedUnpickler`
     trusted                    `_Trusting`, Python's fast unpickler in C
-    trusted, a legacy stream   `_TrustingPython2`, since Python 2 may have written it
+    trusted, a legacy stream   `_TrustingPython2`, since Python 2 may have written it. It also
+                               reads again whatever `_Trusting` has failed to decode.
 
 All three ask `ReadOptions.replacement` before they look up a global. That is how the reader puts
 its own functions in place of torch's, to choose the device and to check sizes.
@@ -83,6 +84,8 @@ def unpickle(
     except Exception as error:
         raise_if_from_handler(error)
         stream.seek(start)
+        if isinstance(error, UnicodeDecodeError) and type(unpickler) is _Trusting:
+            return unpickle(stream, options, persistent_load, encoding=encoding, is_legacy=True)
         # A refusal explains any later error: a registered class may have tripped on a placeholder.
         reason = (may_refuse and unpickler.refusal()) or error
         if (problem := _diagnose(reason, stream, options)) is None:

@@ -15,7 +15,8 @@ The child runs nothing until it has been answered. So if the server dies half-wa
 is made again, there cannot be two children that do one job.
 
 Both the server and the child hold the far end. So the link becomes readable just when the child has
-ended: it then has the exit code, or if the server has died too, it is closed.
+ended: it then has the exit code, or if the server has died too, it is closed. A server that is
+stuck in an import reports nothing, so this process also looks whether the child has ended.
 
 The child's environment and standard streams come from this process, as a spawned child's would.
 
@@ -26,19 +27,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import socket
 import struct
 import sys
 import tempfile
+import time
 from collections.abc import Mapping
 from multiprocessing import connection, spawn, util
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from safeloader._compat import processes
+from safeloader._machine.resources import birth_of
 
 LOST_EXIT_CODE = 256  # given to a child that outlived its server. No real exit code is so high.
+_REPORT_SECONDS = 0.5  # how long the server may take to report a child that has ended
 # These differ in size, so that if a child dies before it has sent its pid, its exit code cannot be
 # taken for one.
 _PID, _EXIT_CODE = struct.Struct("<q"), struct.Struct("<h")
@@ -69,6 +74,7 @@ if sys.platform == "linux":
 
         def __init__(self, process: BaseProcess, environment: Mapping[str, str], child: Child):
             self._link, self.pid = child
+            self._born = birth_of(child.pid)
             self._environment, self.sentinel = dict(environment), child.link.fileno()
             super().__init__(process)
 
@@ -89,12 +95,28 @@ if sys.platform == "linux":
                     pipe.write(message)
 
         def poll(self, flag: int = os.WNOHANG) -> int | None:
-            """Return the child's exit code, or None while it runs. With no flag, wait for it."""
-            while self.returncode is None and connection.wait([self._link], 0 if flag else None):
+            """Return the child's exit code, or None while it runs."""
+            while self.returncode is None and (self._has_ended() or self._is_readable(0)):
+                report = b""
                 with contextlib.suppress(ConnectionError):  # this comes once, ahead of the report
-                    report = self._link.recv(_EXIT_CODE.size, socket.MSG_PEEK)
+                    if self._is_readable(_REPORT_SECONDS):
+                        report = self._link.recv(_EXIT_CODE.size, socket.MSG_PEEK)
                     self.returncode = _EXIT_CODE.unpack(report)[0] if report else LOST_EXIT_CODE
             return self.returncode
+
+        def wait(self, timeout: float | None = None) -> int | None:
+            until = time.monotonic() + (math.inf if timeout is None else timeout)
+            while self.poll() is None and time.monotonic() < until:
+                self._is_readable(0.01)
+            return self.returncode
+
+        def _is_readable(self, seconds: float) -> bool:
+            return bool(connection.wait([self._link], seconds))
+
+        def _has_ended(self) -> bool:
+            with contextlib.suppress(OSError):  # no descriptor is free, so only the link can tell
+                return self._born is None or birth_of(self.pid) != self._born
+            return False
 
         def kill(self) -> None:
             if self.poll() is None:  # or the pid may be another process's by now

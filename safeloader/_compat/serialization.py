@@ -153,6 +153,10 @@ class PythonUnpickler(pickle._Unpickler):
         """Make the instance that an INST or OBJ opcode asks for, and push it onto the stack."""
         vars(pickle._Unpickler)["_instantiate"](self, cls, args)
 
+    def get_extension(self, code: int) -> None:
+        """Push the global of this `copyreg` code, past the cache that all unpicklers share."""
+        self.stack.append(self.find_class(*vars(copyreg)["_inverted_registry"][code]))
+
     # The base class calls these two private methods, which lead to the public ones above.
 
     def _decode_string(self, value: bytes) -> str:

@@ -73,7 +73,7 @@ def _plain(key: Any) -> Any:
     if isinstance(key, float | np.floating | fractions.Fraction | decimal.Decimal) and key == key:
         if key in (float("inf"), float("-inf")):
             return float(key)
-        top, bottom = key.as_integer_ratio()
+        top, bottom = map(int, key.as_integer_ratio())  # a Fraction may hold NumPy's integers
         return top if bottom == 1 else ["ratio", (top, bottom)]
     raise _BadKey(key)
 

@@ -2,6 +2,7 @@
 
 import bz2
 import collections
+import copyreg
 import gc
 import gzip
 import io
@@ -11,6 +12,7 @@ import os
 import pickle
 import sys
 import tarfile
+import tracemalloc
 import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -389,3 +391,34 @@ def test_memory_is_freed_without_a_collection(write):
         assert storage() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("compress", [bz2.compress, lzma.compress, gzip.compress])
+def test_a_small_file_is_unpacked_in_little_memory(compress):
+    data = compress(bytes(16 << 20)) * 8
+    tracemalloc.start()
+    try:
+        with pytest.raises(OSError, match="starts with"):
+            loads(data)
+        assert tracemalloc.get_traced_memory()[1] < 100 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_refused_extension_code_is_refused_again_and_spoils_no_other_load():
+    copyreg.add_extension("tarfile", "TarInfo", 240)
+    try:
+        data = pickle.dumps(tarfile.TarInfo, 2)
+        for _ in range(2):
+            with pytest.raises(pickle.UnpicklingError, match="TarInfo"):
+                loads(data)
+            assert pickle.loads(data) is tarfile.TarInfo
+    finally:
+        copyreg.remove_extension("tarfile", "TarInfo", 240)
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_a_zip_checkpoint_with_the_bytes_of_python_2(trusted):
+    date = b"\x80\x02cdatetime\ndate\nU\x04\x07\xe4\x01\x02\x85R."
+    data = rezipped(written(lambda file: torch.save(1, file)), {"data.pkl": date})
+    assert str(loads(data, trusted=trusted)) == "2020-01-02"

@@ -13,6 +13,7 @@ import time
 import weakref
 
 import pytest
+import torch
 import toys
 from torch.utils.data import IterableDataset, Subset
 from toys import outcomes
@@ -289,3 +290,16 @@ def test_a_handled_error_keeps_none_of_the_callers_locals_alive(box, read, argum
         assert [reference() for reference in kept] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_streams_failing_length_does_not_hide_the_error_that_ended_it():
+    class Rows(torch.utils.data.IterableDataset):
+        def __len__(self):
+            raise ValueError("not known")
+
+        def __iter__(self):
+            yield 1
+            raise OSError("the cause")
+
+    with pytest.raises(OSError, match="the cause"):
+        next(iter(toys.loader(Rows(), batch_size=4, num_workers=0, max_skipped=1)))

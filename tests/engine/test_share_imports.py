@@ -1,5 +1,6 @@
 """`share_imports` is one more way to start a worker: nothing after that differs."""
 
+import multiprocessing
 import os
 import pickle
 import signal
@@ -263,6 +264,19 @@ def test_ctrl_c_can_end_the_wait_for_the_importer(tmp_path):
             print("OK")
         """
     run_script(tmp_path, program(script))
+
+
+@linux
+def test_a_worker_can_be_closed_while_the_importer_is_stuck(box, cold):
+    loader = shared(box.fill(lambda _: (os.getpid(), os.getppid())), num_workers=1)
+    batches = list(loader)
+    worker, importer = map(int, batches[0])
+    os.kill(importer, signal.SIGSTOP)
+    try:
+        loader.close()
+        assert worker not in [child.pid for child in multiprocessing.active_children()]
+    finally:
+        os.kill(importer, signal.SIGCONT)
 
 
 @linux

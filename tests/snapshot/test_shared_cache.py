@@ -108,7 +108,7 @@ EQUAL_KEYS = [
     [-3],
     [2**80, float(2**80)],
     [2**80 + 1],
-    [0.5, np.float16(0.5), Fraction(1, 2), Decimal("0.5")],
+    [0.5, np.float16(0.5), Fraction(1, 2), Fraction(np.int64(1), 2), Decimal("0.5")],
     [0.1],
     [Fraction(1, 10), Decimal("0.1")],
     [float("inf"), np.float32("inf"), Decimal("inf")],
