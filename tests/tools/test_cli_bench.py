@@ -75,7 +75,8 @@ def test_json_is_alone_on_standard_output_beside_a_progress_bar(bench, monkeypat
     ("arguments", "words"),
     [
         (["Chatty", "--workers", "1,-2"], "0 or more, or auto"),
-        (["Chatty", "--seconds", "nan"], "above 0"),
+        (["Chatty", "--seconds", "nan"], "expected a number"),
+        (["Chatty", "--seconds", "0"], "above 0"),
         (["Chatty", "--step-ms", "-1"], "0 or more"),
         (["Chatty", "--batch-size", "0"], "1 or more"),
         (["Chatty", "--device", "gpu"], "does not name a device"),
