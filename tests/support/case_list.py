@@ -49,6 +49,8 @@ def obstacle(program, text):
         return f"{missing[0]} is not installed"
     if program.parent.name == "python313" and sys.version_info < (3, 13):
         return "it needs Python 3.13"
+    if "itertools.cycle" in text and sys.version_info >= (3, 14):
+        return "Python 3.14 cannot pickle itertools' objects, so the loader refuses them"
     if program.parent.name == "mac" and not torch.backends.mps.is_available():
         return "it needs a Mac with MPS"
     if text.startswith('"""Linux:'):

@@ -58,7 +58,11 @@ def test_skipping(box, workers):
 
 @posix
 def test_a_crash_names_its_sample_and_line(box):
-    box.fill(lambda index: faults.strike("segfault") if index == 6 else time.sleep(0.1) or index)
+    def read(index):
+        time.sleep(0.05 if index == 6 else 0.3)  # so that the other threads have begun
+        return faults.strike("segfault") if index == 6 else index
+
+    box.fill(read)
     with (
         pytest.warns(safeloader.SafeLoaderWarning) as caught,
         pytest.raises(RuntimeError) as raised,
