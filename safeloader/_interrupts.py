@@ -41,6 +41,7 @@ _P = ParamSpec("_P")
 # An alarm is not held, since it is how the user's code limits its own time.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK"
 _HELD = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
+_ALL = [*map(int, signal.valid_signals())]
 _INSISTING_SECONDS = 1.0  # after which a second signal gets through, should held code ever hang
 _signal = importlib.import_module("_signal")  # `signal` adds microseconds, to look up its enums
 
@@ -232,7 +233,7 @@ def came_from_handler(error: BaseException, signals: Iterable[int]) -> bool:
     its arguments instead: the signal's number, and the frame that it has interrupted.
     """
     numbers = set(signals)
-    handlers = [signal.getsignal(number) for number in numbers]
+    handlers = filter(callable, map(_signal.getsignal, numbers))
     codes = [getattr(getattr(each, "func", each), "__code__", None) for each in handlers]
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(frame.f_code is code for frame in frames for code in codes) or any(
@@ -252,5 +253,5 @@ def _arguments_of(frame: FrameType) -> list[object]:
 
 def raise_if_from_handler(error: Exception) -> None:
     """Raise `error` again if a signal handler raised it. Call this before hiding an error."""
-    if came_from_handler(error, signal.valid_signals()):
+    if came_from_handler(error, _ALL):
         raise error

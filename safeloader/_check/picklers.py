@@ -166,7 +166,6 @@ class DryRun(pickle.Pickler):
 
     def _refusal(self, obj: object, error: Exception) -> Refusal:
         """Describe an error. Objects that fail alike share the result, as there may be millions."""
-        raise_if_from_handler(error)
         if len(error.args) != 1 or type(error.args[0]) is not str:
             return Refusal.of(error)
         key = type(obj), type(error), error.args[0]
