@@ -16,7 +16,7 @@ from benchmarks import common
 from benchmarks.loaders import BASELINE, LOADERS, OURS, needs
 from safeloader._bench.streams import touch
 from safeloader._engine.pool import shared_pool
-from safeloader._importer.shared_imports import shared_imports
+from safeloader._importer import shared_imports
 
 WORKERS, BATCH_SIZE, BATCHES = 4, 32, 16
 SET_UP_SECONDS = 15
@@ -249,7 +249,7 @@ def _end_workers() -> int:
     """End what earlier rounds have left, and return the memory that remains."""
     gc.collect()
     shared_pool().end_idle()
-    shared_imports().reset()
+    shared_imports.reset()
     shared_pool().keep(None)
     return common.memory()
 

@@ -55,3 +55,13 @@ def test_throughput(tmp_path):
     [[row]] = json.loads((tmp_path / "out.json").read_text())["tables"].values()
     assert f"| {row['torch-fork']:,.0f}/s | {row['safeloader']:.2f}x |" in done.stdout
     assert row["torch-no-workers"] > 0 and (tmp_path / "out.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads memory as Linux reports it")
+def test_a_cold_start_is_measured(tmp_path):
+    picks = "startup cold-fork --rounds 1"
+    done = python("-m", "benchmarks", *picks.split(), "--json", tmp_path / "out.json", cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    [[row]] = json.loads((tmp_path / "out.json").read_text())["tables"].values()
+    assert row["case"] == "Cold start" and row["safeloader"] > 0
