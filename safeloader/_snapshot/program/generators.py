@@ -109,6 +109,8 @@ class _Search:
         definitions, classes = [], set()
         while objects:
             kinds = {*map(type, objects)} - ATOMS
+            if tensors := {cls for cls in kinds if issubclass(cls, torch.Tensor)}:  # often many
+                objects = [obj for obj in objects if type(obj) not in tensors]
             # A tuple or a dict that the collector does not track holds only plain values.
             tracked = [*filter(gc.is_tracked, objects)]
             if rare := {cls for cls in kinds if issubclass(cls, (np.ndarray, *_SEEDABLE))}:
