@@ -83,8 +83,10 @@ def _is_python(path: Path) -> bool:
     """Whether Python is to run this file or folder, which is judged without reading it."""
     if os.path.isdir(path):
         return any(os.path.exists(path / name) for name in ("__main__.py", "__main__.pyc"))
-    is_bare = not path.suffix and not shutil.which(os.path.abspath(path))  # and not executable
-    return os.path.exists(path) and (is_bare or path.suffix.lower() in _PYTHON_SUFFIXES)
+    if path.suffix:
+        return os.path.exists(path) and path.suffix.lower() in _PYTHON_SUFFIXES
+    # A file with no suffix is Python unless the system can run it, which Windows never can.
+    return os.path.exists(path) and (sys.platform == "win32" or not os.access(path, os.X_OK))
 
 
 def _interpreter_flags() -> list[str]:

@@ -38,16 +38,16 @@ def run(options: argparse.Namespace) -> int:
             ARGUMENTS[name].check(name, given[name])
     command = launcher.command_for(options.words)
     environment = launcher.environment_to_run(given, options.quiet)
-    if sys.platform == "win32":  # there, exec starts another process and does not wait for it
-        for number in (signal.SIGINT, signal.SIGBREAK):
-            signal.signal(number, lambda *_: None)  # the console sends them to the program too
-        # Windows gives an unsigned status, such as 0xC0000005, and `sys.exit` needs a signed one.
-        return ctypes.c_int32(subprocess.call(command, env=environment)).value
-    else:
-        try:
+    try:
+        if sys.platform == "win32":  # there, exec starts another process and does not wait for it
+            for number in (signal.SIGINT, signal.SIGBREAK):
+                signal.signal(number, lambda *_: None)  # the console sends them to the program too
+            # Windows gives an unsigned status, such as 0xC0000005. `sys.exit` needs a signed one.
+            return ctypes.c_int32(subprocess.call(command, env=environment)).value
+        else:
             os.execve(command[0], command, environment)
-        except OSError as error:
-            raise launcher.not_a_program(command[0]) from error
+    except OSError as error:
+        raise launcher.not_a_program(command[0]) from error
 
 
 # ---- safeloader bench ----

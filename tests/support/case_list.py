@@ -22,7 +22,7 @@ LIBRARIES = (
 IMPORT = re.compile(rf"\b(?:import|from) ({'|'.join(LIBRARIES)})\b")
 # A program that matches `POSIX` cannot run on Windows, unless it looks at the system first.
 POSIX = re.compile(
-    r"""["']fork["']|\bos\.(fork|pread|chown|killpg|umask)\b|\bSIG(ALRM|KILL|USR\d)\b"""
+    r"""["']fork["']|\bos\.(fork|pread|chown|killpg|umask)\b|\bSIG(ALRM|VTALRM|KILL|USR\d)\b"""
 )
 ADAPTS = re.compile(r"""win32|get_all_start_methods|hasattr\((os|signal)\b|sys\.platform""")
 # These need fork without naming it.
