@@ -62,7 +62,8 @@ def command_for(words: Sequence[str]) -> list[str]:
         return [sys.executable, *_interpreter_flags(), *words]
     folders = [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
     here = shutil.which(os.path.join(os.curdir, name))
-    if program := here or shutil.which(name, path=os.pathsep.join(folders)):
+    program = here or shutil.which(name, path=os.pathsep.join(folders))
+    if program and _is_executable(Path(program)):
         return [program, *words[1:]]
     if os.path.isfile(name):
         raise not_a_program(name)
@@ -83,10 +84,15 @@ def _is_python(path: Path) -> bool:
     """Whether Python is to run this file or folder, which is judged without reading it."""
     if os.path.isdir(path):
         return any(os.path.exists(path / name) for name in ("__main__.py", "__main__.pyc"))
-    if path.suffix:
-        return os.path.exists(path) and path.suffix.lower() in _PYTHON_SUFFIXES
-    # A file with no suffix is Python unless the system can run it, which Windows never can.
-    return os.path.exists(path) and (sys.platform == "win32" or not os.access(path, os.X_OK))
+    is_bare = not path.suffix and not _is_executable(path)
+    return os.path.exists(path) and (is_bare or path.suffix.lower() in _PYTHON_SUFFIXES)
+
+
+def _is_executable(path: Path) -> bool:
+    """Windows goes by the suffix, which `shutil.which` overlooks in a path before Python 3.12."""
+    if sys.platform == "win32":
+        return path.suffix.lower() in (".exe", ".com", ".bat", ".cmd")
+    return os.access(path, os.X_OK)
 
 
 def _interpreter_flags() -> list[str]:

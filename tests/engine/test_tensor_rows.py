@@ -72,7 +72,9 @@ def test_no_rows_are_stacked(indices):
 @with_and_without_workers
 def test_layouts_and_dtypes(workers):
     images, videos = numbers(12, 4, 5, 3), numbers(12, 2, 4, 5, 3)
-    dtypes = torch.bool, torch.uint8, torch.uint16, torch.bfloat16, torch.complex64
+    dtypes = [torch.bool, torch.uint8, torch.bfloat16, torch.complex64]
+    if toys.HAS_FORK or not workers:  # torch's spawned workers fail to unpickle this one
+        dtypes.append(torch.uint16)
     plain = [
         *(numbers(12), numbers(3, 12).T, numbers(24, 6)[::2, 1:4], numbers(1, 3).expand(12, 3)),
         *(images, images.permute(0, 3, 1, 2), videos, numbers(12, 1, 1, 3).permute(0, 3, 1, 2)),
