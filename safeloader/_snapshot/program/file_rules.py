@@ -166,17 +166,16 @@ class Sandbox:
                     _point_at_real_file(handle)
         if self._folder is None:
             return True
-        in_use = self._existing_drafts() & {status[1:3] for status in open_descriptors().values()}
+        drafts = {os.stat(draft)[1:3] for draft in self._drafts.values() if os.path.exists(draft)}
+        in_use = drafts & {status[1:3] for status in open_descriptors().values()}
         shutil.rmtree(self._folder, ignore_errors=True)
-        in_use |= self._existing_drafts()  # on Windows, a map has no descriptor but keeps its file
         for handle in self._handles:
-            if handle.status[1:3] in in_use:
+            # On Windows a map has no descriptor, but it keeps its file from being deleted.
+            is_kept = os.path.exists(self._drafts.get(handle.path, ""))
+            if is_kept or handle.status[1:3] in in_use:  # by its inode and device
                 self.stop = self.stop or Stop("would map a file for writing", handle.line)
+                return False
         return not in_use
-
-    def _existing_drafts(self) -> set[tuple[int, ...]]:
-        """The inode and device of each."""
-        return {os.stat(draft)[1:3] for draft in self._drafts.values() if os.path.exists(draft)}
 
     # ---- Python's own functions ----
 
