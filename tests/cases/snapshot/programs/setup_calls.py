@@ -189,7 +189,7 @@ def pillow_plugins():
 
         def _open(self):
             self._size, self._mode = (2, 1), "L"
-            self.tile = [("raw", (0, 0, 2, 1), 5, ("L", 0, 1))]
+            self.tile = [ImageFile._Tile("raw", (0, 0, 2, 1), 5, ("L", 0, 1))]
 
     Image.register_open(Strip.format, Strip, lambda start: start.startswith(b"STRIP"))
     Image.register_extension(Strip.format, ".strip")
