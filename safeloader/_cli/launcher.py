@@ -1,4 +1,4 @@
-"""Starts a user's script so that safeloader reaches it, and every Python process below it.
+"""Starts a user's script so that it, and each Python process that it starts, uses safeloader.
 
 The script runs in an ordinary interpreter, exactly as it would by itself. Only its environment
 differs, and any process that it starts inherits that, such as the ranks under `torchrun`:
@@ -89,7 +89,11 @@ def _is_python(path: Path) -> bool:
 
 
 def _is_executable(path: Path) -> bool:
-    """Windows goes by the suffix, which `shutil.which` overlooks in a path before Python 3.12."""
+    """Whether the operating system can start this file by itself, without Python.
+
+    Windows has no executable bit, and starts only files with these suffixes. Before Python 3.12,
+    `shutil.which` accepts any existing file there if the name includes a folder.
+    """
     if sys.platform == "win32":
         return path.suffix.lower() in (".exe", ".com", ".bat", ".cmd")
     return os.access(path, os.X_OK)

@@ -57,7 +57,7 @@ _NOT_ARGUMENTS = {"command", "run", "target", "loader", "json", "plot"}  # of `b
 
 
 def bench(options: argparse.Namespace) -> int:
-    """Measure the target and print the result. Returns 1 if it cannot be sent to workers."""
+    """Time the user's dataset or loader and print the result. Return 1 if it cannot be pickled."""
     from safeloader._bench.benchmark import benchmark
     from safeloader._bench.results import check_plot_file
 

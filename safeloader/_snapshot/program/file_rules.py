@@ -1,6 +1,7 @@
-"""What each function that changes files does instead, while `file_guard` is open.
+"""What functions that change files do instead, while a worker imports the user's modules.
 
-`RULES` gives a method of `Sandbox` for each such function:
+For the length of that import, which is called a *guard*, `file_guard.py` replaces each function
+that `RULES` lists with a *rule*, which is a method of `Sandbox`:
 
 - Deleting, renaming and making folders are skipped. That goes for new paths too, or each worker
   would add a run folder of its own.
@@ -95,7 +96,11 @@ class _Handle(NamedTuple):
 
 
 class Sandbox:
-    """The rules, with what they have to remember while one guard is open."""
+    """Keeps one import from changing the user's files.
+
+    Each rule gets an intercepted `Call`, and runs, redirects or skips it. The sandbox records the
+    drafts and descriptors that it gives out, so that `close` can clean up when the import ends.
+    """
 
     def __init__(self) -> None:
         self.threads = {threading.current_thread()}
@@ -152,9 +157,10 @@ class Sandbox:
         return descriptor
 
     def close(self) -> bool:
-        """Point open handles at their real files, and delete the drafts.
+        """End the guard: make files that are still open write to their real paths, not to drafts.
 
-        Return False, and set `stop`, if something that cannot be redirected still uses a draft.
+        Then delete the drafts. Return False, and set `stop`, if one is still used by something that
+        cannot be redirected, such as a memory map.
         """
         self._at_close.close()
         for file in self._files:
@@ -194,9 +200,9 @@ class Sandbox:
         return file
 
     def os_open(self, call: Call) -> Any:
-        """Give a draft, unless a library is making a file or taking a lock.
+        """Open a draft in place of the file, unless a library is making a file or taking a lock.
 
-        It would wait for ever for a lock on a draft. A lock file is new, or else empty.
+        The library would wait for ever for a lock on a draft. A lock file is new, or else empty.
         """
         path, flags = call.path(), call.argument(1, "flags")
         if path is None or not flags & _WRITING or not self._is_protected(path):
@@ -215,16 +221,16 @@ class Sandbox:
             self._own.add(str(call.path()))
 
     def change(self, call: Call) -> None:
-        """Skip a call that deletes or changes its first argument, unless that is our own."""
+        """Skip a call such as `os.remove(path)`, unless this import has really made that path."""
         if self._may_change(call.path()):
             call.run()
 
     def copy(self, call: Call) -> Any:
-        """Skip a call that makes or overwrites its second argument, unless that is our own."""
+        """Skip a call such as `shutil.copy`, unless its target is a path that this import made."""
         return call.run() if self._may_change(call.path(1, "dst")) else call.argument(1, "dst")
 
     def rename(self, call: Call) -> Any:
-        """Let a draft, or a file of our own, become the draft of the new path."""
+        """Imitate a rename with drafts, so that reading the new path finds what was written."""
         source, target = str(call.path(0, "src")), str(call.path(1, "dst"))
         if self._may_change(source) and self._may_change(target):
             return call.run()
@@ -280,7 +286,10 @@ class Sandbox:
     # ---- Compiled code ----
 
     def save(self, call: Call) -> Any:
-        """Skip a saver that is given a path. One that is given an open file may write to it."""
+        """Skip a function such as `torch.save` if it would write to one of the user's paths.
+
+        It runs if it is given an open file, since the rule for `open` has made that one safe.
+        """
         values = [*call.args, *(x for name, x in call.kwargs.items() if name in _PATH_ARGUMENTS)]
         paths = [os.path.abspath(x) for x in values if isinstance(x, (str, os.PathLike))]
         if not paths or any(isinstance(x, io.IOBase) for x in values):
@@ -292,7 +301,11 @@ class Sandbox:
         raise self.stop
 
     def open_by_mode(self, call: Call, *, at: int, mode: str = "mode") -> Any:
-        """Allow an opener only to read. The path is at position `at`, and the mode follows it."""
+        """Let a function such as `h5py.File` open a file to read it. Stop the import if to write.
+
+        `at` is the position of the path among the arguments. The mode is the next argument, or
+        the keyword argument that `mode` names.
+        """
         path = call.path(at, "name")
         is_in_memory = path is None and len(call.args) > at
         reads = call.argument(at + 1, mode) in (None, "r", "rb")
@@ -320,9 +333,10 @@ class Sandbox:
         return connection
 
     def memmap(self, call: Call) -> Any:
-        """Map the real file for "r+", NumPy's default mode, but read-only until the guard closes.
+        """Keep `np.memmap` from changing a file. In mode "w+" it maps a draft.
 
-        A large file is then not copied, and stays shared with the trainer.
+        In NumPy's default mode, "r+", it maps the real file, and the array is read-only until the
+        import ends. A large file is then not copied, and stays shared with the trainer.
         """
         path, mode = call.path(1, "filename"), call.argument(3, "mode", "r+")
         if path is None or not self._is_protected(path):
@@ -349,7 +363,10 @@ def _allow_writing(connection: Any) -> None:
 
 
 def _point_at_real_file(handle: _Handle) -> None:
-    """Make a descriptor refer to its real file. If there is no such file, writing raises."""
+    """Switch an open descriptor from its draft to the file that the user asked for.
+
+    If that file cannot be opened, later writes to the descriptor raise `OSError`.
+    """
     flags = handle.flags & ~(os.O_CREAT | os.O_EXCL | os.O_TRUNC)
     if handle.flags & os.O_TRUNC or not flags & os.O_RDWR:
         flags |= os.O_APPEND  # so that it overwrites nothing
