@@ -5,9 +5,11 @@ import itertools
 import os
 import sqlite3
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from programs import run_script, write
@@ -79,8 +81,7 @@ HARMLESS = [
     "with tempfile.TemporaryDirectory() as t: torch.save(1, t + '/a'); torch.load(t + '/a')",
     "import gzip, bz2, lzma\nfor m in gzip, bz2, lzma: m.open(m.__name__, 'wb').close()",
     "import zipfile\nwith zipfile.ZipFile('a', 'w') as archive: archive.writestr('b', 'c')",
-    "np.arange(3).tofile('a'); np.savetxt('b', [1]); np.memmap('c', mode='w+', shape=4)[:] = 1",
-    "np.lib.format.open_memmap('a.npy', 'w+', 'u1', (4,)).flush()",
+    "np.arange(3).tofile('a'); np.savetxt('b', [1])",
     "from torch import save\nsave(1, 'a'); __import__('safeloader').save(1, 'b')",
     "from concurrent.futures import ThreadPoolExecutor\n"
     "with ThreadPoolExecutor() as pool: pool.submit(pathlib.Path('a').write_text, '').result()",
@@ -103,6 +104,18 @@ def test_the_import_goes_on(run, top_level):
     except ModuleNotFoundError as error:
         pytest.skip(f"{error.name} is not installed")
     assert load(run, module.Rows()) == ([True], [])
+
+
+@pytest.mark.parametrize(
+    "top_level",
+    [
+        "np.memmap('a', mode='w+', shape=4)[:] = 1",
+        "np.lib.format.open_memmap('a.npy', 'w+', 'u1', (4,)).flush()",
+    ],
+)
+def test_a_map_that_is_dropped_stops_the_import_only_on_windows(run, top_level):
+    batches, caught = load(run, imported(run, top_level).Rows())
+    assert (batches, len(caught)) == (([False], 1) if sys.platform == "win32" else ([True], 0))
 
 
 @pytest.mark.parametrize(
@@ -235,6 +248,14 @@ def test_a_module_that_only_workers_import_writes_as_under_fork(run):
     write(run.parent / "top_level_new.py", MODULE.format("os.mkdir('cache')"))
     assert list(DataLoader(Late("top_level_new"), batch_size=None, num_workers=1)) == [True]
     assert os.listdir() == ["cache"]
+
+
+def test_a_map_that_is_kept_leaves_no_temporary_file(run, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(run))
+    tables = []
+    with pytest.raises(ImportStopped, match=r"guard\.py:\d+ would"), unchanged_files():
+        tables.append(np.memmap("a", mode="w+", shape=4))
+    assert os.listdir() == []
 
 
 def test_any_block_can_be_guarded_and_the_functions_come_back(run):

@@ -342,6 +342,8 @@ class Sandbox:
         if path is None or not self._is_protected(path):
             return call.run()
         if path in self._drafts or mode in ("w+", "write"):
+            if sys.platform == "win32":  # where a draft that stays mapped could not be deleted
+                self.refuse(call)
             flags = os.O_RDWR | os.O_CREAT | _BINARY | (os.O_TRUNC if mode[0] == "w" else 0)
             with open(path, "r+b", opener=lambda *_: self._open_draft(path, flags)) as draft:
                 return call.replacing(1, "filename", draft).run()
