@@ -169,10 +169,11 @@ def _adapt(state: SavedState, loader: DataLoader[Any], workers: int, seeded: boo
         words = np.random.SeedSequence([state["base_seed"], state["position"], rank])
         state["base_seed"] = int(words.generate_state(1, np.uint64)[0]) >> 2
     if not state["finished"] and any(map(_is_replayed, state["lanes"])):
+        batches = "batch" if state["batches"] == 1 else f"{state['batches']} batches"
         warn(
             f"{type(loader.dataset).__name__} has no state_dict, so resuming will replay and "
-            f"discard its first {state['batches']} batches. That is right only if it gives the "
-            "same samples again. Fix: give it, or its iterator, state_dict and load_state_dict."
+            f"discard its first {batches}. That is right only if it gives the same samples again. "
+            "Fix: give it, or its iterator, state_dict and load_state_dict."
         )
 
 
