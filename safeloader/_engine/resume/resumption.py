@@ -77,7 +77,7 @@ class Resumption:
             self.state = state
 
     def _end_sampler(self, state: SavedState, loader: DataLoader[Any], keeps_globals: bool) -> None:
-        """Bring the sampler and the generators to the end of the saved epoch."""
+        """Run the sampler to the saved epoch's end, so that the next epoch gets its right order."""
         callers = seeding.get_states()
         sampler = loading.index_sampler(loader)
         chosen = {path: epoch for path, epoch in epochs_of(sampler).items() if epoch}

@@ -1,4 +1,4 @@
-"""What functions that change files do instead, while a worker imports the user's modules.
+"""Stand-ins for the functions that change files, used while a worker imports the user's modules.
 
 For the length of that import, which is called a *guard*, `file_guard.py` replaces each function
 that `RULES` lists with a *rule*, which is a method of `Sandbox`:
@@ -52,7 +52,7 @@ _CHANGING_COMMAND = re.compile(
 
 
 class Stop(BaseException):
-    """Ends a top level before the harm. It passes through the user's `except Exception`."""
+    """Aborts an import before it changes a file. The user's `except Exception` cannot catch it."""
 
     def __init__(self, action: str, line: Line | None) -> None:
         self.action, self.line = action, line
@@ -86,7 +86,7 @@ class Call(NamedTuple):
 
 
 class _Handle(NamedTuple):
-    """A descriptor that was given out in place of one for `path`."""
+    """A descriptor that the import got when it opened `path` for writing, usually a draft's."""
 
     descriptor: int
     status: os.stat_result  # tells whether the number still stands for the same file
@@ -115,7 +115,10 @@ class Sandbox:
         self._outer = {frame for frame, _ in frames() if frame.f_code.co_name == "<module>"}
 
     def covers(self, frame: FrameType | None) -> bool:
-        """Whether a call from this frame is guarded, which a library's top level is not."""
+        """Whether the rules apply to a call from this frame.
+
+        They do not while a library that the user's module imports is running its own top level.
+        """
         while frame is not None and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         return frame is None or frame in self._outer or is_user_frame(frame)
@@ -129,7 +132,7 @@ class Sandbox:
         return self._is_own(path)
 
     def _is_protected(self, path: str) -> bool:
-        """Whether writing here would change a file, and not a device or a pipe."""
+        """Whether a path must not be written: any but devices, pipes and what this import made."""
         is_device = path == os.path.abspath(os.devnull) or path.startswith(("/dev/std", "/dev/fd/"))
         is_special = is_device or (os.path.exists(path) and not os.path.isfile(path))
         return not (is_special or self._is_own(path))
@@ -301,7 +304,7 @@ class Sandbox:
         raise self.stop
 
     def open_by_mode(self, call: Call, *, at: int, mode: str = "mode") -> Any:
-        """Let a function such as `h5py.File` open a file to read it. Stop the import if to write.
+        """Let a function such as `h5py.File` open a file for reading, but refuse it for writing.
 
         `at` is the position of the path among the arguments. The mode is the next argument, or
         the keyword argument that `mode` names.
@@ -333,7 +336,10 @@ class Sandbox:
         return connection
 
     def memmap(self, call: Call) -> Any:
-        """Keep `np.memmap` from changing a file. In mode "w+" it maps a draft.
+        """Keep `np.memmap` from changing a file.
+
+        In mode "w+", or if the path has a draft already, it maps the draft. On Windows the import
+        stops instead, because a file that stays mapped cannot be deleted there.
 
         In NumPy's default mode, "r+", it maps the real file, and the array is read-only until the
         import ends. A large file is then not copied, and stays shared with the trainer.
@@ -342,7 +348,7 @@ class Sandbox:
         if path is None or not self._is_protected(path):
             return call.run()
         if path in self._drafts or mode in ("w+", "write"):
-            if sys.platform == "win32":  # where a draft that stays mapped could not be deleted
+            if sys.platform == "win32":
                 self.refuse(call)
             flags = os.O_RDWR | os.O_CREAT | _BINARY | (os.O_TRUNC if mode[0] == "w" else 0)
             with open(path, "r+b", opener=lambda *_: self._open_draft(path, flags)) as draft:
